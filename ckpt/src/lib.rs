@@ -1,0 +1,1 @@
+//! A parallel checkpoint store that loads into any layout

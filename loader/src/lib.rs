@@ -1,0 +1,1 @@
+//! Training batches, the same on any number of ranks

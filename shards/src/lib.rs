@@ -1,0 +1,1 @@
+//! Shardmill's dataset format

@@ -1,0 +1,125 @@
+//! Whole files with a known size and hash.
+
+use bytes::Bytes;
+use futures::{StreamExt, TryStreamExt, stream};
+use serde::{Deserialize, Serialize};
+
+use crate::{Error, ErrorKind, Hash, Hasher, Result, Store, Writer, compute};
+
+const VERIFY_BLOCK: u64 = 8 << 20;
+const VERIFY_AHEAD: usize = 4;
+
+/// A stored file, as a commit lists it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct FileRef {
+    /// Relative to the store.
+    pub path: String,
+    /// In bytes.
+    pub size: u64,
+    /// Of the whole file.
+    pub hash: Hash,
+}
+
+/// Refuses a path that could lead out of its store. Every backend calls this on every path.
+pub fn check_path(path: &str) -> Result<()> {
+    if path.split('/').any(|part| matches!(part, "" | "." | "..") || part.contains('\0')) {
+        return Err(Error::invalid(format!("{path:?} is not a path inside the store")));
+    }
+    Ok(())
+}
+
+/// Writes a file and notes its size and hash.
+pub struct FileWriter {
+    writer: Box<dyn Writer>,
+    path: String,
+    size: u64,
+    hasher: Hasher,
+}
+
+impl FileWriter {
+    /// Starts the file, as [`Store::write`] does.
+    pub async fn open(store: &dyn Store, path: &str, expected: u64) -> Result<Self> {
+        let writer = store.write(path, expected).await?;
+        Ok(Self { writer, path: path.into(), size: 0, hasher: Hasher::default() })
+    }
+
+    /// The bytes appended so far.
+    pub fn size(&self) -> u64 {
+        self.size
+    }
+
+    /// Queues `data`, and hashes it while it is on its way.
+    pub async fn append(&mut self, data: Bytes) -> Result<()> {
+        self.size += data.len() as u64;
+        self.writer.append(data.clone()).await?;
+        let mut hasher = std::mem::take(&mut self.hasher);
+        self.hasher = compute(move || {
+            hasher.update(&data);
+            hasher
+        })
+        .await;
+        Ok(())
+    }
+
+    /// Makes the file visible and durable.
+    pub async fn finish(self) -> Result<FileRef> {
+        self.writer.finish().await?;
+        Ok(FileRef { path: self.path, size: self.size, hash: self.hasher.finish() })
+    }
+}
+
+/// Writes a whole file durably.
+pub async fn put(store: &dyn Store, path: &str, data: Bytes) -> Result<FileRef> {
+    let mut writer = FileWriter::open(store, path, 0).await?;
+    writer.append(data).await?;
+    writer.finish().await
+}
+
+/// Reads a range that a commit says is there, so a missing or short file is damage.
+pub async fn read_exact(store: &dyn Store, path: &str, offset: u64, len: u64) -> Result<Bytes> {
+    let end = offset.saturating_add(len);
+    match store.read(path, offset..end).await {
+        Ok(data) if data.len() as u64 == len => Ok(data),
+        Ok(_) => Err(Error::damaged(store.url(path), format!("it ends before byte {end}"))),
+        Err(error) => Err(missing_is_damage(store, path, error)),
+    }
+}
+
+/// Reads a whole committed file and checks its hash.
+pub async fn get(store: &dyn Store, file: &FileRef) -> Result<Bytes> {
+    let data = read_exact(store, &file.path, 0, file.size).await?;
+    check_hash(store, file, Hash::of(&data))?;
+    Ok(data)
+}
+
+/// Checks a committed file's size and hash, in bounded memory.
+pub async fn verify(store: &dyn Store, file: &FileRef) -> Result<()> {
+    let path = &file.path;
+    let size = store.size(path).await.map_err(|error| missing_is_damage(store, path, error))?;
+    if size != file.size {
+        let what = format!("it has {size} bytes, not {}", file.size);
+        return Err(Error::damaged(store.url(path), what));
+    }
+    let mut blocks = stream::iter((0..size).step_by(VERIFY_BLOCK as usize))
+        .map(|at| read_exact(store, path, at, VERIFY_BLOCK.min(size - at)))
+        .buffered(VERIFY_AHEAD);
+    let mut hasher = Hasher::default();
+    while let Some(block) = blocks.try_next().await? {
+        hasher.update(&block);
+    }
+    check_hash(store, file, hasher.finish())
+}
+
+fn check_hash(store: &dyn Store, file: &FileRef, found: Hash) -> Result<()> {
+    if found != file.hash {
+        return Err(Error::damaged(store.url(&file.path), "its hash is not the committed one"));
+    }
+    Ok(())
+}
+
+fn missing_is_damage(store: &dyn Store, path: &str, error: Error) -> Error {
+    match error.kind() {
+        ErrorKind::NotFound => Error::damaged(store.url(path), "it is missing"),
+        _ => error,
+    }
+}

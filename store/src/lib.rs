@@ -1,0 +1,114 @@
+//! Bytes by URL, and the log that commits them.
+//!
+//! A [`Store`] is a folder or a bucket prefix. Its files are written once and appear whole or not
+//! at all. A [`log::Log`] in the store says which of them make up a dataset or a checkpoint.
+//!
+//! ```
+//! use shardmill_store::{block_on, open, put};
+//!
+//! # let folder = tempfile::tempdir().unwrap();
+//! let store = open(folder.path().to_str().unwrap())?; // or "s3://bucket/prefix"
+//! block_on(async {
+//!     let file = put(&*store, "notes/a.txt", "durable".into()).await?;
+//!     assert_eq!(store.read(&file.path, 2..5).await?, "rab");
+//!     Ok(())
+//! })?;
+//! # Ok::<(), shardmill_store::Error>(())
+//! ```
+
+mod buffer;
+mod error;
+mod file;
+mod hash;
+mod local;
+pub mod log;
+mod remote;
+mod retry;
+mod runtime;
+pub mod sealed;
+
+use std::{ops::Range, sync::Arc, time::SystemTime};
+
+use async_trait::async_trait;
+pub use bytes::Bytes;
+
+pub use buffer::{ALIGN, Buffer, Pool};
+pub use error::{Error, ErrorKind, Result};
+pub use file::{FileRef, FileWriter, check_path, get, put, read_exact, verify};
+pub use hash::{Hash, Hasher, checksum, unique_id};
+pub use local::{Engine, Local};
+pub use remote::Remote;
+pub use retry::Retrying;
+pub use runtime::{block_on, compute, cpu_pool, interruptible, spawn};
+
+/// A place that holds files. Paths are relative, with `/` between their parts.
+#[async_trait]
+pub trait Store: Send + Sync + 'static {
+    /// The path or URL of this store. It holds no credentials.
+    fn location(&self) -> &str;
+
+    /// Reads `range`, or the part of it that lies before the end of the file.
+    async fn read(&self, path: &str, range: Range<u64>) -> Result<Bytes>;
+
+    /// The size of a file, asked of the storage itself and not of a listing.
+    async fn size(&self, path: &str) -> Result<u64>;
+
+    /// Starts a file that appears, in place of any earlier one, when its writer finishes.
+    /// `expected` is a hint of its size, or 0.
+    async fn write(&self, path: &str, expected: u64) -> Result<Box<dyn Writer>>;
+
+    /// Writes a whole file durably, or fails with [`ErrorKind::Exists`] if the name is taken.
+    async fn create(&self, path: &str, data: Bytes) -> Result<()>;
+
+    /// Every file below a folder (`""` for all), sorted by path. A missing folder is empty.
+    async fn list(&self, folder: &str) -> Result<Vec<Listed>>;
+
+    /// Deletes a file, if it exists.
+    async fn delete(&self, path: &str) -> Result<()>;
+
+    /// The full name of a file, for messages.
+    fn url(&self, path: &str) -> String {
+        format!("{}/{path}", self.location().trim_end_matches('/'))
+    }
+}
+
+/// A file being written. Dropping it leaves nothing behind.
+#[async_trait]
+pub trait Writer: Send {
+    /// Queues `data`, waiting only while too much is in flight.
+    async fn append(&mut self, data: Bytes) -> Result<()>;
+
+    /// Makes the file visible and durable.
+    async fn finish(self: Box<Self>) -> Result<()>;
+}
+
+/// One file of a listing.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Listed {
+    /// Relative to the store.
+    pub path: String,
+    /// In bytes.
+    pub size: u64,
+    /// By the storage's clock, so never evidence of order.
+    pub modified: SystemTime,
+}
+
+/// Opens a path, a `file://` URL or an `s3://` URL, with retries. No storage is touched yet.
+pub fn open(location: &str) -> Result<Arc<dyn Store>> {
+    let store: Arc<dyn Store> = match location.split_once("://") {
+        None => Arc::new(Local::new(location, Engine::Auto)?),
+        Some(("file", path)) => Arc::new(Local::new(path, Engine::Auto)?),
+        Some(("s3", _)) => {
+            let text = |(k, v): (std::ffi::OsString, std::ffi::OsString)| {
+                Some((k.into_string().ok()?, v.into_string().ok()?))
+            };
+            Arc::new(Remote::s3(location, std::env::vars_os().filter_map(text))?)
+        }
+        Some((scheme, _)) => {
+            return Err(Error::invalid(format!(
+                "{scheme}:// locations are not supported; use a path or an s3:// URL"
+            )));
+        }
+    };
+    Ok(Arc::new(Retrying::new(store)))
+}

@@ -1,0 +1,201 @@
+//! Writing a local file under a temporary name, and publishing it durably.
+
+use std::{
+    collections::VecDeque,
+    fs::{self, File},
+    io,
+    os::{fd::IntoRawFd, unix::fs::FileExt},
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use futures::{FutureExt, future::BoxFuture};
+
+use super::{
+    DIRECT_BYTES, Engine,
+    direct::{Direct, Transfer, refused},
+    threads::blocking,
+};
+use crate::{ALIGN, Error, Result, Writer, unique_id};
+
+const WRITES_IN_FLIGHT: usize = 4;
+
+/// A file under a temporary name, which is removed unless the file is published.
+pub(super) struct Draft {
+    root: Arc<Path>,
+    target: PathBuf,
+    temporary: Option<PathBuf>,
+}
+
+impl Draft {
+    pub(super) fn begin(root: Arc<Path>, target: PathBuf) -> io::Result<(Self, File)> {
+        let temporary = target.with_file_name(format!(".{}.tmp", unique_id()));
+        let file = match File::create_new(&temporary) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                create_folders(target.parent().unwrap_or(&root))?;
+                File::create_new(&temporary)?
+            }
+            result => result?,
+        };
+        Ok((Self { root, target, temporary: Some(temporary) }, file))
+    }
+
+    fn path(&self) -> &Path {
+        self.temporary.as_deref().unwrap_or(&self.target)
+    }
+
+    /// Takes the target's name, in place of any file that has it.
+    fn replace(mut self) -> io::Result<()> {
+        fs::rename(self.path(), &self.target)?;
+        self.temporary = None;
+        self.sync_folders()
+    }
+
+    /// Writes `data` and takes the target's name, unless it is taken.
+    pub(super) fn create(mut self, file: File, data: &[u8]) -> io::Result<()> {
+        file.write_all_at(data, 0)?;
+        sync_and_close(file)?;
+        if let Err(error) = fs::hard_link(self.path(), &self.target) {
+            match error.raw_os_error() {
+                // No hard links here. A crash can now tear the file, which its checksum shows.
+                Some(libc::EPERM | libc::EOPNOTSUPP | libc::ENOSYS) => {
+                    let file = File::create_new(&self.target)?;
+                    file.write_all_at(data, 0)?;
+                    sync_and_close(file)?;
+                }
+                // NFS answers a repeated request with "exists", though the first one was ours.
+                Some(libc::EEXIST) if links(self.path()) == 2 => {}
+                _ => return Err(error),
+            }
+        }
+        self.temporary.take().map(fs::remove_file);
+        self.sync_folders()
+    }
+
+    /// Syncs every folder from the file's to the store's. Another rank may have made one of
+    /// them, and died before it could sync it.
+    fn sync_folders(&self) -> io::Result<()> {
+        let folders = self.target.ancestors().skip(1);
+        folders.take_while(|folder| folder.starts_with(&self.root)).try_for_each(sync_folder)
+    }
+}
+
+impl Drop for Draft {
+    fn drop(&mut self) {
+        if let Some(temporary) = self.temporary.take() {
+            drop(blocking(move || fs::remove_file(temporary)));
+        }
+    }
+}
+
+fn links(path: &Path) -> u64 {
+    fs::metadata(path).map_or(0, |info| std::os::unix::fs::MetadataExt::nlink(&info))
+}
+
+fn create_folders(folder: &Path) -> io::Result<()> {
+    let missing = folder.ancestors().take_while(|folder| !folder.exists()).count();
+    fs::create_dir_all(folder)?;
+    folder.ancestors().skip(1).take(missing).try_for_each(sync_folder)
+}
+
+fn sync_folder(folder: &Path) -> io::Result<()> {
+    match File::open(folder)?.sync_all() {
+        // Some network filesystems have nothing to sync in a folder, and say so.
+        Err(e) if matches!(e.raw_os_error(), Some(libc::EINVAL | libc::EOPNOTSUPP)) => Ok(()),
+        result => result,
+    }
+}
+
+/// NFS and FUSE can report lost data at `close`, whose result `File` would drop.
+fn sync_and_close(file: File) -> io::Result<()> {
+    file.sync_all()?;
+    // SAFETY: `into_raw_fd` gave up the descriptor, so it is closed once.
+    match unsafe { libc::close(file.into_raw_fd()) } {
+        0 => Ok(()),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
+
+pub(super) struct LocalWriter {
+    url: String,
+    draft: Draft,
+    file: Arc<File>,
+    direct: Option<Direct>,
+    size: u64,
+    flying: VecDeque<BoxFuture<'static, io::Result<()>>>,
+}
+
+impl LocalWriter {
+    /// This call may block.
+    pub(super) fn open(
+        root: Arc<Path>,
+        target: PathBuf,
+        expected: u64,
+        engine: Engine,
+    ) -> io::Result<Self> {
+        let url = target.display().to_string();
+        let (draft, file) = Draft::begin(root, target)?;
+        let large = expected >= DIRECT_BYTES as u64;
+        let direct = large.then(|| Direct::open(draft.path(), true, engine)).flatten();
+        if let Some(direct) = &direct {
+            direct.reserve(expected);
+        }
+        Ok(Self { url, draft, file: Arc::new(file), direct, size: 0, flying: VecDeque::new() })
+    }
+
+    fn start(&self, data: Bytes) -> BoxFuture<'static, io::Result<()>> {
+        let (file, offset) = (Arc::clone(&self.file), self.size);
+        let aligned = (data.as_ptr().addr() | data.len() | offset as usize).is_multiple_of(ALIGN);
+        let Some(direct) = self.direct.as_ref().filter(|_| aligned) else {
+            return blocking(move || file.write_all_at(&data, offset)).boxed();
+        };
+        let started = direct.start(offset, Transfer::Write(data.clone()));
+        async move {
+            let written = match started.await {
+                Ok((_, written)) if written == data.len() => return Ok(()),
+                Ok((_, written)) => written,
+                Err(error) if refused(&error) => 0,
+                Err(error) => return Err(error),
+            };
+            blocking(move || file.write_all_at(&data[written..], offset + written as u64)).await
+        }
+        .boxed()
+    }
+
+    async fn drain(&mut self, keep: usize) -> Result<()> {
+        while self.flying.len() > keep
+            && let Some(write) = self.flying.pop_front()
+        {
+            write.await.map_err(|error| Error::io("write", &self.url, &error))?;
+        }
+        Ok(())
+    }
+}
+
+#[async_trait]
+impl Writer for LocalWriter {
+    async fn append(&mut self, data: Bytes) -> Result<()> {
+        self.drain(WRITES_IN_FLIGHT - 1).await?;
+        let len = data.len() as u64;
+        self.flying.push_back(self.start(data));
+        self.size += len;
+        Ok(())
+    }
+
+    async fn finish(mut self: Box<Self>) -> Result<()> {
+        self.drain(0).await?;
+        let Self { url, draft, file, direct, size, .. } = *self;
+        let publish = move || {
+            let file = Arc::try_unwrap(file).or_else(|shared| shared.try_clone())?;
+            if direct.is_some() && file.metadata()?.len() != size {
+                file.set_len(size)?;
+            }
+            drop(direct);
+            sync_and_close(file)?;
+            draft.replace()
+        };
+        blocking(publish).await.map_err(|error| Error::io("write", url, &error))
+    }
+}

@@ -1,0 +1,99 @@
+//! What a log entry says.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{FileRef, sealed::Sealed};
+
+/// One numbered file of the log.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Entry {
+    pub number: u64,
+    /// Unique to one call of `append`, so that a writer knows its own entry.
+    pub writer: String,
+    /// Seconds since 1970 on the writer's clock.
+    pub time: u64,
+    pub action: Action,
+}
+
+impl Sealed for Entry {
+    const FORMAT: &'static str = "shardmill-log";
+    const VERSION: u32 = 1;
+}
+
+/// A change to what the store holds.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Action {
+    /// Makes files visible as one dataset version or checkpoint.
+    Commit(Box<Commit>),
+    /// Makes a job the only one that may commit to a run.
+    Claim {
+        /// The run.
+        run: String,
+        /// The job's unique id.
+        job: String,
+        /// One more than the run's last claim.
+        generation: u64,
+    },
+    /// Makes an earlier commit the latest of its run again.
+    Rewind {
+        /// The id of that commit.
+        to: String,
+        /// The later commits that are proven damaged.
+        damaged: Vec<String>,
+    },
+    /// Keeps a commit from being dropped, or lets go of it.
+    Pin {
+        /// The commit.
+        id: String,
+        /// Who holds it. Each holder has its own pin.
+        holder: String,
+        /// When the pin lapses, in seconds since 1970: 0 at once, and `None` never.
+        until: Option<u64>,
+    },
+    /// Gives up commits, or attempts at one, for good. Only then may their files be deleted.
+    Drop {
+        /// Their ids.
+        ids: Vec<String>,
+    },
+}
+
+/// What a commit's files make up.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Kind {
+    /// A version of a dataset.
+    Dataset,
+    /// A checkpoint.
+    Checkpoint,
+}
+
+/// The envelope of a dataset version or a checkpoint: enough to copy it without understanding it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Commit {
+    /// Unique, and the same in every copy.
+    pub id: String,
+    /// What the files make up.
+    pub kind: Kind,
+    /// The branch that it extends.
+    pub run: String,
+    /// Of the claim under which it was written, or 0 in a run that has none.
+    pub generation: u64,
+    /// Grows with each commit of a generation.
+    pub counter: u64,
+    /// A checkpoint's training step.
+    pub step: Option<u64>,
+    /// The file that describes the others.
+    pub root: FileRef,
+    /// The other files that it wrote.
+    pub files: Vec<FileRef>,
+    /// The files of earlier commits that it needs.
+    pub reused: Vec<FileRef>,
+}
+
+impl Commit {
+    /// Every file that the commit needs.
+    pub fn all_files(&self) -> impl Iterator<Item = &FileRef> {
+        std::iter::once(&self.root).chain(&self.files).chain(&self.reused)
+    }
+}

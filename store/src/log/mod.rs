@@ -1,0 +1,196 @@
+//! The one commit protocol: a numbered log, whose next entry only one writer can create.
+//!
+//! `docs/format-log.md` specifies it.
+
+mod entry;
+mod state;
+
+use std::{sync::Arc, time::SystemTime};
+
+use futures::{StreamExt, stream};
+
+use self::entry::Entry;
+pub use self::{
+    entry::{Action, Commit, Kind},
+    state::{Record, State, Status, Writers},
+};
+use crate::{
+    Error, ErrorKind, Result, Store, put,
+    sealed::{MAX_BYTES, Sealed},
+    unique_id,
+};
+
+const FOLDER: &str = "log";
+const ENTRIES_TO_A_SUMMARY: u64 = 100;
+const READS_IN_FLIGHT: usize = 32;
+/// More absent entries in a row than this is a stray file name or a lost log, not a gap.
+const MAX_MISSING: u64 = 100_000;
+
+fn entry_path(number: u64) -> String {
+    format!("{FOLDER}/{number:012}.json")
+}
+
+fn summary_path(number: u64) -> String {
+    format!("{FOLDER}/{number:012}.summary.json")
+}
+
+/// Seconds since 1970, as entries and pins count them.
+pub fn now() -> u64 {
+    SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_secs())
+}
+
+/// A store's log, as far as it has been read.
+pub struct Log {
+    store: Arc<dyn Store>,
+    state: State,
+}
+
+impl Log {
+    /// Reads the log. A store without one is empty; one that cannot be reached is an error.
+    pub async fn open(store: Arc<dyn Store>) -> Result<Self> {
+        let files = store.list(FOLDER).await?;
+        let numbered = |suffix: &'static str| {
+            let number =
+                move |path: &str| path[FOLDER.len() + 1..].strip_suffix(suffix)?.parse().ok();
+            files.iter().filter_map(move |file| number(&file.path))
+        };
+        let mut state = State::default();
+        for number in numbered(".summary.json").rev() {
+            match read(&*store, &summary_path(number)).await {
+                Ok(summary) => {
+                    state = summary;
+                    break;
+                }
+                // The entries hold all that a summary does.
+                Err(e) if matches!(e.kind(), ErrorKind::Damaged | ErrorKind::NotFound) => {}
+                Err(error) => return Err(error),
+            }
+        }
+        let last: u64 = numbered(".json").max().unwrap_or(0);
+        if last.saturating_sub(state.entries) > files.len() as u64 + MAX_MISSING {
+            let url = store.url(&entry_path(last));
+            return Err(Error::damaged(url, "the entries before it are missing"));
+        }
+        let mut log = Self { store: Arc::clone(&store), state };
+        let mut entries = stream::iter(log.state.entries + 1..=last)
+            .map(|number| read_entry(&*store, number))
+            .buffered(READS_IN_FLIGHT);
+        while let Some(entry) = entries.next().await {
+            log.advance(entry)?;
+        }
+        drop(entries);
+        log.refresh().await?;
+        Ok(log)
+    }
+
+    /// What the entries read so far add up to.
+    pub fn state(&self) -> &State {
+        &self.state
+    }
+
+    /// Reads the entries added since. It asks for each by name, as listings can be stale.
+    pub async fn refresh(&mut self) -> Result<()> {
+        loop {
+            match read_entry(&*self.store, self.state.entries + 1).await {
+                Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
+                entry => self.advance(entry)?,
+            }
+        }
+    }
+
+    /// Appends the action that `decide` chooses, if any. Whenever another writer comes first,
+    /// `decide` is asked again, so an entry is always chosen knowing all entries before it.
+    pub async fn append(
+        &mut self,
+        mut decide: impl FnMut(&State) -> Result<Option<Action>>,
+    ) -> Result<()> {
+        let writer = unique_id();
+        if self.state.entries > 0 {
+            // Appending to a log that was deleted would acknowledge what nobody can find.
+            let last = entry_path(self.state.entries);
+            if let Err(error) = self.store.size(&last).await {
+                return Err(match error.kind() {
+                    ErrorKind::NotFound => Error::damaged(self.store.url(&last), "it has vanished"),
+                    _ => error,
+                });
+            }
+        }
+        loop {
+            self.refresh().await?;
+            let Some(action) = decide(&self.state)? else { return Ok(()) };
+            let (number, time) = (self.state.entries + 1, now());
+            self.state.check(&action, time).map_err(|e| e.context(self.store.location()))?;
+            let entry = Entry { number, writer: writer.clone(), time, action };
+            match self.store.create(&entry_path(number), entry.seal()?).await {
+                Ok(()) => self.state.apply(entry),
+                Err(error) if error.kind() == ErrorKind::Exists => {
+                    let winner = read_entry(&*self.store, number).await;
+                    let ours = winner.as_ref().is_ok_and(|winner| winner.writer == writer);
+                    match winner {
+                        // It exists, so this answer came from a cache.
+                        Err(error) if error.kind() == ErrorKind::NotFound => {
+                            return Err(Error::new(ErrorKind::Unavailable, error.to_string()));
+                        }
+                        winner => self.advance(winner)?,
+                    }
+                    if !ours {
+                        continue;
+                    }
+                }
+                Err(error) => return Err(error),
+            }
+            self.summarize().await;
+            return Ok(());
+        }
+    }
+
+    /// Takes in the next entry, which is known to have been written.
+    fn advance(&mut self, entry: Result<Entry>) -> Result<()> {
+        let number = self.state.entries + 1;
+        let damage = match entry {
+            Ok(entry) => {
+                self.state.apply(entry);
+                return Ok(());
+            }
+            Err(error) if error.kind() == ErrorKind::Damaged => error,
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                Error::damaged(self.store.url(&entry_path(number)), "it is missing")
+            }
+            Err(error) => return Err(error),
+        };
+        self.state.entries = number;
+        self.state.unreadable.insert(number, damage);
+        Ok(())
+    }
+
+    /// A summary would hide an unreadable entry, even once it is restored, so none is written then.
+    async fn summarize(&self) {
+        let State { entries, unreadable, .. } = &self.state;
+        if entries.is_multiple_of(ENTRIES_TO_A_SUMMARY) && unreadable.is_empty() {
+            let write = async {
+                put(&*self.store, &summary_path(*entries), self.state.seal()?).await?;
+                // One older summary stays, for readers that listed the log before this one.
+                match entries.checked_sub(2 * ENTRIES_TO_A_SUMMARY) {
+                    Some(stale @ 1..) => self.store.delete(&summary_path(stale)).await,
+                    _ => Ok(()),
+                }
+            };
+            if let Err(error) = write.await {
+                ::log::warn!("the log will open more slowly: {error}");
+            }
+        }
+    }
+}
+
+async fn read<T: Sealed>(store: &dyn Store, path: &str) -> Result<T> {
+    T::unseal(&store.read(path, 0..MAX_BYTES).await?, &store.url(path))
+}
+
+async fn read_entry(store: &dyn Store, number: u64) -> Result<Entry> {
+    let path = entry_path(number);
+    let entry: Entry = read(store, &path).await?;
+    if entry.number != number {
+        return Err(Error::damaged(store.url(&path), format!("it holds entry {}", entry.number)));
+    }
+    Ok(entry)
+}

@@ -1,0 +1,188 @@
+//! What a log's entries add up to, and which entry may come next. No I/O.
+
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+
+use serde::{Deserialize, Serialize};
+
+use super::{Action, Commit, entry::Entry};
+use crate::{Error, ErrorKind, Result, sealed::Sealed};
+
+/// The store as of some entry. A summary file holds one.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct State {
+    /// How many entries it covers.
+    pub entries: u64,
+    /// The commits that are not dropped, oldest first.
+    pub commits: Vec<Record>,
+    /// The writers of each run.
+    pub runs: BTreeMap<String, Writers>,
+    /// The attempts that were dropped before they could commit.
+    pub abandoned: BTreeSet<String>,
+    /// The entries that cannot be read, by number. Each may have been anything.
+    #[serde(skip)]
+    pub unreadable: BTreeMap<u64, Error>,
+}
+
+impl Sealed for State {
+    const FORMAT: &'static str = "shardmill-log-summary";
+    const VERSION: u32 = 1;
+}
+
+/// A commit, and what later entries said of it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Record {
+    /// The number of its entry.
+    pub number: u64,
+    /// When it was committed, in seconds since 1970.
+    pub time: u64,
+    /// Whether it is still part of its run.
+    pub status: Status,
+    /// Its holders, and when the pin of each lapses.
+    pub pins: BTreeMap<String, Option<u64>>,
+    /// The commit.
+    pub commit: Commit,
+}
+
+impl Record {
+    /// Whether anyone holds the commit at `time`.
+    pub fn pinned(&self, time: u64) -> bool {
+        self.pins.values().any(|until| until.is_none_or(|until| time < until))
+    }
+}
+
+/// Whether a commit is still part of its run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Status {
+    /// It is.
+    Live,
+    /// The run went back to before it.
+    Rewound,
+    /// It was found damaged.
+    Damaged,
+}
+
+/// Who may commit to a run.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Writers {
+    /// Of the last claim, or 0.
+    pub generation: u64,
+    /// The job that made the last claim.
+    pub job: String,
+    /// The counter of that generation's last commit, or 0.
+    pub counter: u64,
+}
+
+impl State {
+    /// The live commits of a run, oldest first. The last one is the run's latest.
+    pub fn live<'a>(&'a self, run: &str) -> impl DoubleEndedIterator<Item = &'a Record> {
+        self.commits.iter().filter(move |r| r.commit.run == run && r.status == Status::Live)
+    }
+
+    /// The commit with this id, unless it was dropped.
+    pub fn find(&self, id: &str) -> Option<&Record> {
+        self.commits.iter().rfind(|record| record.commit.id == id)
+    }
+
+    /// The writers of a run.
+    pub fn writers(&self, run: &str) -> Writers {
+        self.runs.get(run).cloned().unwrap_or_default()
+    }
+
+    /// Fails if an entry after number `after` cannot be read.
+    pub fn readable_after(&self, after: u64) -> Result<()> {
+        self.unreadable.range(after + 1..).next().map_or(Ok(()), |(_, error)| Err(error.clone()))
+    }
+
+    /// Whether `action` may be the next entry.
+    pub(super) fn check(&self, action: &Action, time: u64) -> Result<()> {
+        let conflict = |message: String| Err(Error::new(ErrorKind::Conflict, message));
+        match action {
+            Action::Commit(commit) => {
+                let Commit { id, run, .. } = &**commit;
+                let writers = self.writers(run);
+                if commit.generation != writers.generation {
+                    return conflict(format!(
+                        "another job has taken over run {run:?}; stop this one, or give it \
+                         another run"
+                    ));
+                }
+                if commit.counter <= writers.counter {
+                    return conflict(format!("run {run:?} already has a later commit than {id}"));
+                }
+                if self.abandoned.contains(id) {
+                    return conflict(format!("{id} was pruned before it could commit"));
+                }
+                let mut needed: HashSet<_> = commit.reused.iter().map(|file| &file.path).collect();
+                let mut held = self.commits.iter().rev().flat_map(|r| r.commit.all_files());
+                while !needed.is_empty()
+                    && let Some(file) = held.next()
+                {
+                    needed.remove(&file.path);
+                }
+                if let Some(path) = needed.iter().min() {
+                    return conflict(format!("{id} needs {path}, which has been pruned"));
+                }
+            }
+            Action::Claim { run, generation, .. } => {
+                if *generation <= self.writers(run).generation {
+                    return conflict(format!("run {run:?} already has a later claim"));
+                }
+            }
+            Action::Rewind { to: id, .. } | Action::Pin { id, .. } => {
+                if self.find(id).is_none() {
+                    return conflict(format!("{id} has been pruned"));
+                }
+            }
+            Action::Drop { ids } => {
+                self.readable_after(0)?;
+                let ids: HashSet<_> = ids.iter().collect();
+                let held = |r: &&Record| ids.contains(&r.commit.id) && r.pinned(time);
+                if let Some(record) = self.commits.iter().find(held) {
+                    return conflict(format!("{} is pinned", record.commit.id));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn apply(&mut self, Entry { number, time, action, .. }: Entry) {
+        self.entries = number;
+        match action {
+            Action::Commit(commit) => {
+                let writers = self.runs.entry(commit.run.clone()).or_default();
+                (writers.generation, writers.counter) = (commit.generation, commit.counter);
+                let (status, pins) = (Status::Live, BTreeMap::new());
+                self.commits.push(Record { number, time, status, pins, commit: *commit });
+            }
+            Action::Claim { run, job, generation } => {
+                self.runs.insert(run, Writers { generation, job, counter: 0 });
+            }
+            Action::Rewind { to, damaged } => {
+                let Some(at) = self.commits.iter().rposition(|r| r.commit.id == to) else { return };
+                let run = self.commits[at].commit.run.clone();
+                self.commits[at].status = Status::Live;
+                for later in self.commits[at + 1..].iter_mut().filter(|r| r.commit.run == run) {
+                    if damaged.contains(&later.commit.id) {
+                        later.status = Status::Damaged;
+                    } else if later.status == Status::Live {
+                        later.status = Status::Rewound;
+                    }
+                }
+            }
+            Action::Pin { id, holder, until } => {
+                if let Some(record) = self.commits.iter_mut().rfind(|r| r.commit.id == id) {
+                    match until {
+                        Some(0) => record.pins.remove(&holder),
+                        _ => record.pins.insert(holder, until),
+                    };
+                }
+            }
+            Action::Drop { ids } => {
+                let mut ids: BTreeSet<_> = ids.into_iter().collect();
+                self.commits.retain(|record| !ids.remove(&record.commit.id));
+                self.abandoned.append(&mut ids);
+            }
+        }
+    }
+}

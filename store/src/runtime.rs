@@ -1,0 +1,149 @@
+//! The process's one tokio runtime and one pool of compute threads.
+
+use std::{
+    cell::Cell,
+    num::NonZero,
+    panic::{AssertUnwindSafe, catch_unwind, resume_unwind},
+    pin::pin,
+    sync::{
+        OnceLock,
+        atomic::{AtomicPtr, Ordering},
+    },
+    time::Duration,
+};
+
+use tokio::{runtime::Runtime, sync::oneshot, task::JoinHandle};
+
+use crate::{Error, ErrorKind, Result};
+
+/// More compute threads than this only contend for memory, and a node runs many ranks.
+const MAX_COMPUTE_THREADS: usize = 16;
+const MAX_IO_THREADS: usize = 8;
+const INTERRUPT_PERIOD: Duration = Duration::from_millis(50);
+
+/// A lazily made value that a forked child makes again. The child inherits none of the threads
+/// behind the parent's value, so using it or dropping it there would hang: it is leaked.
+pub(crate) struct PerProcess<T>(AtomicPtr<(u32, OnceLock<T>)>);
+
+impl<T: Send + Sync> PerProcess<T> {
+    pub(crate) const fn new() -> Self {
+        Self(AtomicPtr::new(std::ptr::null_mut()))
+    }
+
+    pub(crate) fn get(&self, make: impl FnOnce() -> T) -> &T {
+        let pid = std::process::id();
+        loop {
+            let seen = self.0.load(Ordering::Acquire);
+            // SAFETY: the pointer is null or a leaked box, which only `drop` frees.
+            if let Some((owner, value)) = unsafe { seen.as_ref() }
+                && *owner == pid
+            {
+                return value.get_or_init(make);
+            }
+            let fresh = Box::into_raw(Box::new((pid, OnceLock::new())));
+            if self.0.compare_exchange(seen, fresh, Ordering::AcqRel, Ordering::Acquire).is_err() {
+                // SAFETY: another thread won, so `fresh` was never shared.
+                drop(unsafe { Box::from_raw(fresh) });
+            }
+        }
+    }
+}
+
+impl<T> Drop for PerProcess<T> {
+    fn drop(&mut self) {
+        let held = *self.0.get_mut();
+        // SAFETY: the pointer is null or a leaked box, and `&mut self` rules out borrowers.
+        unsafe {
+            if held.as_ref().is_some_and(|(owner, _)| *owner == std::process::id()) {
+                drop(Box::from_raw(held));
+            }
+        }
+    }
+}
+
+fn cores() -> usize {
+    std::thread::available_parallelism().map_or(1, NonZero::get)
+}
+
+#[expect(clippy::expect_used, reason = "nothing can run in a process that cannot start threads")]
+pub(crate) fn runtime() -> &'static Runtime {
+    static RUNTIME: PerProcess<Runtime> = PerProcess::new();
+    RUNTIME.get(|| {
+        tokio::runtime::Builder::new_multi_thread()
+            .worker_threads(cores().min(MAX_IO_THREADS))
+            .thread_name("shardmill-io")
+            .enable_all()
+            .build()
+            .expect("cannot start threads")
+    })
+}
+
+/// The threads that hash, compress, decode and copy.
+#[expect(clippy::expect_used, reason = "nothing can run in a process that cannot start threads")]
+pub fn cpu_pool() -> &'static rayon::ThreadPool {
+    static POOL: PerProcess<rayon::ThreadPool> = PerProcess::new();
+    POOL.get(|| {
+        rayon::ThreadPoolBuilder::new()
+            .num_threads(cores().min(MAX_COMPUTE_THREADS))
+            .thread_name(|_| "shardmill-cpu".into())
+            .build()
+            .expect("cannot start threads")
+    })
+}
+
+/// Starts `work` on the compute threads at once. The future gives its result.
+pub fn compute<T, F>(work: F) -> impl Future<Output = T> + Send + use<T, F>
+where
+    T: Send + 'static,
+    F: FnOnce() -> T + Send + 'static,
+{
+    let (done, result) = oneshot::channel();
+    cpu_pool().spawn_fifo(move || drop(done.send(catch_unwind(AssertUnwindSafe(work)))));
+    rethrow(result)
+}
+
+/// The result of work on another thread, whose panic becomes the waiter's and not a hang.
+pub(crate) async fn rethrow<T>(result: oneshot::Receiver<std::thread::Result<T>>) -> T {
+    match result.await {
+        Ok(Ok(value)) => value,
+        Ok(Err(panic)) => resume_unwind(panic),
+        Err(gone) => resume_unwind(Box::new(gone)),
+    }
+}
+
+/// Runs `task` in the background.
+pub fn spawn<T: Send + 'static>(task: impl Future<Output = T> + Send + 'static) -> JoinHandle<T> {
+    runtime().spawn(task)
+}
+
+thread_local! {
+    static INTERRUPT: Cell<Option<fn() -> bool>> = const { Cell::new(None) };
+}
+
+/// Runs `work`, in which each [`block_on`] on this thread gives up once `interrupted` says so.
+/// This is how Ctrl-C reaches a call that waits for storage.
+pub fn interruptible<T>(interrupted: fn() -> bool, work: impl FnOnce() -> T) -> T {
+    let outer = INTERRUPT.replace(Some(interrupted));
+    let result = work();
+    INTERRUPT.set(outer);
+    result
+}
+
+/// Runs `task` on the calling thread, which must not be one of the runtime's own.
+pub fn block_on<T>(task: impl Future<Output = Result<T>>) -> Result<T> {
+    let Some(interrupted) = INTERRUPT.get() else {
+        return runtime().handle().block_on(task);
+    };
+    let mut task = pin!(task);
+    loop {
+        // The check runs outside the runtime, as it may call a signal handler that calls us.
+        let slice = async { tokio::time::timeout(INTERRUPT_PERIOD, &mut task).await };
+        match runtime().handle().block_on(slice) {
+            Ok(result) => return result,
+            Err(_) if interrupted() => {
+                return Err(Error::new(ErrorKind::Interrupted, "interrupted"));
+            }
+            Err(_) => {}
+        }
+    }
+}

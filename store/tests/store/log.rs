@@ -1,0 +1,188 @@
+//! The commit protocol.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicUsize, Ordering::Relaxed},
+};
+
+use shardmill_store::{
+    ErrorKind, FileRef, Hash, Result, Retrying, Store, block_on,
+    log::{Action, Commit, Kind, Log, State, Status},
+    sealed::Sealed,
+};
+use shardmill_testkit::{Fault, Faulty, Op, flip_bit, scratch};
+
+fn file(path: &str) -> FileRef {
+    FileRef { path: path.into(), size: 0, hash: Hash(0) }
+}
+
+fn commit(generation: u64, counter: u64, reused: &[&str]) -> Action {
+    let id = format!("{generation}-{counter}");
+    Action::Commit(Box::new(Commit {
+        root: file(&id),
+        id,
+        kind: Kind::Checkpoint,
+        run: "main".into(),
+        generation,
+        counter,
+        step: Some(counter),
+        files: Vec::new(),
+        reused: reused.iter().map(|path| file(path)).collect(),
+    }))
+}
+
+fn append(store: &Arc<dyn Store>, action: Action) -> Result<()> {
+    block_on(async {
+        Log::open(Arc::clone(store)).await?.append(|_| Ok(Some(action.clone()))).await
+    })
+}
+
+fn state(store: &Arc<dyn Store>) -> State {
+    block_on(Log::open(Arc::clone(store))).unwrap().state().clone()
+}
+
+fn live(store: &Arc<dyn Store>) -> Vec<String> {
+    state(store).live("main").map(|record| record.commit.id.clone()).collect()
+}
+
+fn conflicts(store: &Arc<dyn Store>, action: Action) -> bool {
+    append(store, action).is_err_and(|error| error.kind() == ErrorKind::Conflict)
+}
+
+fn drop_of(id: &str) -> Action {
+    Action::Drop { ids: vec![id.into()] }
+}
+
+#[test]
+fn a_claim_fences_earlier_writers() {
+    let (_folder, store) = scratch();
+    let claim = |generation| Action::Claim { run: "main".into(), job: "j".into(), generation };
+    append(&store, claim(1)).unwrap();
+    append(&store, commit(1, 5, &[])).unwrap();
+    assert!(conflicts(&store, commit(1, 4, &[])));
+    append(&store, claim(2)).unwrap();
+    assert!(conflicts(&store, commit(1, 6, &[])));
+    assert!(conflicts(&store, claim(2)));
+    append(&store, commit(2, 1, &[])).unwrap();
+    assert_eq!(live(&store), ["1-5", "2-1"]);
+}
+
+#[test]
+fn a_commit_that_needs_anything_dropped_fails() {
+    let (_folder, store) = scratch();
+    append(&store, commit(0, 1, &[])).unwrap();
+    append(&store, commit(0, 2, &["0-1"])).unwrap();
+    append(&store, drop_of("0-1")).unwrap();
+    append(&store, commit(0, 3, &["0-1"])).unwrap();
+    append(&store, drop_of("0-2")).unwrap();
+    assert!(conflicts(&store, commit(0, 4, &["0-2"])));
+    append(&store, drop_of("0-5")).unwrap();
+    assert!(conflicts(&store, commit(0, 5, &[])));
+}
+
+#[test]
+fn a_pin_holds_until_it_is_released_or_lapses() {
+    let (_folder, store) = scratch();
+    let pin = |holder: &str, until| Action::Pin { id: "0-1".into(), holder: holder.into(), until };
+    append(&store, commit(0, 1, &[])).unwrap();
+    append(&store, pin("user", None)).unwrap();
+    append(&store, pin("lapsed", Some(1))).unwrap();
+    assert!(conflicts(&store, drop_of("0-1")));
+    append(&store, pin("user", Some(0))).unwrap();
+    append(&store, drop_of("0-1")).unwrap();
+    assert!(conflicts(&store, pin("user", None)));
+}
+
+#[test]
+fn a_rewind_makes_an_earlier_commit_the_latest() {
+    let (_folder, store) = scratch();
+    (1..=3).for_each(|counter| append(&store, commit(0, counter, &[])).unwrap());
+    append(&store, Action::Rewind { to: "0-1".into(), damaged: vec!["0-3".into()] }).unwrap();
+    let statuses: Vec<_> = state(&store).commits.iter().map(|record| record.status).collect();
+    assert_eq!(statuses, [Status::Live, Status::Rewound, Status::Damaged]);
+}
+
+#[test]
+fn a_writer_whose_reply_is_lost_recognises_its_commit() {
+    let (_folder, store) = scratch();
+    let mut first = true;
+    let lossy = Faulty::wrap(&store, move |op, _| {
+        (*op == Op::Create && std::mem::take(&mut first)).then_some(Fault::LoseReply)
+    });
+    append(&(Arc::new(Retrying::new(lossy)) as _), commit(0, 1, &[])).unwrap();
+    assert_eq!((state(&store).entries, live(&store)), (1, vec!["0-1".into()]));
+}
+
+#[test]
+fn a_stale_listing_hides_nothing_and_a_failed_one_is_not_an_empty_log() {
+    let (_folder, store) = scratch();
+    (1..=4).for_each(|counter| append(&store, commit(0, counter, &[])).unwrap());
+    let listing = |fault| Faulty::wrap(&store, move |op, _| (*op == Op::List).then_some(fault));
+    assert_eq!(live(&listing(Fault::Short)).len(), 4);
+    assert!(block_on(Log::open(listing(Fault::Fail(ErrorKind::Unavailable)))).is_err());
+}
+
+#[test]
+fn every_flipped_bit_of_an_entry_is_found() {
+    let (folder, store) = scratch();
+    append(&store, commit(0, 1, &[])).unwrap();
+    let path = folder.path().join("log/000000000001.json");
+    for offset in 0..path.metadata().unwrap().len() {
+        flip_bit(&path, offset);
+        let error = state(&store).readable_after(0).unwrap_err();
+        assert!(error.to_string().contains("000000000001.json is damaged"), "byte {offset}");
+        flip_bit(&path, offset);
+    }
+}
+
+#[test]
+fn a_missing_entry_is_reported_and_stops_drops() {
+    let (folder, store) = scratch();
+    (1..=3).for_each(|counter| append(&store, commit(0, counter, &[])).unwrap());
+    std::fs::remove_file(folder.path().join("log/000000000002.json")).unwrap();
+    assert_eq!(live(&store), ["0-1", "0-3"]);
+    assert!(state(&store).readable_after(1).is_err() && state(&store).readable_after(2).is_ok());
+    assert_eq!(append(&store, drop_of("0-1")).unwrap_err().kind(), ErrorKind::Damaged);
+}
+
+#[test]
+fn nothing_is_appended_to_a_log_that_has_vanished() {
+    let (folder, store) = scratch();
+    append(&store, commit(0, 1, &[])).unwrap();
+    let mut log = block_on(Log::open(store)).unwrap();
+    std::fs::remove_dir_all(folder.path().join("log")).unwrap();
+    let error = block_on(log.append(|_| Ok(Some(commit(0, 2, &[]))))).unwrap_err();
+    assert!(error.to_string().contains("vanished"));
+}
+
+#[test]
+fn summaries_keep_a_long_log_cheap_and_can_be_lost() {
+    let (folder, store) = scratch();
+    let mut log = block_on(Log::open(Arc::clone(&store))).unwrap();
+    for counter in 1..=305 {
+        block_on(log.append(|_| Ok(Some(commit(0, counter, &[]))))).unwrap();
+    }
+    let operations = Arc::new(AtomicUsize::new(0));
+    let count = Arc::clone(&operations);
+    let counted = Faulty::wrap(&store, move |_, _| {
+        count.fetch_add(1, Relaxed);
+        None
+    });
+    assert_eq!(&state(&counted), log.state());
+    assert_eq!(operations.load(Relaxed), 8, "a listing, a summary, five entries and a probe");
+    flip_bit(folder.path().join("log/000000000300.summary.json"), 500);
+    assert_eq!(&state(&store), log.state());
+}
+
+#[test]
+fn a_newer_format_asks_for_an_upgrade() {
+    #[derive(serde::Serialize, serde::Deserialize)]
+    struct Future(u8);
+    impl Sealed for Future {
+        const FORMAT: &'static str = "shardmill-log";
+        const VERSION: u32 = 2;
+    }
+    let (_folder, store) = scratch();
+    block_on(store.create("log/000000000001.json", Future(0).seal().unwrap())).unwrap();
+    assert!(block_on(Log::open(store)).err().unwrap().to_string().contains("upgrade Shardmill"));
+}

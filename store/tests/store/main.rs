@@ -1,0 +1,6 @@
+//! The store's tests.
+#![cfg(test)]
+
+mod conformance;
+mod log;
+mod s3;

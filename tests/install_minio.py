@@ -1,0 +1,18 @@
+"""Install conda-forge's MinIO, the S3 server of the tests, into a folder. Needs no conda."""
+
+import asyncio
+import sys
+from pathlib import Path
+
+import rattler
+
+
+async def install(prefix: Path) -> None:
+    packages = await rattler.solve(
+        ["conda-forge"], ["minio-server"], virtual_packages=rattler.VirtualPackage.detect()
+    )
+    await rattler.install(packages, prefix, show_progress=False)
+
+
+if __name__ == "__main__":
+    asyncio.run(install(Path(sys.argv[1]).resolve()))

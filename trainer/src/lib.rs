@@ -1,0 +1,1 @@
+//! The training loop: schedule, resume, saves and timing
