@@ -1,0 +1,47 @@
+# `make demo`, `make test` and `make bench` each set up all that they need, in .venv and .cache.
+
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+UV := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
+
+# cargo and maturin must agree on the interpreter, or each rebuilds what the other built.
+export PYO3_PYTHON := $(BIN)/python
+export PATH := $(BIN):$(PATH)
+
+.PHONY: build wheel demo test lint bench minio
+
+.venv/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check uv
+	$(UV) -r pyproject.toml --extra train --group build --group test
+	touch $@
+
+.cache/minio/bin/minio: | .venv/.installed
+	python tests/install_minio.py .cache/minio
+
+minio: .cache/minio/bin/minio
+
+wheel: .venv/.installed
+	rm -rf dist
+	maturin build --release --locked --out dist
+
+# The tests, the demo and the benchmarks all run the wheel that users get.
+build: wheel
+	$(UV) --reinstall-package shardmill dist/*.whl
+
+demo: build
+	python examples/demo.py $(INPUT)
+
+lint: .venv/.installed
+	cargo fmt --all --check
+	ruff format --check
+	ruff check
+	mypy
+	cargo clippy --release --locked --workspace --all-targets -- -D warnings
+
+test: lint build minio
+	cargo test --release --locked --workspace
+	pytest
+
+bench: build
+	python -m benches $(ONLY)

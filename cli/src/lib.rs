@@ -1,0 +1,58 @@
+//! The `shardmill` command: arguments and printing. The binary and the wheel both call [`run`].
+
+mod output;
+
+use std::ffi::OsString;
+
+use clap::{Parser, Subcommand};
+use shardmill_store::{ErrorKind, Result};
+
+use crate::output::Output;
+pub use crate::output::WARNINGS;
+
+/// What the program around the command can do for it.
+pub trait Host {}
+
+/// The plain binary, which has no Python.
+pub struct Standalone;
+
+impl Host for Standalone {}
+
+/// Text in, a trained and resumable model out.
+#[derive(Parser)]
+#[command(name = "shardmill", bin_name = "shardmill", version)]
+struct Arguments {
+    /// Print results as JSON
+    #[arg(long, global = true)]
+    json: bool,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {}
+
+/// Runs a command line, and gives its exit status: 0 done, 1 failed or damage found, 2 wrong usage.
+pub fn run(arguments: impl IntoIterator<Item = OsString>, host: &dyn Host) -> u8 {
+    let arguments = match Arguments::try_parse_from(arguments) {
+        Ok(arguments) => arguments,
+        Err(usage) => {
+            drop(usage.print());
+            return if usage.use_stderr() { 2 } else { 0 };
+        }
+    };
+    let output = Output::new(arguments.json);
+    match dispatch(arguments.command, &output, host) {
+        Ok(()) => 0,
+        // Whoever read the results has had enough, as `head` does.
+        Err(error) if error.kind() == ErrorKind::Interrupted && output.closed() => 0,
+        Err(error) => {
+            output.failure(&error);
+            1
+        }
+    }
+}
+
+fn dispatch(command: Command, output: &Output, host: &dyn Host) -> Result<()> {
+    match command {}
+}

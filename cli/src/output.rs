@@ -1,0 +1,102 @@
+//! Results go to stdout, as text or JSON. Progress, warnings and errors go to stderr.
+
+use std::{
+    cell::Cell,
+    io::{self, Write},
+};
+
+use serde::Serialize;
+use shardmill_store::{Error, ErrorKind, Result};
+
+pub(crate) struct Output {
+    json: bool,
+    closed: Cell<bool>,
+}
+
+impl Output {
+    pub(crate) fn new(json: bool) -> Self {
+        // Under Python a logger is already set, and passes its warnings on.
+        if log::set_logger(WARNINGS).is_ok() {
+            log::set_max_level(log::LevelFilter::Warn);
+        }
+        Self { json, closed: Cell::new(false) }
+    }
+
+    /// Prints one result: `value` as a line of JSON, or else `text`.
+    pub(crate) fn result(
+        &self,
+        value: &impl Serialize,
+        text: impl FnOnce() -> String,
+    ) -> Result<()> {
+        let mut line = if self.json {
+            serde_json::to_string(value).map_err(|error| Error::invalid(error.to_string()))?
+        } else {
+            text()
+        };
+        line.push('\n');
+        let mut stdout = io::stdout().lock();
+        stdout.write_all(line.as_bytes()).and_then(|()| stdout.flush()).map_err(|error| {
+            self.closed.set(error.kind() == io::ErrorKind::BrokenPipe);
+            if self.closed() {
+                Error::new(ErrorKind::Interrupted, "standard output was closed")
+            } else {
+                Error::io("write", "standard output", &error)
+            }
+        })
+    }
+
+    /// Whether the reader of stdout has gone.
+    pub(crate) fn closed(&self) -> bool {
+        self.closed.get()
+    }
+
+    pub(crate) fn failure(&self, error: &Error) {
+        note(&format!("error: {error}"));
+    }
+}
+
+/// Prints a line of progress.
+pub(crate) fn note(line: &str) {
+    // One write, so that the lines of several ranks do not mix.
+    drop(io::stderr().write_all(format!("{line}\n").as_bytes()));
+}
+
+/// A number with commas between its thousands.
+pub(crate) fn count(number: u64) -> String {
+    indicatif::HumanCount(number).to_string()
+}
+
+/// A size in decimal units.
+pub(crate) fn bytes(size: u64) -> String {
+    indicatif::DecimalBytes(size).to_string()
+}
+
+/// Rows of cells in aligned columns.
+pub(crate) fn table<const N: usize>(rows: &[[String; N]]) -> String {
+    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max();
+    let widths: [usize; N] = std::array::from_fn(|column| width(column).unwrap_or(0));
+    let line = |row: &[String; N]| {
+        let cells = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}"));
+        cells.collect::<Vec<_>>().join("  ").trim_end().to_owned()
+    };
+    rows.iter().map(line).collect::<Vec<_>>().join("\n")
+}
+
+/// Prints the warnings of Shardmill's crates on stderr.
+pub static WARNINGS: &dyn log::Log = &Warnings;
+
+struct Warnings;
+
+impl log::Log for Warnings {
+    fn enabled(&self, metadata: &log::Metadata) -> bool {
+        metadata.target().starts_with("shardmill")
+    }
+
+    fn log(&self, record: &log::Record) {
+        if self.enabled(record.metadata()) {
+            note(&format!("warning: {}", record.args()));
+        }
+    }
+
+    fn flush(&self) {}
+}

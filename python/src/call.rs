@@ -1,0 +1,118 @@
+//! How every call into the crates runs: without the GIL, open to Ctrl-C, with Python's errors and
+//! Python's `logging`.
+
+use std::{
+    cell::RefCell,
+    sync::atomic::{AtomicBool, Ordering::Relaxed},
+};
+
+use parking_lot::Mutex;
+use pyo3::prelude::*;
+use serde::de::DeserializeOwned;
+use shardmill_store::{Error, ErrorKind, Result};
+
+/// Messages past this many are dropped until the caller next takes them.
+const MAX_QUEUED: usize = 1000;
+
+thread_local! {
+    /// The exception that Python code raised while Rust was waiting for it.
+    static RAISED: RefCell<Option<PyErr>> = const { RefCell::new(None) };
+}
+
+/// Runs `work` without the GIL.
+pub(crate) fn call<T: Send>(
+    py: Python<'_>,
+    work: impl FnOnce() -> Result<T> + Send,
+) -> PyResult<T> {
+    let signalled = || Python::attach(|py| py.check_signals()).map_err(raised).is_err();
+    let result = py.detach(|| shardmill_store::interruptible(signalled, work));
+    let original = RAISED.take();
+    emit_logs(py)?;
+    result.map_err(|error| original.unwrap_or_else(|| exception(py, &error)))
+}
+
+/// Carries a Python exception through Rust, for [`call`] to raise again.
+pub(crate) fn raised(exception: PyErr) -> Error {
+    let error = Error::new(ErrorKind::Interrupted, exception.to_string());
+    RAISED.set(Some(exception));
+    error
+}
+
+/// The `shardmill.Error` for a failure.
+pub(crate) fn exception(py: Python<'_>, error: &Error) -> PyErr {
+    let class = match error.kind() {
+        ErrorKind::Invalid | ErrorKind::Exists => "InvalidError",
+        ErrorKind::NotFound => "NotFoundError",
+        ErrorKind::Damaged => "DamagedError",
+        ErrorKind::Conflict => "ConflictError",
+        ErrorKind::Unavailable | ErrorKind::Refused => "StorageError",
+        _ => "Error",
+    };
+    let make = || py.import("shardmill._errors")?.getattr(class)?.call1((error.to_string(),));
+    make().map_or_else(|failure| failure, PyErr::from_value)
+}
+
+/// Reads a crate's options struct, or any other plain data, from Python's dicts and lists.
+pub(crate) fn parse<T: DeserializeOwned>(what: &str, value: &Bound<'_, PyAny>) -> PyResult<T> {
+    pythonize::depythonize(value)
+        .map_err(|error| exception(value.py(), &Error::invalid(format!("{what}: {error}"))))
+}
+
+/// Holds messages from Rust threads, which must never take the GIL.
+struct Queue {
+    messages: Mutex<Vec<(log::Level, String)>>,
+    waiting: AtomicBool,
+    print: AtomicBool,
+}
+
+static QUEUE: Queue = Queue {
+    messages: Mutex::new(Vec::new()),
+    waiting: AtomicBool::new(false),
+    print: AtomicBool::new(false),
+};
+
+impl log::Log for Queue {
+    fn enabled(&self, metadata: &log::Metadata) -> bool {
+        metadata.target().starts_with("shardmill")
+    }
+
+    fn log(&self, record: &log::Record) {
+        if !self.enabled(record.metadata()) {
+            return;
+        }
+        if self.print.load(Relaxed) {
+            return shardmill_cli::WARNINGS.log(record);
+        }
+        let mut messages = self.messages.lock();
+        if messages.len() < MAX_QUEUED {
+            messages.push((record.level(), record.args().to_string()));
+            self.waiting.store(true, Relaxed);
+        }
+    }
+
+    fn flush(&self) {}
+}
+
+pub(crate) fn queue_logs() {
+    if log::set_logger(&QUEUE).is_ok() {
+        log::set_max_level(log::LevelFilter::Info);
+    }
+}
+
+/// From now on warnings are printed at once, as the plain binary prints them.
+pub(crate) fn print_logs() {
+    QUEUE.print.store(true, Relaxed);
+    log::set_max_level(log::LevelFilter::Warn);
+}
+
+fn emit_logs(py: Python<'_>) -> PyResult<()> {
+    if QUEUE.waiting.swap(false, Relaxed) {
+        let messages = std::mem::take(&mut *QUEUE.messages.lock());
+        let logger = py.import("logging")?.call_method1("getLogger", ("shardmill",))?;
+        for (level, message) in messages {
+            let method = if level <= log::Level::Warn { "warning" } else { "info" };
+            logger.call_method1(method, ("%s", message))?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,14 @@
+//! `shardmill._native`: the crates, as the typed package in `python/shardmill` calls them.
+
+mod call;
+mod command;
+
+use pyo3::prelude::*;
+
+#[pymodule]
+fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    call::queue_logs();
+    module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+    module.add_function(wrap_pyfunction!(command::run_command, module)?)?;
+    Ok(())
+}

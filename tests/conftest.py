@@ -1,0 +1,57 @@
+"""Real parts for the tests: the command, torchrun and an S3 server, all on loopback."""
+
+import os
+import socket
+import subprocess
+import time
+import urllib.error
+import urllib.request
+from pathlib import Path
+
+import pytest
+
+from support import free_port
+
+MINIO = Path(__file__).parents[1] / ".cache/minio/bin/minio"
+
+for name in [name for name in os.environ if name.startswith("AWS_") and name != "AWS_CA_BUNDLE"]:
+    del os.environ[name]
+os.environ.update(
+    AWS_ACCESS_KEY_ID="testkey",
+    AWS_SECRET_ACCESS_KEY="testsecret",
+    AWS_EC2_METADATA_DISABLED="true",
+    # Until `bucket` starts a server, an s3:// location leads to a closed port on loopback.
+    AWS_ENDPOINT_URL="http://127.0.0.1:1",
+    CUDA_VISIBLE_DEVICES="",
+    GLOO_SOCKET_IFNAME="lo" if "lo" in dict(socket.if_nameindex()).values() else "lo0",
+    OMP_NUM_THREADS="1",
+)
+
+
+@pytest.fixture(scope="session")
+def bucket(tmp_path_factory):
+    """The URL of a bucket on a MinIO server, which the environment then leads to."""
+    folder = tmp_path_factory.mktemp("minio")
+    (folder / "test").mkdir()
+    address = f"127.0.0.1:{free_port()}"
+    settings = dict.fromkeys(["MINIO_UPDATE", "MINIO_BROWSER", "MINIO_CALLHOME_ENABLE"], "off")
+    settings |= {"MINIO_ROOT_USER": "testkey", "MINIO_ROOT_PASSWORD": "testsecret"}
+    server = subprocess.Popen(
+        [MINIO, "server", "--quiet", "--address", address, folder],
+        env=os.environ | settings,
+        stdout=subprocess.DEVNULL,
+    )
+    try:
+        deadline = time.monotonic() + 120
+        while True:
+            try:
+                urllib.request.urlopen(f"http://{address}/minio/health/cluster", timeout=5).close()
+                break
+            except (urllib.error.URLError, TimeoutError):
+                assert time.monotonic() < deadline, "MinIO did not start"
+                time.sleep(0.1)
+        os.environ["AWS_ENDPOINT_URL"] = f"http://{address}"
+        yield "s3://test"
+    finally:
+        server.kill()
+        server.wait()
