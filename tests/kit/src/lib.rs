@@ -1,11 +1,13 @@
 //! Real servers and faulty stores for Shardmill's tests.
 #![expect(clippy::expect_used, reason = "a test should stop where its set-up fails")]
 
+mod dataset;
 mod faulty;
 mod minio;
 
 use std::sync::Arc;
 
+pub use dataset::{dataset_writer, write_dataset};
 pub use faulty::{Fault, Faulty, Op};
 pub use minio::Minio;
 use shardmill_store::Store;

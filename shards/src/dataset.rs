@@ -1,0 +1,212 @@
+//! One version of a dataset, open for reading.
+
+use std::{
+    ops::Range,
+    sync::{Arc, OnceLock},
+};
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+use shardmill_store::{
+    Error, ErrorKind, Result, Store, block_on, get,
+    log::{Kind, Log},
+    sealed::{MAX_BYTES, Sealed},
+};
+use tokenizers::Tokenizer;
+
+use crate::{
+    Manifest, Origin, Shard, Tokens,
+    index::{Geometry, Pages},
+    provenance,
+    read::reread,
+};
+
+/// A dataset's versions are the commits of this run.
+pub(crate) const RUN: &str = "main";
+
+/// One version of a dataset. Clones share its caches.
+#[derive(Clone)]
+pub struct Dataset(pub(crate) Arc<Inner>);
+
+pub(crate) struct Inner {
+    store: Arc<dyn Store>,
+    version: u64,
+    manifest: Manifest,
+    /// The tokens before each shard, and then all of them.
+    pub token_starts: Vec<u64>,
+    /// The documents before each shard, and then all of them.
+    pub document_starts: Vec<u64>,
+    pub pages: Pages,
+    /// The provenance file read last, and its shard.
+    provenance: Mutex<Option<(usize, Bytes)>>,
+    tokenizer: OnceLock<Tokenizer>,
+}
+
+impl Dataset {
+    /// Opens the latest version at a path or URL. No shard is touched.
+    pub fn open(location: &str) -> Result<Self> {
+        Self::open_in(shardmill_store::open(location)?, None)
+    }
+
+    /// Opens a version, or the latest, in a store.
+    pub fn open_in(store: Arc<dyn Store>, version: Option<u64>) -> Result<Self> {
+        block_on(Self::load(store, version))
+    }
+
+    /// [`Self::open_in`], for opening many datasets at once.
+    pub async fn load(store: Arc<dyn Store>, version: Option<u64>) -> Result<Self> {
+        let log = Log::open(Arc::clone(&store)).await?;
+        let (state, location) = (log.state(), store.location());
+        let mut versions = state.live(RUN).filter(|record| record.commit.kind == Kind::Dataset);
+        let found = versions.rfind(|record| version.is_none_or(|v| v == record.commit.counter));
+        if version.is_none() || found.is_none() {
+            state.readable_after(found.map_or(0, |record| record.number))?;
+        }
+        let Some(commit) = found.map(|record| &record.commit) else {
+            let checkpoints = state.commits.iter().any(|r| r.commit.kind == Kind::Checkpoint);
+            let message = match version {
+                _ if checkpoints => format!("{location} holds checkpoints, not a dataset"),
+                Some(version) => {
+                    format!("there is no version {version} of a dataset at {location}")
+                }
+                None => format!("there is no dataset at {location}; `shardmill ingest` makes one"),
+            };
+            return Err(Error::new(ErrorKind::NotFound, message));
+        };
+        let url = store.url(&commit.root.path);
+        if commit.root.size > MAX_BYTES {
+            return Err(Error::damaged(url, "it is too large for a manifest"));
+        }
+        let manifest = Manifest::unseal(&reread(|| get(&*store, &commit.root)).await?, &url)?;
+        manifest.check().map_err(|what| Error::damaged(url, what))?;
+        Ok(Self::new(store, commit.counter, manifest))
+    }
+
+    pub(crate) fn new(store: Arc<dyn Store>, version: u64, manifest: Manifest) -> Self {
+        let starts = |of: fn(&Shard) -> u64| {
+            let mut starts = vec![0];
+            manifest.shards.iter().for_each(|s| starts.push(starts[starts.len() - 1] + of(s)));
+            starts
+        };
+        Self(Arc::new(Inner {
+            token_starts: starts(|shard| shard.tokens),
+            document_starts: starts(|shard| shard.documents),
+            store,
+            version,
+            manifest,
+            pages: Pages::default(),
+            provenance: Mutex::default(),
+            tokenizer: OnceLock::new(),
+        }))
+    }
+
+    /// Where it is stored.
+    pub fn store(&self) -> &Arc<dyn Store> {
+        &self.0.store
+    }
+
+    /// Its version, from 1.
+    pub fn version(&self) -> u64 {
+        self.0.version
+    }
+
+    /// Its counts, its tokenizer and its shards.
+    pub fn manifest(&self) -> &Manifest {
+        &self.0.manifest
+    }
+
+    /// Cuts a range of tokens or documents into one range within each shard that it meets.
+    pub(crate) fn split(
+        &self,
+        unit: &str,
+        starts: &[u64],
+        range: Range<u64>,
+    ) -> Result<Vec<(usize, Range<u64>)>> {
+        let total = starts[starts.len() - 1];
+        if range.end > total || range.start > total {
+            let (location, asked) = (self.store().location(), range.start.max(total));
+            return Err(Error::invalid(format!(
+                "there is no {unit} {asked} in {location}, which has {total}, numbered from 0"
+            )));
+        }
+        let first = starts.partition_point(|&start| start <= range.start) - 1;
+        let within = |shard: usize| {
+            let (start, end) = (starts[shard], starts[shard + 1]);
+            (shard, range.start.max(start) - start..range.end.clamp(start, end) - start)
+        };
+        Ok((first..starts.len() - 1).map(within).take_while(|(_, part)| !part.is_empty()).collect())
+    }
+
+    /// For each of `documents`, the number of the dataset's tokens up to its end.
+    pub async fn document_ends(&self, documents: Range<u64>) -> Result<Vec<u64>> {
+        let (store, mut ends) = (&**self.store(), Vec::new());
+        for (number, part) in self.split("document", &self.0.document_starts, documents)? {
+            let shard = &self.manifest().shards[number];
+            let array = Geometry::of(shard, self.manifest().frame_tokens).document_ends;
+            let read = || self.0.pages.entries(store, (number, shard), array, part.clone());
+            let found = reread(read).await?;
+            let inside = found[0] > 0 && found[found.len() - 1] <= shard.tokens;
+            if !inside || !found.is_sorted_by(|a, b| a < b) {
+                let url = store.url(&shard.file.path);
+                return Err(Error::damaged(url, "its documents are out of order"));
+            }
+            ends.extend(found.iter().map(|end| self.0.token_starts[number] + end));
+        }
+        Ok(ends)
+    }
+
+    /// The tokens of a document, end token included.
+    pub fn document(&self, number: u64) -> Result<Tokens> {
+        self.split("document", &self.0.document_starts, number..number.saturating_add(1))?;
+        block_on(async {
+            let ends = self.document_ends(number.saturating_sub(1)..number + 1).await?;
+            let start = if number == 0 { 0 } else { ends[0] };
+            self.read(start..ends[ends.len() - 1]).await
+        })
+    }
+
+    /// Where each of `documents` came from.
+    pub fn provenance(&self, documents: Range<u64>) -> Result<Vec<Origin>> {
+        let mut origins = Vec::new();
+        for (number, part) in self.split("document", &self.0.document_starts, documents)? {
+            let file = &self.manifest().shards[number].provenance;
+            let held = self.0.provenance.lock().clone().filter(|(shard, _)| *shard == number);
+            // Parquet has no checksums of its own, so the whole file is read for its hash.
+            let data = match held {
+                Some((_, data)) => data,
+                None => block_on(reread(|| get(&**self.store(), file)))?,
+            };
+            *self.0.provenance.lock() = Some((number, data.clone()));
+            provenance::read(data, part, &mut origins)
+                .map_err(|error| Error::damaged(self.store().url(&file.path), error))?;
+        }
+        Ok(origins)
+    }
+
+    /// One of the tokenizer's files, such as `tokenizer.json`.
+    pub fn tokenizer_file(&self, name: &str) -> Result<Bytes> {
+        let Some(file) = self.manifest().tokenizer.files.get(name) else {
+            let message = format!("{} was stored without a {name}", self.store().location());
+            return Err(Error::new(ErrorKind::NotFound, message));
+        };
+        block_on(reread(|| get(&**self.store(), file)))
+    }
+
+    /// The text of `ids`, special tokens included.
+    pub fn decode(&self, ids: &[u32]) -> Result<String> {
+        self.tokenizer()?.decode(ids, false).map_err(|error| self.tokenizer_failed(&error))
+    }
+
+    fn tokenizer(&self) -> Result<&Tokenizer> {
+        if let Some(tokenizer) = self.0.tokenizer.get() {
+            return Ok(tokenizer);
+        }
+        let tokenizer = Tokenizer::from_bytes(self.tokenizer_file("tokenizer.json")?);
+        let tokenizer = tokenizer.map_err(|error| self.tokenizer_failed(&error))?;
+        Ok(self.0.tokenizer.get_or_init(|| tokenizer))
+    }
+
+    fn tokenizer_failed(&self, error: &tokenizers::Error) -> Error {
+        Error::invalid(format!("the tokenizer of {} failed: {error}", self.store().location()))
+    }
+}

@@ -1,0 +1,143 @@
+//! A frame: a fixed number of tokens, with their boundaries and loss mask, under one checksum.
+//!
+//! ```text
+//! checksum u64 | documents before u64 | tokens u32 | payload bytes u32 | starts u16 | flips u16
+//! | codec u8 | 3 zero bytes | payload | starts, u16 each | flips, u16 each
+//! ```
+
+use std::{cell::RefCell, str::FromStr};
+
+use bytes::{Buf, BufMut};
+use serde::{Deserialize, Serialize};
+use shardmill_store::{Error, Result, checksum};
+use zstd::zstd_safe::{CCtx, DCtx, compress_bound, get_error_name};
+
+use crate::Tokens;
+
+/// Offsets in a frame, and their counts, are 16 bits.
+pub(crate) const MAX_TOKENS: u64 = 1 << 15;
+const HEADER_BYTES: usize = 32;
+const LEVEL: i32 = 3;
+
+thread_local! {
+    static COMPRESSOR: RefCell<CCtx<'static>> = RefCell::new(CCtx::create());
+    static DECOMPRESSOR: RefCell<DCtx<'static>> = RefCell::new(DCtx::create());
+}
+
+/// How a frame's ids are stored.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Codec {
+    /// As they are.
+    None = 0,
+    /// Compressed, wherever that makes them smaller.
+    #[default]
+    Zstd = 1,
+}
+
+impl FromStr for Codec {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        match name {
+            "none" => Ok(Self::None),
+            "zstd" => Ok(Self::Zstd),
+            _ => Err(Error::invalid("the codecs are zstd and none")),
+        }
+    }
+}
+
+/// No frame of this many tokens is longer.
+pub(crate) fn max_bytes(tokens: u64, width: usize) -> u64 {
+    HEADER_BYTES as u64 + tokens * (width as u64 + 4)
+}
+
+/// Appends to `out` frame `number` of the shard with `salt`.
+pub(crate) fn encode(
+    tokens: &Tokens,
+    documents_before: u64,
+    (salt, number): (u64, u64),
+    codec: Codec,
+    out: &mut Vec<u8>,
+) {
+    let start = out.len();
+    let payload = start + HEADER_BYTES;
+    let mut compressed = None;
+    if codec == Codec::Zstd {
+        out.resize(payload + compress_bound(tokens.ids.len()), 0);
+        let compress = |zstd: &mut CCtx| zstd.compress(&mut out[payload..], &tokens.ids, LEVEL);
+        compressed = COMPRESSOR.with_borrow_mut(compress).ok().filter(|&n| n < tokens.ids.len());
+    }
+    out.resize(payload + compressed.unwrap_or(0), 0);
+    if compressed.is_none() {
+        out.extend_from_slice(&tokens.ids);
+    }
+    tokens.starts.iter().chain(&tokens.flips).for_each(|&mark| out.put_u16_le(mark as u16));
+
+    let mut header = &mut out[start + 8..payload];
+    header.put_u64_le(documents_before);
+    header.put_u32_le(tokens.len() as u32);
+    header.put_u32_le(compressed.unwrap_or(tokens.ids.len()) as u32);
+    header.put_u16_le(tokens.starts.len() as u16);
+    header.put_u16_le(tokens.flips.len() as u16);
+    header.put_u32_le(compressed.map_or(Codec::None, |_| Codec::Zstd) as u32);
+    let sum = checksum(salt.wrapping_add(number), &out[start + 8..]);
+    out[start..start + 8].copy_from_slice(&sum.to_le_bytes());
+}
+
+/// A stored frame whose checksum matches.
+pub(crate) struct Frame<'a> {
+    /// How many documents of its shard start before it.
+    pub documents_before: u64,
+    pub tokens: usize,
+    pub starts: Vec<usize>,
+    pub flips: Vec<usize>,
+    codec: Codec,
+    payload: &'a [u8],
+}
+
+impl<'a> Frame<'a> {
+    /// Checks the frame at the start of `data`, and moves `data` past it.
+    pub(crate) fn parse(data: &mut &'a [u8], salt: u64, number: u64) -> Result<Self, String> {
+        let mut header = data.get(..HEADER_BYTES).ok_or("it is cut short")?;
+        let (sum, documents_before) = (header.get_u64_le(), header.get_u64_le());
+        let (tokens, payload) = (header.get_u32_le() as usize, header.get_u32_le() as usize);
+        let (starts, flips) = (usize::from(header.get_u16_le()), usize::from(header.get_u16_le()));
+        let length = HEADER_BYTES + payload + 2 * (starts + flips);
+        let frame = data.split_off(..length).ok_or("it is cut short")?;
+        if checksum(salt.wrapping_add(number), &frame[8..]) != sum {
+            return Err("its checksum does not match".into());
+        }
+        let codec = match header.get_u32_le() {
+            0 => Codec::None,
+            1 => Codec::Zstd,
+            other => return Err(format!("its codec is {other}")),
+        };
+        let (payload, mut rest) = frame[HEADER_BYTES..].split_at(payload);
+        let mut marks = |count| {
+            let marks: Vec<_> = (0..count).map(|_| usize::from(rest.get_u16_le())).collect();
+            let sound = marks.is_sorted_by(|a, b| a < b) && marks.last() < Some(&tokens);
+            sound.then_some(marks).ok_or("its offsets are out of order")
+        };
+        let (starts, flips) = (marks(starts)?, marks(flips)?);
+        Ok(Self { documents_before, tokens, starts, flips, codec, payload })
+    }
+
+    /// Fills `out`, which is as long as the frame's ids.
+    pub(crate) fn decode(&self, out: &mut [u8]) -> Result<(), String> {
+        let written = match self.codec {
+            Codec::None if self.payload.len() == out.len() => {
+                out.copy_from_slice(self.payload);
+                out.len()
+            }
+            Codec::None => self.payload.len(),
+            Codec::Zstd => DECOMPRESSOR
+                .with_borrow_mut(|zstd| zstd.decompress(out, self.payload))
+                .map_err(|code| format!("zstd says {:?}", get_error_name(code)))?,
+        };
+        if written != out.len() {
+            return Err(format!("it holds {written} bytes of ids, not {}", out.len()));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,181 @@
+//! The file that describes one version of a dataset.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use shardmill_store::{FileRef, Hash, Hasher, sealed::Sealed};
+
+use crate::{content, frame, index::Geometry};
+
+/// Keeps every sum and product of counts far from overflow.
+const MAX_TOKENS: u64 = 1 << 56;
+
+/// One version of a dataset.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Manifest {
+    /// Of the documents in order, their loss masks and the vocabulary, however they are stored.
+    pub content_hash: Hash,
+    /// In all shards.
+    pub documents: u64,
+    /// In all shards.
+    pub tokens: u64,
+    /// The tokens that no loss mask excludes.
+    pub loss_tokens: u64,
+    /// The bytes of a stored id: 2, 3 or 4.
+    pub token_width: usize,
+    /// The tokens in each frame but a shard's last.
+    pub frame_tokens: u64,
+    /// What made the ids.
+    pub tokenizer: TokenizerInfo,
+    /// In order.
+    pub shards: Vec<Shard>,
+    /// The writer's own account of its settings and counts.
+    pub ingest: serde_json::Value,
+}
+
+impl Sealed for Manifest {
+    const FORMAT: &'static str = "shardmill-dataset";
+    const VERSION: u32 = 1;
+}
+
+/// A file of whole documents.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Shard {
+    /// Its frames and indexes.
+    pub file: FileRef,
+    /// The Parquet file that says where each document came from.
+    pub provenance: FileRef,
+    /// At least one.
+    pub documents: u64,
+    /// At least one a document.
+    pub tokens: u64,
+    /// The tokens that no loss mask excludes.
+    pub loss_tokens: u64,
+    /// Seeds its checksums, so that bytes of another shard never pass for its own.
+    pub salt: u64,
+    /// Its part of the content hash.
+    pub content: Hash,
+}
+
+/// The tokenizer of a dataset.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TokenizerInfo {
+    /// As the user gave it.
+    pub name: String,
+    /// Of the vocabulary, so equal for files that differ only in form.
+    pub hash: Hash,
+    /// The library and version that made the ids.
+    pub engine: String,
+    /// The highest id, plus one.
+    pub vocab_size: u64,
+    /// The id that ends each document.
+    pub eos: Option<u32>,
+    /// The id that starts each document.
+    pub bos: Option<u32>,
+    /// The id that the tokenizer pads with.
+    pub pad: Option<u32>,
+    /// By name, such as `tokenizer.json`.
+    pub files: BTreeMap<String, FileRef>,
+}
+
+impl TokenizerInfo {
+    /// Describes a vocabulary of (id, token), added tokens included, in any order.
+    pub fn new<'a>(
+        name: &str,
+        engine: &str,
+        vocabulary: impl IntoIterator<Item = (u32, &'a str)>,
+    ) -> Self {
+        let mut vocabulary: Vec<_> = vocabulary.into_iter().collect();
+        vocabulary.sort_unstable();
+        vocabulary.dedup();
+        let mut hasher = Hasher::default();
+        for (id, token) in &vocabulary {
+            hasher.update(&id.to_le_bytes());
+            hasher.update(&(token.len() as u32).to_le_bytes());
+            hasher.update(token.as_bytes());
+        }
+        Self {
+            name: name.into(),
+            hash: hasher.finish(),
+            engine: engine.into(),
+            vocab_size: vocabulary.last().map_or(0, |(id, _)| u64::from(*id) + 1),
+            eos: None,
+            bos: None,
+            pad: None,
+            files: BTreeMap::new(),
+        }
+    }
+
+    /// The fewest bytes that hold each of its ids.
+    pub(crate) fn width(&self) -> usize {
+        match self.vocab_size {
+            ..=0x1_0000 => 2,
+            0x1_0001..=0x100_0000 => 3,
+            _ => 4,
+        }
+    }
+}
+
+impl Manifest {
+    pub(crate) fn new(
+        tokenizer: TokenizerInfo,
+        frame_tokens: u64,
+        shards: Vec<Shard>,
+        ingest: serde_json::Value,
+    ) -> Self {
+        let mut manifest = Self {
+            content_hash: Hash::default(),
+            documents: shards.iter().map(|shard| shard.documents).sum(),
+            tokens: shards.iter().map(|shard| shard.tokens).sum(),
+            loss_tokens: shards.iter().map(|shard| shard.loss_tokens).sum(),
+            token_width: tokenizer.width(),
+            frame_tokens,
+            tokenizer,
+            shards,
+            ingest,
+        };
+        manifest.content_hash = manifest.hash_of_parts();
+        manifest
+    }
+
+    /// The content hash that the shards' parts add up to.
+    pub(crate) fn hash_of_parts(&self) -> Hash {
+        let join = |all, shard: &Shard| content::join(all, shard.content, shard.documents);
+        let all = self.shards.iter().fold(Hash::default(), join);
+        content::of_dataset(all, self.tokenizer.hash, self.documents, self.tokens)
+    }
+
+    /// Every file that it names.
+    pub fn files(&self) -> impl Iterator<Item = &FileRef> {
+        let shards = self.shards.iter().flat_map(|shard| [&shard.file, &shard.provenance]);
+        self.tokenizer.files.values().chain(shards)
+    }
+
+    /// Checks all that readers rely on when they compute positions.
+    pub(crate) fn check(&self) -> Result<(), String> {
+        if self.token_width != self.tokenizer.width() {
+            return Err(format!("ids of {} bytes do not suit its vocabulary", self.token_width));
+        }
+        if !(1..=frame::MAX_TOKENS).contains(&self.frame_tokens) {
+            return Err(format!("a frame cannot hold {} tokens", self.frame_tokens));
+        }
+        let total = |of: fn(&Shard) -> u64| {
+            self.shards.iter().try_fold(0, |sum, shard| of(shard).checked_add(sum))
+        };
+        if self.tokens > MAX_TOKENS
+            || total(|shard| shard.tokens) != Some(self.tokens)
+            || total(|shard| shard.documents) != Some(self.documents)
+            || total(|shard| shard.loss_tokens) != Some(self.loss_tokens)
+        {
+            return Err("its shards do not add up to its counts".into());
+        }
+        let impossible = |shard: &&Shard| {
+            !(1..=shard.tokens).contains(&shard.documents)
+                || Geometry::of(shard, self.frame_tokens).frames_end < crate::shard::HEADER_BYTES
+        };
+        match self.shards.iter().find(impossible) {
+            Some(shard) => Err(format!("the counts of {} do not fit its size", shard.file.path)),
+            None => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,177 @@
+//! Where each document came from: a Parquet file beside each shard, with one row a document.
+
+use std::{fmt, ops::Range, sync::Arc};
+
+use bytes::Bytes;
+use parquet::{
+    basic::{Compression, Encoding, ZstdLevel},
+    column::reader::ColumnReaderImpl,
+    data_type::{ByteArray, ByteArrayType, DataType, Int64Type},
+    errors::{ParquetError, Result},
+    file::{
+        properties::{EnabledStatistics, WriterProperties},
+        reader::{FileReader, RowGroupReader, SerializedFileReader},
+        writer::{SerializedFileWriter, SerializedRowGroupWriter},
+    },
+    schema::parser::parse_message_type,
+};
+use serde::Serialize;
+
+const SCHEMA: &str = "message provenance {
+    required binary file (STRING);
+    required int64 row;
+    optional binary id (STRING);
+}";
+const GROUP_ROWS: usize = 1 << 14;
+const GROUP_BYTES: usize = 4 << 20;
+
+/// Where a document came from.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+pub struct Origin {
+    /// The input's path or URL.
+    pub file: Arc<str>,
+    /// Its line or row there, from 1.
+    pub row: u64,
+    /// The id that the input gave it.
+    pub id: Option<String>,
+}
+
+impl fmt::Display for Origin {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}", self.file, self.row)
+    }
+}
+
+/// Makes the file's bytes, one row group at a time.
+pub(crate) struct Encoder {
+    parquet: SerializedFileWriter<Vec<u8>>,
+    /// The last row's file, whose bytes the next rows share.
+    file: ByteArray,
+    files: Vec<ByteArray>,
+    rows: Vec<i64>,
+    ids: Vec<ByteArray>,
+    has_id: Vec<i16>,
+    id_bytes: usize,
+}
+
+impl Encoder {
+    pub(crate) fn new() -> Result<Self> {
+        let properties = WriterProperties::builder()
+            .set_compression(Compression::ZSTD(ZstdLevel::default()))
+            .set_statistics_enabled(EnabledStatistics::None)
+            .set_dictionary_enabled(false)
+            .set_column_dictionary_enabled("file".into(), true)
+            .set_column_encoding("row".into(), Encoding::DELTA_BINARY_PACKED)
+            .build();
+        let schema = Arc::new(parse_message_type(SCHEMA)?);
+        Ok(Self {
+            parquet: SerializedFileWriter::new(Vec::new(), schema, Arc::new(properties))?,
+            file: "".into(),
+            files: Vec::new(),
+            rows: Vec::new(),
+            ids: Vec::new(),
+            has_id: Vec::new(),
+            id_bytes: 0,
+        })
+    }
+
+    /// Adds a row, and says whether the row group is full.
+    pub(crate) fn push(&mut self, origin: &Origin) -> bool {
+        if self.file.data() != origin.file.as_bytes() {
+            self.file = (*origin.file).into();
+        }
+        self.files.push(self.file.clone());
+        self.rows.push(origin.row as i64);
+        self.has_id.push(origin.id.is_some().into());
+        if let Some(id) = &origin.id {
+            self.ids.push(id.as_str().into());
+            self.id_bytes += id.len();
+        }
+        self.rows.len() == GROUP_ROWS || self.id_bytes >= GROUP_BYTES
+    }
+
+    /// Ends the row group, and gives the file's next bytes.
+    pub(crate) fn flush(&mut self) -> Result<Bytes> {
+        self.end_group()?;
+        self.parquet.flush()?;
+        Ok(std::mem::take(self.parquet.inner_mut()).into())
+    }
+
+    /// The file's last bytes.
+    pub(crate) fn finish(mut self) -> Result<Bytes> {
+        self.end_group()?;
+        Ok(self.parquet.into_inner()?.into())
+    }
+
+    fn end_group(&mut self) -> Result<()> {
+        if !self.rows.is_empty() {
+            let mut group = self.parquet.next_row_group()?;
+            write_column::<ByteArrayType>(&mut group, &mut self.files, None)?;
+            write_column::<Int64Type>(&mut group, &mut self.rows, None)?;
+            write_column::<ByteArrayType>(&mut group, &mut self.ids, Some(&self.has_id))?;
+            group.close()?;
+            self.has_id.clear();
+            self.id_bytes = 0;
+        }
+        Ok(())
+    }
+}
+
+fn write_column<T: DataType>(
+    group: &mut SerializedRowGroupWriter<'_, Vec<u8>>,
+    values: &mut Vec<T::T>,
+    present: Option<&[i16]>,
+) -> Result<()> {
+    let mut column = group.next_column()?.ok_or_else(|| failure("a column is missing"))?;
+    column.typed::<T>().write_batch(values, present, None)?;
+    values.clear();
+    column.close()
+}
+
+/// Appends `rows` of a file to `origins`.
+pub(crate) fn read(data: Bytes, rows: Range<u64>, origins: &mut Vec<Origin>) -> Result<()> {
+    let (reader, wanted) = (SerializedFileReader::new(data)?, rows.end - rows.start);
+    let (mut start, before) = (0, origins.len());
+    for (number, group) in reader.metadata().row_groups().iter().enumerate() {
+        let end = start + group.num_rows() as u64;
+        let part = rows.start.saturating_sub(start)..rows.end.min(end).saturating_sub(start);
+        start = end;
+        if part.is_empty() {
+            continue;
+        }
+        let group = reader.get_row_group(number)?;
+        let files = read_column::<ByteArrayType>(&*group, 0, &part)?;
+        let lines = read_column::<Int64Type>(&*group, 1, &part)?;
+        let ids = read_column::<ByteArrayType>(&*group, 2, &part)?;
+        for ((file, row), id) in files.iter().flatten().zip(lines.iter().flatten()).zip(ids) {
+            let id = id.map(|id| id.as_utf8().map(String::from)).transpose()?;
+            origins.push(Origin { file: file.as_utf8()?.into(), row: *row as u64, id });
+        }
+    }
+    if (origins.len() - before) as u64 != wanted {
+        return Err(failure("it has fewer rows than its shard has documents"));
+    }
+    Ok(())
+}
+
+fn read_column<T: DataType>(
+    group: &dyn RowGroupReader,
+    column: usize,
+    rows: &Range<u64>,
+) -> Result<Vec<Option<T::T>>> {
+    let missing = || failure("a column is missing or of another type");
+    group.metadata().columns().get(column).ok_or_else(missing)?;
+    let mut reader: ColumnReaderImpl<T> =
+        T::get_column_reader(group.get_column_reader(column)?).ok_or_else(missing)?;
+    reader.skip_records(rows.start as usize)?;
+    let (mut present, mut values) = (Vec::new(), Vec::new());
+    let count = (rows.end - rows.start) as usize;
+    let (read, ..) = reader.read_records(count, Some(&mut present), None, &mut values)?;
+    let mut values = values.into_iter();
+    let value = |row| if present.get(row) == Some(&0) { None } else { values.next() };
+    Ok((0..read).map(value).collect())
+}
+
+fn failure(what: &str) -> ParquetError {
+    ParquetError::General(what.into())
+}

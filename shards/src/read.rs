@@ -1,0 +1,132 @@
+//! Reading any range of tokens: fetch, which is I/O, and then decode, which is computation.
+
+use std::ops::Range;
+
+use bytes::Bytes;
+use futures::{StreamExt, TryStreamExt, stream};
+use shardmill_store::{Error, ErrorKind, Result, compute, read_exact};
+
+use crate::{
+    Dataset, Tokens,
+    frame::{self, Frame},
+    index::Geometry,
+};
+
+/// A wrong checksum may be the fault of the read and not of the file.
+const READS: usize = 3;
+const SHARDS_IN_FLIGHT: usize = 8;
+
+/// The stored frames that hold a range of tokens, not yet checked.
+pub struct Fetched {
+    dataset: Dataset,
+    pieces: Vec<Piece>,
+}
+
+struct Piece {
+    shard: usize,
+    /// Within the shard.
+    tokens: Range<u64>,
+    frames: Bytes,
+}
+
+/// Runs `read` again while it finds damage, up to a limit.
+pub(crate) async fn reread<T, F>(mut read: impl FnMut() -> F) -> Result<T>
+where
+    F: Future<Output = Result<T>>,
+{
+    for _ in 1..READS {
+        match read().await {
+            Err(error) if error.kind() == ErrorKind::Damaged => {}
+            result => return result,
+        }
+    }
+    read().await
+}
+
+impl Dataset {
+    /// Fetches tokens and decodes them on the compute threads, and does so again if they fail
+    /// their checksum.
+    pub async fn read(&self, tokens: Range<u64>) -> Result<Tokens> {
+        reread(|| async {
+            let fetched = self.fetch(tokens.clone()).await?;
+            compute(move || fetched.decode()).await
+        })
+        .await
+    }
+
+    /// Fetches the frames that hold `tokens`: one read for each shard, after one of its index
+    /// unless that page is cached.
+    pub async fn fetch(&self, tokens: Range<u64>) -> Result<Fetched> {
+        let parts = self.split("token", &self.0.token_starts, tokens)?;
+        let pieces = stream::iter(parts).map(|(shard, tokens)| self.fetch_piece(shard, tokens));
+        let pieces = pieces.buffered(SHARDS_IN_FLIGHT).try_collect().await?;
+        Ok(Fetched { dataset: self.clone(), pieces })
+    }
+
+    async fn fetch_piece(&self, number: usize, tokens: Range<u64>) -> Result<Piece> {
+        let (store, manifest) = (&**self.store(), self.manifest());
+        let (shard, size) = (&manifest.shards[number], manifest.frame_tokens);
+        let (first, end) = (tokens.start / size, tokens.end.div_ceil(size));
+        let array = Geometry::of(shard, size).frame_offsets;
+        let offsets = self.0.pages.entries(store, (number, shard), array, first..end + 1).await?;
+        let most = (end - first) * frame::max_bytes(size, manifest.token_width);
+        let length = offsets[offsets.len() - 1].checked_sub(offsets[0]).filter(|&n| n <= most);
+        let Some(length) = length else {
+            return Err(Error::damaged(store.url(&shard.file.path), "its frames are out of order"));
+        };
+        let frames = read_exact(store, &shard.file.path, offsets[0], length).await?;
+        Ok(Piece { shard: number, tokens, frames })
+    }
+}
+
+impl Fetched {
+    /// How many stored bytes it holds.
+    pub fn bytes(&self) -> u64 {
+        self.pieces.iter().map(|piece| piece.frames.len() as u64).sum()
+    }
+
+    /// Checks and decodes the frames. After [`ErrorKind::Damaged`], a new fetch may do better.
+    pub fn decode(&self) -> Result<Tokens> {
+        let manifest = self.dataset.manifest();
+        let (width, size) = (manifest.token_width, manifest.frame_tokens);
+        let total: u64 =
+            self.pieces.iter().map(|piece| piece.tokens.end - piece.tokens.start).sum();
+        let mut out = Tokens::new(width);
+        out.ids = vec![0; total as usize * width];
+        let (mut at, mut whole) = (0, Vec::new());
+        for Piece { shard: number, tokens, frames } in &self.pieces {
+            let (shard, mut data) = (&manifest.shards[*number], &frames[..]);
+            for index in tokens.start / size..tokens.end.div_ceil(size) {
+                let damaged = |what: String| {
+                    let url = self.dataset.store().url(&shard.file.path);
+                    Error::damaged(url, format!("frame {index}: {what}"))
+                };
+                let frame = Frame::parse(&mut data, shard.salt, index).map_err(damaged)?;
+                let start = index * size;
+                let part = tokens.start.saturating_sub(start) as usize
+                    ..(tokens.end - start).min(size) as usize;
+                let started = frame.starts.partition_point(|&offset| offset <= part.start);
+                let started = frame.documents_before.saturating_add(started as u64);
+                if frame.tokens as u64 != size.min(shard.tokens - start)
+                    || !(1..=shard.documents).contains(&started)
+                {
+                    return Err(damaged("its counts are not the manifest's".into()));
+                }
+                if at == 0 {
+                    out.first_document = self.dataset.0.document_starts[*number] + started - 1;
+                }
+                let ids = &mut out.ids[at * width..(at + part.len()) * width];
+                if part.len() == frame.tokens {
+                    frame.decode(ids).map_err(damaged)?;
+                } else {
+                    whole.resize(frame.tokens * width, 0);
+                    frame.decode(&mut whole).map_err(damaged)?;
+                    ids.copy_from_slice(&whole[part.start * width..part.end * width]);
+                }
+                out.extend_marks(at, &frame.starts, &frame.flips, part.clone());
+                at += part.len();
+            }
+        }
+        Ok(out)
+    }
+}

@@ -1,0 +1,126 @@
+//! Checking every byte of a dataset, and that its shards say what its manifest does.
+
+use futures::{StreamExt, TryStreamExt, stream};
+use shardmill_store::{Error, ErrorKind, FileRef, Hash, Result, block_on, read_exact, verify};
+
+use crate::{
+    Dataset, Tokens, content,
+    index::Geometry,
+    read::reread,
+    shard::{HEADER_BYTES, header},
+};
+
+const FILES_IN_FLIGHT: usize = 4;
+const BLOCKS_IN_FLIGHT: usize = 4;
+const BLOCK_FRAMES: u64 = 64;
+
+impl Dataset {
+    /// Checks each file's hash, decodes each frame and computes the content hash again. Gives one
+    /// error for each damaged file, and tells `progress` the size of each file that is done.
+    pub fn verify(&self, mut progress: impl FnMut(u64)) -> Result<Vec<Error>> {
+        let manifest = self.manifest();
+        let mut damage = Vec::new();
+        if manifest.hash_of_parts() != manifest.content_hash {
+            let what = "its shards do not add up to its content hash";
+            damage.push(Error::damaged(self.store().location(), what));
+        }
+        let shards = manifest.shards.iter().enumerate();
+        let shards = shards.flat_map(|(n, s)| [(&s.file, Some(n)), (&s.provenance, None)]);
+        let files = manifest.tokenizer.files.values().map(|file| (file, None)).chain(shards);
+        let mut checks = stream::iter(files)
+            .map(|(file, shard)| async move { (file.size, self.verify_file(file, shard).await) })
+            .buffered(FILES_IN_FLIGHT);
+        block_on(async {
+            while let Some((size, result)) = checks.next().await {
+                match result {
+                    Err(error) if error.kind() == ErrorKind::Damaged => damage.push(error),
+                    result => result?,
+                }
+                progress(size);
+            }
+            Ok(damage)
+        })
+    }
+
+    async fn verify_file(&self, file: &FileRef, shard: Option<usize>) -> Result<()> {
+        // The frames go first, since their errors name the place.
+        if let Some(number) = shard {
+            self.verify_shard(number).await?;
+        }
+        reread(|| verify(&**self.store(), file)).await
+    }
+
+    async fn verify_shard(&self, number: usize) -> Result<()> {
+        let (store, manifest) = (&**self.store(), self.manifest());
+        let shard = &manifest.shards[number];
+        let require = |holds: bool, what: &str| {
+            if holds { Ok(()) } else { Err(Error::damaged(store.url(&shard.file.path), what)) }
+        };
+        reread(|| async {
+            let found = read_exact(store, &shard.file.path, 0, HEADER_BYTES).await?;
+            require(found == header(shard.salt), "its header is not this shard's")
+        })
+        .await?;
+        let geometry = Geometry::of(shard, manifest.frame_tokens);
+        let ends = reread(|| geometry.document_ends.all(store, shard)).await?;
+
+        let (first, size) = (self.0.token_starts[number], BLOCK_FRAMES * manifest.frame_tokens);
+        let mut blocks = stream::iter((0..shard.tokens).step_by(size as usize))
+            .map(|at| self.read(first + at..first + shard.tokens.min(at + size)))
+            .buffered(BLOCKS_IN_FLIGHT);
+        let mut tally = Tally::new(manifest.token_width);
+        while let Some(block) = blocks.try_next().await? {
+            let highest = block.to_vec().into_iter().fold(0, u32::max);
+            let known = u64::from(highest) < manifest.tokenizer.vocab_size;
+            require(known, "it holds an id outside the vocabulary")?;
+            if block.starts.first() == Some(&0) {
+                tally.end_document();
+            }
+            let expected = self.0.document_starts[number] + tally.ends.len() as u64;
+            require(block.first_document == expected, "its frames miscount its documents")?;
+            tally.add(&block);
+        }
+        tally.end_document();
+        require(tally.ends == ends, "its frames and its index disagree on its documents")?;
+        let same = (tally.content, tally.loss_tokens) == (shard.content, shard.loss_tokens);
+        require(same, "its documents are not the ones in the manifest")
+    }
+}
+
+/// What a shard's documents add up to.
+struct Tally {
+    document: Tokens,
+    ends: Vec<u64>,
+    loss_tokens: u64,
+    content: Hash,
+}
+
+impl Tally {
+    fn new(width: usize) -> Self {
+        let content = Hash::default();
+        Self { document: Tokens::new(width), ends: Vec::new(), loss_tokens: 0, content }
+    }
+
+    fn add(&mut self, block: &Tokens) {
+        let mut at = 0;
+        for &start in block.starts.iter().filter(|&&start| start > 0) {
+            self.document.extend(block, at..start);
+            self.end_document();
+            at = start;
+        }
+        self.document.extend(block, at..block.len());
+    }
+
+    fn end_document(&mut self) {
+        let next = Tokens::new(self.document.width);
+        let document = std::mem::replace(&mut self.document, next);
+        if !document.is_empty() {
+            let mask = (!document.flips.is_empty()).then(|| document.mask());
+            let masked = mask.iter().flatten().filter(|loss| !**loss).count();
+            self.loss_tokens += (document.len() - masked) as u64;
+            self.ends.push(self.ends.last().unwrap_or(&0) + document.len() as u64);
+            let hash = content::of_document(&document.ids, mask.as_deref());
+            self.content = content::join(self.content, hash, 1);
+        }
+    }
+}

@@ -1,0 +1,4 @@
+//! The dataset format, through its public interface.
+#![expect(clippy::unwrap_used, reason = "a test should stop where its set-up fails")]
+
+mod round_trip;
