@@ -1,6 +1,9 @@
 //! The `shardmill` command: arguments and printing. The binary and the wheel both call [`run`].
 
+mod data;
+mod ingest;
 mod output;
+mod progress;
 
 use std::ffi::OsString;
 
@@ -30,7 +33,13 @@ struct Arguments {
 }
 
 #[derive(Subcommand)]
-enum Command {}
+enum Command {
+    /// Tokenize documents into a dataset
+    Ingest(shardmill_ingest::Options),
+    /// Look into a dataset
+    #[command(subcommand)]
+    Data(data::Command),
+}
 
 /// Runs a command line, and gives its exit status: 0 done, 1 failed or damage found, 2 wrong usage.
 pub fn run(arguments: impl IntoIterator<Item = OsString>, host: &dyn Host) -> u8 {
@@ -54,5 +63,8 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>, host: &dyn Host) -> u8
 }
 
 fn dispatch(command: Command, output: &Output, host: &dyn Host) -> Result<()> {
-    match command {}
+    match command {
+        Command::Ingest(options) => ingest::run(&options, output),
+        Command::Data(command) => data::run(command, output),
+    }
 }

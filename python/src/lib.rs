@@ -2,6 +2,7 @@
 
 mod call;
 mod command;
+mod dataset;
 
 use pyo3::prelude::*;
 
@@ -10,5 +11,6 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     call::queue_logs();
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_function(wrap_pyfunction!(command::run_command, module)?)?;
+    module.add_class::<dataset::Dataset>()?;
     Ok(())
 }

@@ -1,0 +1,173 @@
+//! Text to the ids of `tokenizers` 0.23, by the far faster 1.0 wherever that gives the same.
+
+mod disputed;
+mod files;
+mod prepare;
+mod special;
+
+use std::{
+    collections::HashMap,
+    panic::{AssertUnwindSafe, catch_unwind},
+    thread,
+};
+
+use serde_json::Value;
+use shardmill_shards::TokenizerInfo;
+use shardmill_store::{Error, Result, unique_id};
+use tokenizers_fast::pipeline::{EncodeOptions, PipelineToken, PipelineTokenizer};
+
+pub(crate) use self::files::Files;
+use self::special::Specials;
+use crate::{Options, Special};
+
+const FAST: &str = "tokenizers 1.0.0-rc.3";
+const REFERENCE: &str = "tokenizers 0.23";
+/// Both engines must agree on these, and on each added token, or the fast one is not used.
+const PROBES: [&str; 4] = [
+    "Hello, world! It's 2024; I'LL pay $1,234.50 (or 7½%).\n\nNext\tline\r\n",
+    "  def f(x_1):\n        return x_1**2  # ...  \n",
+    "Ünï e\u{301} ﬁ Ａ straße İ привет مرحبا हिन्दी 漢字かなカナ 한글 🙂\u{a0}\u{3000}x",
+    " ",
+];
+
+/// A buffer for a document's ids.
+pub(crate) type Ids = Vec<PipelineToken>;
+
+pub(crate) struct Tokenizer {
+    pub info: TokenizerInfo,
+    pub eos: Option<Special>,
+    pub bos: Option<Special>,
+    engines: Engines,
+}
+
+impl Tokenizer {
+    pub(crate) fn load(files: &Files, options: &Options) -> Result<Self> {
+        let (mut file, hidden) = (files.json(files::TOKENIZER)?, unique_id());
+        prepare::keep_to_the_text(&mut file);
+        if !options.parse_special_tokens {
+            prepare::hide_special_tokens(&mut file, &hidden);
+        }
+        let engines = Engines::load(file, options.parse_special_tokens).map_err(|error| {
+            Error::invalid(format!(
+                "tokenizer {} is not a valid tokenizer.json: {error}",
+                files.name
+            ))
+        })?;
+        if let Err(cause) = &engines.fast {
+            log::warn!("tokenizer {} runs on the slow engine, {REFERENCE}: {cause}", files.name);
+        }
+        let vocabulary = engines.reference.get_vocab(true);
+        let vocabulary: HashMap<&str, u32> = vocabulary
+            .iter()
+            .map(|(token, id)| (token.strip_prefix(&hidden).unwrap_or(token), *id))
+            .collect();
+        let specials = Specials::new(files, &vocabulary)?;
+        let eos = specials.eos(options.eos.as_deref())?;
+        let bos = specials.given("--bos", options.bos.as_deref())?;
+        let engine = if engines.fast.is_ok() { FAST } else { REFERENCE };
+        let info = TokenizerInfo {
+            eos: eos.as_ref().map(|eos| eos.id),
+            bos: bos.as_ref().map(|bos| bos.id),
+            pad: specials.named("pad").and_then(Result::ok).map(|pad| pad.id),
+            ..TokenizerInfo::new(&files.name, engine, vocabulary.iter().map(|(t, id)| (*id, *t)))
+        };
+        Ok(Self { info, eos, bos, engines })
+    }
+
+    /// A document's ids with its start and end tokens, and whether the slow engine made them.
+    /// `None` if the text gives no token.
+    pub(crate) fn encode<'a>(
+        &self,
+        text: &str,
+        ids: &'a mut Ids,
+    ) -> Result<Option<(&'a [u32], bool)>, String> {
+        ids.clear();
+        ids.extend(self.info.bos.map(PipelineToken::from));
+        let start = ids.len();
+        let slow = !text.is_empty() && self.engines.encode(text, ids)?;
+        if ids.len() == start {
+            return Ok(None);
+        }
+        ids.extend(self.info.eos.map(PipelineToken::from));
+        Ok(Some((PipelineToken::cast_slice(ids), slow)))
+    }
+}
+
+struct Engines {
+    reference: tokenizers::Tokenizer,
+    /// Or why it cannot be used.
+    fast: Result<Fast, String>,
+}
+
+impl Engines {
+    fn load(file: Value, parse_special_tokens: bool) -> Result<Self, String> {
+        let text = file.to_string();
+        let (reference, fast) = thread::scope(|scope| {
+            let fast = scope.spawn(|| guarded(|| Fast::load(file, parse_special_tokens)));
+            let reference = guarded(|| text.parse::<tokenizers::Tokenizer>());
+            (reference, fast.join().unwrap_or_else(|_| Err("its thread failed".into())))
+        });
+        let mut reference = reference?;
+        reference.set_encode_special_tokens(!parse_special_tokens);
+        let added = reference.get_added_tokens_decoder();
+        let added: String = added.values().map(|token| format!("a {}b", token.content)).collect();
+        let agrees = |fast: &Fast, text: &str| {
+            let (mut ids, expected) = (Ids::new(), guarded(|| reference.encode_fast(text, false)));
+            !fast.encode(text, &mut ids) || expected.is_ok_and(|expected| ids == expected.get_ids())
+        };
+        let fast = fast.map_err(|cause| format!("the fast one refuses it ({cause})"));
+        let fast =
+            fast.and_then(|fast| match PROBES.iter().chain([&&*added]).all(|t| agrees(&fast, t)) {
+                true => Ok(fast),
+                false => Err("the fast one gives other ids".into()),
+            });
+        Ok(Self { reference, fast })
+    }
+
+    /// Appends the ids of `text`, and says whether the reference engine made them.
+    fn encode(&self, text: &str, ids: &mut Ids) -> Result<bool, String> {
+        let start = ids.len();
+        if self.fast.as_ref().is_ok_and(|fast| !disputed::within(text) && fast.encode(text, ids)) {
+            return Ok(false);
+        }
+        ids.truncate(start);
+        let encoded = guarded(|| self.reference.encode_fast(text, false));
+        let encoded = encoded.map_err(|error| format!("the tokenizer fails on it: {error}"))?;
+        ids.extend(encoded.get_ids().iter().copied().map(PipelineToken::from));
+        Ok(true)
+    }
+}
+
+struct Fast {
+    engine: PipelineTokenizer,
+    options: EncodeOptions,
+    /// Ids from here on stand for bytes that the real vocabulary lacks.
+    placeholders: Option<u32>,
+}
+
+impl Fast {
+    fn load(mut file: Value, parse_special_tokens: bool) -> tokenizers::Result<Self> {
+        tk_convert::canonicalize_value(&mut file)?;
+        let placeholders = prepare::fill_in_bytes(&mut file);
+        let encode_special_tokens = !parse_special_tokens;
+        let options = EncodeOptions { encode_special_tokens, ..EncodeOptions::no_specials() };
+        let text = file.to_string();
+        drop(file);
+        Ok(Self { engine: tokenizers_fast::from_json(&text)?, options, placeholders })
+    }
+
+    /// Appends the ids of `text`, and says whether they can be used.
+    fn encode(&self, text: &str, ids: &mut Ids) -> bool {
+        let highest = |ids: &Ids| PipelineToken::cast_slice(ids).iter().copied().fold(0, u32::max);
+        guarded(|| self.engine.encode_into(text, &self.options, ids)).is_ok()
+            && self.placeholders.is_none_or(|first| highest(ids) < first)
+    }
+}
+
+/// Both libraries meet some odd files and texts with a panic.
+fn guarded<T>(work: impl FnOnce() -> tokenizers::Result<T>) -> Result<T, String> {
+    match catch_unwind(AssertUnwindSafe(work)) {
+        Ok(result) => result.map_err(|error| error.to_string()),
+        Err(_) => Err("the library panicked".into()),
+    }
+}

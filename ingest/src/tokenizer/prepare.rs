@@ -1,0 +1,86 @@
+//! Changes to a `tokenizer.json` before an engine loads it. The dataset stores it unchanged.
+
+use std::collections::HashSet;
+
+use serde_json::Value;
+use tokenizers_fast::utils::byte_level::BYTES_CHAR_LOOKUP;
+
+/// Takes out all that would cut, pad, frame or randomize a document.
+pub(super) fn keep_to_the_text(file: &mut Value) {
+    if let Some(root) = file.as_object_mut() {
+        for part in ["truncation", "padding", "post_processor", "decoder"] {
+            root.remove(part);
+        }
+    }
+    if let Some(dropout) = file.pointer_mut("/model/dropout") {
+        *dropout = Value::Null;
+    }
+}
+
+/// Puts `prefix`, which no text holds, before each special token that the model itself knows.
+///
+/// An engine can be told not to look for special tokens, but a model that has one in its own
+/// vocabulary still finds it: T5 would turn the text `</s>` into its end token.
+pub(super) fn hide_special_tokens(file: &mut Value, prefix: &str) {
+    let Some(model) = file.get("model").and_then(Value::as_object) else { return };
+    let needed = |token: &str| {
+        // These stand for ordinary text.
+        token.chars().count() < 2
+            || token.starts_with("<0x")
+            || model.get("unk_token").is_some_and(|unknown| unknown == token)
+    };
+    let added = file["added_tokens"].as_array().into_iter().flatten();
+    let special = added.filter(|token| token["special"] == true);
+    let special = special.filter_map(|token| token["content"].as_str());
+    let special: HashSet<String> = special.filter(|t| !needed(t)).map(String::from).collect();
+
+    let hide = |token: Option<&mut Value>| {
+        if let Some(Value::String(token)) = token
+            && special.contains(token)
+        {
+            token.insert_str(0, prefix);
+        }
+    };
+    if let Some(Value::Array(added)) = file.get_mut("added_tokens") {
+        added.iter_mut().for_each(|token| hide(token.get_mut("content")));
+    }
+    match file.pointer_mut("/model/vocab") {
+        Some(Value::Array(pieces)) => pieces.iter_mut().for_each(|piece| hide(piece.get_mut(0))),
+        Some(Value::Object(vocab)) => {
+            for token in &special {
+                vocab.remove(token).map(|id| vocab.insert(format!("{prefix}{token}"), id));
+            }
+        }
+        _ => {}
+    }
+    if let Some(Value::Array(merges)) = file.pointer_mut("/model/merges") {
+        let mut joined = String::new();
+        merges.retain(|merge| {
+            let pair = merge
+                .as_str()
+                .map_or(merge[0].as_str().zip(merge[1].as_str()), |merge| merge.split_once(' '));
+            pair.is_none_or(|(left, right)| {
+                joined.clear();
+                joined.extend([left, right]);
+                ![left, right, &joined].iter().any(|token| special.contains(*token))
+            })
+        });
+    }
+}
+
+/// Gives a byte-level model, in the fast engine's form, a token for each byte that it lacks, as
+/// that engine demands. Returns the first of the new ids, which are above all others.
+pub(super) fn fill_in_bytes(file: &mut Value) -> Option<u32> {
+    if file["model"]["byte_level"] != true {
+        return None;
+    }
+    let added = file["added_tokens"].as_array().into_iter().flatten().map(|token| &token["id"]);
+    let ids = file["model"]["vocab"].as_object()?.values().chain(added);
+    let first = u32::try_from(ids.filter_map(Value::as_u64).max()?).ok()?.checked_add(1)?;
+    let vocab = file["model"]["vocab"].as_object_mut()?;
+    let mut missing: Vec<_> = BYTES_CHAR_LOOKUP.iter().map(char::to_string).collect();
+    missing.retain(|byte| !vocab.contains_key(byte));
+    let filled = (!missing.is_empty()).then_some(first);
+    vocab.extend(missing.into_iter().zip((u64::from(first)..).map(Value::from)));
+    filled
+}
