@@ -168,6 +168,7 @@ impl Writer {
             generation: 0,
             counter: 1,
             step: None,
+            rewinds_to: None,
             root: put(&*self.store, &path, manifest.seal()?).await?,
             files: manifest.files().cloned().collect(),
             reused: Vec::new(),

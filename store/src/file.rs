@@ -3,14 +3,17 @@
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
 use serde::{Deserialize, Serialize};
+use tokio::{sync::mpsc, task::JoinHandle};
 
-use crate::{Error, ErrorKind, Hash, Hasher, Result, Store, Writer, compute};
+use crate::{Error, ErrorKind, Hash, Hasher, Result, Store, Writer, compute, spawn};
 
+/// Pieces by which hashing may trail writing, so that busy compute threads never idle the disk.
+const HASH_LAG: usize = 32;
 const VERIFY_BLOCK: u64 = 8 << 20;
 const VERIFY_AHEAD: usize = 4;
 
 /// A stored file, as a commit lists it.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct FileRef {
     /// Relative to the store.
     pub path: String,
@@ -33,14 +36,27 @@ pub struct FileWriter {
     writer: Box<dyn Writer>,
     path: String,
     size: u64,
-    hasher: Hasher,
+    unhashed: mpsc::Sender<Bytes>,
+    hash: JoinHandle<Hash>,
 }
 
 impl FileWriter {
     /// Starts the file, as [`Store::write`] does.
     pub async fn open(store: &dyn Store, path: &str, expected: u64) -> Result<Self> {
         let writer = store.write(path, expected).await?;
-        Ok(Self { writer, path: path.into(), size: 0, hasher: Hasher::default() })
+        let (unhashed, mut pieces) = mpsc::channel::<Bytes>(HASH_LAG);
+        let hash = spawn(async move {
+            let mut hasher = Hasher::default();
+            while let Some(data) = pieces.recv().await {
+                let update = move || {
+                    hasher.update(&data);
+                    hasher
+                };
+                hasher = compute(update).await;
+            }
+            hasher.finish()
+        });
+        Ok(Self { writer, path: path.into(), size: 0, unhashed, hash })
     }
 
     /// The bytes appended so far.
@@ -51,20 +67,17 @@ impl FileWriter {
     /// Queues `data`, and hashes it while it is on its way.
     pub async fn append(&mut self, data: Bytes) -> Result<()> {
         self.size += data.len() as u64;
-        self.writer.append(data.clone()).await?;
-        let mut hasher = std::mem::take(&mut self.hasher);
-        self.hasher = compute(move || {
-            hasher.update(&data);
-            hasher
-        })
-        .await;
-        Ok(())
+        // This fails only if the hashing task has died, which `finish` reports.
+        drop(self.unhashed.send(data.clone()).await);
+        self.writer.append(data).await
     }
 
     /// Makes the file visible and durable.
     pub async fn finish(self) -> Result<FileRef> {
+        drop(self.unhashed);
         self.writer.finish().await?;
-        Ok(FileRef { path: self.path, size: self.size, hash: self.hasher.finish() })
+        let hash = self.hash.await.map_err(|error| Error::io("hash", &self.path, &error.into()))?;
+        Ok(FileRef { path: self.path, size: self.size, hash })
     }
 }
 

@@ -83,6 +83,8 @@ pub struct Commit {
     pub counter: u64,
     /// A checkpoint's training step.
     pub step: Option<u64>,
+    /// The earlier commit of its run that it continues, if that is not the latest one.
+    pub rewinds_to: Option<String>,
     /// The file that describes the others.
     pub root: FileRef,
     /// The other files that it wrote.

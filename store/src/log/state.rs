@@ -71,6 +71,8 @@ pub struct Writers {
     pub job: String,
     /// The counter of that generation's last commit, or 0.
     pub counter: u64,
+    /// The jobs of earlier claims, which can never commit again.
+    pub fenced: BTreeSet<String>,
 }
 
 impl State {
@@ -92,6 +94,11 @@ impl State {
     /// Fails if an entry after number `after` cannot be read.
     pub fn readable_after(&self, after: u64) -> Result<()> {
         self.unreadable.range(after + 1..).next().map_or(Ok(()), |(_, error)| Err(error.clone()))
+    }
+
+    /// The paths of all files that some commit needs.
+    pub fn held_files(&self) -> HashSet<&str> {
+        self.commits.iter().flat_map(|r| r.commit.all_files()).map(|file| &*file.path).collect()
     }
 
     /// Whether `action` may be the next entry.
@@ -150,26 +157,22 @@ impl State {
         self.entries = number;
         match action {
             Action::Commit(commit) => {
+                if let Some(to) = &commit.rewinds_to {
+                    self.rewind(to, &[]);
+                }
                 let writers = self.runs.entry(commit.run.clone()).or_default();
                 (writers.generation, writers.counter) = (commit.generation, commit.counter);
                 let (status, pins) = (Status::Live, BTreeMap::new());
                 self.commits.push(Record { number, time, status, pins, commit: *commit });
             }
             Action::Claim { run, job, generation } => {
-                self.runs.insert(run, Writers { generation, job, counter: 0 });
-            }
-            Action::Rewind { to, damaged } => {
-                let Some(at) = self.commits.iter().rposition(|r| r.commit.id == to) else { return };
-                let run = self.commits[at].commit.run.clone();
-                self.commits[at].status = Status::Live;
-                for later in self.commits[at + 1..].iter_mut().filter(|r| r.commit.run == run) {
-                    if damaged.contains(&later.commit.id) {
-                        later.status = Status::Damaged;
-                    } else if later.status == Status::Live {
-                        later.status = Status::Rewound;
-                    }
+                let writers = self.runs.entry(run).or_default();
+                if writers.generation > 0 {
+                    writers.fenced.insert(std::mem::take(&mut writers.job));
                 }
+                (writers.generation, writers.job, writers.counter) = (generation, job, 0);
             }
+            Action::Rewind { to, damaged } => self.rewind(&to, &damaged),
             Action::Pin { id, holder, until } => {
                 if let Some(record) = self.commits.iter_mut().rfind(|r| r.commit.id == id) {
                     match until {
@@ -182,6 +185,19 @@ impl State {
                 let mut ids: BTreeSet<_> = ids.into_iter().collect();
                 self.commits.retain(|record| !ids.remove(&record.commit.id));
                 self.abandoned.append(&mut ids);
+            }
+        }
+    }
+
+    fn rewind(&mut self, to: &str, damaged: &[String]) {
+        let Some(at) = self.commits.iter().rposition(|r| r.commit.id == to) else { return };
+        let run = self.commits[at].commit.run.clone();
+        self.commits[at].status = Status::Live;
+        for later in self.commits[at + 1..].iter_mut().filter(|r| r.commit.run == run) {
+            if damaged.contains(&later.commit.id) {
+                later.status = Status::Damaged;
+            } else if later.status == Status::Live {
+                later.status = Status::Rewound;
             }
         }
     }

@@ -26,6 +26,7 @@ fn commit(generation: u64, counter: u64, reused: &[&str]) -> Action {
         generation,
         counter,
         step: Some(counter),
+        rewinds_to: None,
         files: Vec::new(),
         reused: reused.iter().map(|path| file(path)).collect(),
     }))
