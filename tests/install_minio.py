@@ -1,6 +1,7 @@
 """Install conda-forge's MinIO, the S3 server of the tests, into a folder. Needs no conda."""
 
 import asyncio
+import os
 import sys
 from pathlib import Path
 
@@ -16,3 +17,5 @@ async def install(prefix: Path) -> None:
 
 if __name__ == "__main__":
     asyncio.run(install(Path(sys.argv[1]).resolve()))
+    # rattler's threads can crash an interpreter that shuts down in the ordinary way.
+    os._exit(0)
