@@ -1,5 +1,6 @@
 //! The `shardmill` command: arguments and printing. The binary and the wheel both call [`run`].
 
+mod ckpt;
 mod data;
 mod ingest;
 mod output;
@@ -39,6 +40,9 @@ enum Command {
     /// Look into a dataset
     #[command(subcommand)]
     Data(data::Command),
+    /// Look into a checkpoint store, prune it, or convert checkpoints
+    #[command(subcommand)]
+    Ckpt(ckpt::Command),
 }
 
 /// Runs a command line, and gives its exit status: 0 done, 1 failed or damage found, 2 wrong usage.
@@ -66,5 +70,6 @@ fn dispatch(command: Command, output: &Output, host: &dyn Host) -> Result<()> {
     match command {
         Command::Ingest(options) => ingest::run(&options, output),
         Command::Data(command) => data::run(command, output),
+        Command::Ckpt(command) => ckpt::run(command, output),
     }
 }

@@ -1,6 +1,7 @@
 //! `shardmill._native`: the crates, as the typed package in `python/shardmill` calls them.
 
 mod call;
+mod checkpoint;
 mod command;
 mod dataset;
 
@@ -11,6 +12,10 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     call::queue_logs();
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_function(wrap_pyfunction!(command::run_command, module)?)?;
+    module.add_class::<checkpoint::Checkpointer>()?;
+    module.add_class::<checkpoint::Hold>()?;
+    module.add_class::<checkpoint::Saving>()?;
+    module.add_class::<checkpoint::Stored>()?;
     module.add_class::<dataset::Dataset>()?;
     Ok(())
 }

@@ -1,0 +1,65 @@
+//! Converting between the common floating-point types, rounding as PyTorch does.
+
+use half::{bf16, f16};
+
+use crate::Dtype;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Float {
+    F64,
+    F32,
+    F16,
+    Bf16,
+}
+
+impl Float {
+    pub(crate) fn of(dtype: &Dtype) -> Option<Self> {
+        match (dtype.name.as_str(), dtype.size) {
+            ("float64", 8) => Some(Self::F64),
+            ("float32", 4) => Some(Self::F32),
+            ("float16", 2) => Some(Self::F16),
+            ("bfloat16", 2) => Some(Self::Bf16),
+            _ => None,
+        }
+    }
+
+    /// The values in `data`. Every one of these types fits in an `f64` exactly.
+    pub(crate) fn widen(self, data: &[u8]) -> Vec<f64> {
+        fn each<const N: usize>(data: &[u8], value: impl Fn([u8; N]) -> f64) -> Vec<f64> {
+            data.as_chunks().0.iter().map(|bytes| value(*bytes)).collect()
+        }
+        match self {
+            Self::F64 => each(data, f64::from_le_bytes),
+            Self::F32 => each(data, |bytes| f32::from_le_bytes(bytes).into()),
+            Self::F16 => each(data, |bytes| f16::from_le_bytes(bytes).to_f64()),
+            Self::Bf16 => each(data, |bytes| bf16::from_le_bytes(bytes).to_f32().into()),
+        }
+    }
+
+    /// The bytes of `values` in this type, or a finite value that would become infinite.
+    pub(crate) fn narrow(self, values: &[f64]) -> Result<Vec<u8>, f64> {
+        fn each<T, const N: usize>(
+            values: &[f64],
+            round: impl Fn(f64) -> T,
+            infinite: impl Fn(T) -> bool,
+            bytes: impl Fn(T) -> [u8; N],
+        ) -> Result<Vec<u8>, f64> {
+            match values.iter().find(|value| value.is_finite() && infinite(round(**value))) {
+                Some(value) => Err(*value),
+                None => {
+                    Ok(values.iter().map(|v| bytes(round(*v))).collect::<Vec<_>>().into_flattened())
+                }
+            }
+        }
+        match self {
+            Self::F64 => each(values, |v| v, f64::is_infinite, f64::to_le_bytes),
+            Self::F32 => each(values, |v| v as f32, f32::is_infinite, f32::to_le_bytes),
+            Self::F16 => {
+                each(values, |v| f16::from_f32(v as f32), f16::is_infinite, f16::to_le_bytes)
+            }
+            Self::Bf16 => {
+                each(values, |v| bf16::from_f32(v as f32), bf16::is_infinite, bf16::to_le_bytes)
+            }
+        }
+    }
+}

@@ -1,0 +1,107 @@
+//! A committed checkpoint, opened for reading.
+
+use std::sync::Arc;
+
+use shardmill_store::{
+    Bytes, Error, ErrorKind, FileRef, Result, Store, block_on, get, read_exact, sealed::Sealed,
+};
+
+use crate::{Description, Header, Target, catalog::Directory, load::Reader};
+
+/// A checkpoint's description and directory. Its methods are local, and check all that they read.
+pub struct Checkpoint {
+    pub(crate) store: Arc<dyn Store>,
+    pub(crate) description: Description,
+    pub(crate) directory: Directory,
+}
+
+/// Runs `read` again if it finds damage, since one bad transfer proves nothing about the file.
+pub(crate) async fn twice<T, F: Future<Output = Result<T>>>(read: impl Fn() -> F) -> Result<T> {
+    match read().await {
+        Err(error) if error.kind() == ErrorKind::Damaged => read().await,
+        result => result,
+    }
+}
+
+pub(crate) async fn read_description(store: &dyn Store, root: &FileRef) -> Result<Description> {
+    Description::unseal(&twice(|| get(store, root)).await?, &store.url(&root.path))
+}
+
+impl Checkpoint {
+    pub(crate) async fn open(store: Arc<dyn Store>, root: &FileRef) -> Result<Self> {
+        let description = read_description(&*store, root).await?;
+        let Description { catalog, directory_offset: offset, directory_hash, .. } = &description;
+        let directory = twice(|| async {
+            let data =
+                read_exact(&*store, &catalog.path, *offset, catalog.size.saturating_sub(*offset))
+                    .await?;
+            Directory::parse(&data, *directory_hash, *offset)
+                .map_err(|what| Error::damaged(store.url(&catalog.path), what))
+        })
+        .await?;
+        Ok(Self { store, description, directory })
+    }
+
+    /// Its step, lineage, metadata and files.
+    pub fn description(&self) -> &Description {
+        &self.description
+    }
+
+    /// Its tensors, sorted by key.
+    pub fn tensors(&self) -> impl Iterator<Item = &Header> {
+        self.directory.tensors.iter().map(|tensor| &tensor.header)
+    }
+
+    /// Its plain values as JSON text, sorted by key.
+    pub fn values(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.directory.values.iter().map(|(key, text)| (key.as_str(), text.as_str()))
+    }
+
+    /// The plain value under `key`, as JSON text.
+    pub fn value(&self, key: &str) -> Option<&str> {
+        self.directory.values.get(key).map(String::as_str)
+    }
+
+    /// The contents of an attached file.
+    pub fn file(&self, name: &str) -> Result<Bytes> {
+        let missing =
+            || Error::new(ErrorKind::NotFound, format!("{} has no file {name:?}", self.name()));
+        let file = self.description.files.get(name).ok_or_else(missing)?;
+        block_on(twice(|| get(&*self.store, file)))
+    }
+
+    /// Fills `targets` from the tensors of the same keys and shapes, casting between floats.
+    pub fn read(&self, targets: &[Target<'_>]) -> Result<()> {
+        let find = |target: &Target<'_>| {
+            let key = &target.layout.header.key;
+            let missing =
+                || Error::new(ErrorKind::NotFound, format!("{} has no tensor {key}", self.name()));
+            self.directory.find(key).ok_or_else(missing)
+        };
+        let stored: Vec<usize> = targets.iter().map(find).collect::<Result<_>>()?;
+        Reader::new(self).fill(stored.into_iter().zip(targets).collect()).map(drop)
+    }
+
+    /// Reads every tile and file, and gives all the damage found, at most one error a file.
+    pub fn verify(&self) -> Result<Vec<Error>> {
+        let mut found = Reader::new(self).verify()?;
+        let Description { files, packs, catalog, .. } = &self.description;
+        // A pack's unused bytes matter only to a copy, so a damaged tile is named first.
+        for file in files.values().chain(packs).chain([catalog]) {
+            if !found.contains_key(&file.path) {
+                match block_on(twice(|| shardmill_store::verify(&*self.store, file))) {
+                    Err(error) if error.kind() == ErrorKind::Damaged => {
+                        drop(found.insert(file.path.clone(), error))
+                    }
+                    result => result?,
+                }
+            }
+        }
+        Ok(found.into_values().collect())
+    }
+
+    /// For messages.
+    pub(crate) fn name(&self) -> String {
+        format!("step {} of {}", self.description.step, self.store.location())
+    }
+}

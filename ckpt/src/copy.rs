@@ -1,0 +1,58 @@
+//! Copying a box between two strided blocks of memory.
+
+use crate::{Part, Region};
+
+/// One dimension of a copy, with strides in bytes.
+struct Axis {
+    len: usize,
+    from: usize,
+    to: usize,
+}
+
+/// Copies `region` from the memory that `from` describes to the memory that `to` describes.
+///
+/// # Safety
+///
+/// `region` lies inside both parts and is not empty. Each pointer is valid for its part's reach
+/// in elements of `item` bytes, `target` for writes, and the two blocks do not overlap.
+pub(crate) unsafe fn copy(
+    region: &Region,
+    item: usize,
+    (source, from): (*const u8, &Part),
+    (target, to): (*mut u8, &Part),
+) {
+    let strides = from.strides.iter().zip(&to.strides);
+    let axis = |(len, (&from, &to)): (u64, (&u64, &u64))| Axis {
+        len: len as usize,
+        from: from as usize * item,
+        to: to as usize * item,
+    };
+    let mut axes: Vec<_> =
+        region.sizes().zip(strides).filter(|(len, _)| *len > 1).map(axis).collect();
+    let mut run = item;
+    while let Some(inner) = axes.pop_if(|axis| axis.from == run && axis.to == run) {
+        run *= inner.len;
+    }
+    // SAFETY: by the contract, the box's first element and all that `walk` reaches are in bounds.
+    unsafe {
+        let source = source.add(from.offset_of(region) as usize * item);
+        let target = target.add(to.offset_of(region) as usize * item);
+        // A transposed tensor moves element by element, which a constant length makes one move.
+        match run {
+            2 => walk(&axes, source, target, &|s, t| t.copy_from_nonoverlapping(s, 2)),
+            4 => walk(&axes, source, target, &|s, t| t.copy_from_nonoverlapping(s, 4)),
+            _ => walk(&axes, source, target, &|s, t| t.copy_from_nonoverlapping(s, run)),
+        }
+    }
+}
+
+fn walk(axes: &[Axis], source: *const u8, target: *mut u8, run: &impl Fn(*const u8, *mut u8)) {
+    let Some((axis, inner)) = axes.split_first() else { return run(source, target) };
+    let starts = (0..axis.len)
+        .map(|i| (source.wrapping_add(i * axis.from), target.wrapping_add(i * axis.to)));
+    if inner.is_empty() {
+        starts.for_each(|(source, target)| run(source, target));
+    } else {
+        starts.for_each(|(source, target)| walk(inner, source, target, run));
+    }
+}

@@ -1,0 +1,157 @@
+//! `checkpoint.json`, and the name of the folder that holds it.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use shardmill_store::{
+    Error, FileRef, Hash, Result,
+    log::{Commit, Kind},
+    sealed::Sealed,
+};
+
+pub(crate) const DESCRIPTION: &str = "checkpoint.json";
+
+/// All that is known of a checkpoint without opening its catalog.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Description {
+    /// The job's id and the counter.
+    pub id: String,
+    /// The branch that it belongs to.
+    pub run: String,
+    /// The training step.
+    pub step: u64,
+    /// Of the job's claim on the run.
+    pub generation: u64,
+    /// Which of the job's saves it is, from 1.
+    pub counter: u64,
+    /// When it was written, in seconds since 1970.
+    pub time: u64,
+    /// How many ranks saved it.
+    pub world_size: u64,
+    /// The checkpoint that its training went on from.
+    pub parent: Option<Parent>,
+    /// What the loaders in its state were reading.
+    pub datasets: Vec<DatasetRef>,
+    /// The user's own.
+    pub metadata: serde_json::Map<String, serde_json::Value>,
+    /// The number of its tensors.
+    pub tensors: u64,
+    /// The size of its tensors, before compression and sharing.
+    pub bytes: u64,
+    /// Attached files, such as a config and a tokenizer, by name.
+    pub files: BTreeMap<String, FileRef>,
+    /// The files that hold its tiles. Some may be in the folders of earlier checkpoints.
+    pub packs: Vec<FileRef>,
+    pub(crate) catalog: FileRef,
+    pub(crate) directory_offset: u64,
+    pub(crate) directory_hash: Hash,
+}
+
+impl Sealed for Description {
+    const FORMAT: &'static str = "shardmill-checkpoint";
+    const VERSION: u32 = 1;
+}
+
+impl Description {
+    /// What users are shown of it: where it came from, and nothing of how it is stored.
+    pub fn origin(&self) -> serde_json::Value {
+        let Self { id, run, step, time, world_size, parent, datasets, metadata, bytes, .. } = self;
+        serde_json::json!({
+            "id": id, "run": run, "step": step, "time": time, "world_size": world_size,
+            "bytes": bytes, "parent": parent, "datasets": datasets, "metadata": metadata,
+            "files": Vec::from_iter(self.files.keys()),
+        })
+    }
+
+    /// The log's envelope for this checkpoint, whose description is stored as `root`.
+    pub(crate) fn commit(&self, root: FileRef) -> Commit {
+        let folder = root.path.trim_end_matches(DESCRIPTION);
+        let all = std::iter::once(&self.catalog).chain(self.files.values()).chain(&self.packs);
+        let (files, reused) = all.cloned().partition(|file| file.path.starts_with(folder));
+        Commit {
+            id: self.id.clone(),
+            kind: Kind::Checkpoint,
+            run: self.run.clone(),
+            generation: self.generation,
+            counter: self.counter,
+            step: Some(self.step),
+            rewinds_to: None,
+            root,
+            files,
+            reused,
+        }
+    }
+}
+
+/// A checkpoint that another went on from.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Parent {
+    /// Its store, if that is another one.
+    pub store: Option<String>,
+    /// Its run.
+    pub run: String,
+    /// Its step.
+    pub step: u64,
+    /// Its id.
+    pub id: String,
+}
+
+/// A dataset that a checkpoint was trained on.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DatasetRef {
+    /// Where it was read from.
+    pub location: String,
+    /// What identifies it anywhere.
+    pub content_hash: String,
+}
+
+/// One try at a save. Its folder's name says all of this, so pruning needs no other record.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Attempt {
+    pub run: String,
+    pub step: u64,
+    pub job: String,
+    pub counter: u64,
+}
+
+impl Attempt {
+    pub(crate) fn id(&self) -> String {
+        format!("{}-{}", self.job, self.counter)
+    }
+
+    pub(crate) fn folder(&self) -> String {
+        format!("{}/step-{:08}-{}", self.run, self.step, self.id())
+    }
+
+    pub(crate) fn path(&self, name: &str) -> String {
+        format!("{}/{name}", self.folder())
+    }
+
+    /// The attempt whose folder holds the file at `path`.
+    pub(crate) fn holding(path: &str) -> Option<Self> {
+        let (run, rest) = path.split_once('/')?;
+        let mut name = rest.split_once('/')?.0.strip_prefix("step-")?.split('-');
+        let attempt = Self {
+            run: run.into(),
+            step: name.next()?.parse().ok()?,
+            job: name.next()?.into(),
+            counter: name.next()?.parse().ok()?,
+        };
+        path.starts_with(&attempt.path("")).then_some(attempt)
+    }
+}
+
+/// A run is a folder, and a word in `STORE@RUN:STEP`.
+pub(crate) fn check_run(run: &str) -> Result<()> {
+    let plain = run.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c));
+    if !plain
+        || !(1..=128).contains(&run.len())
+        || run.starts_with('.')
+        || run.eq_ignore_ascii_case("log")
+    {
+        return Err(Error::invalid(format!(
+            "{run:?} cannot name a run; use up to 128 letters, digits, '.', '_' and '-', and not \"log\""
+        )));
+    }
+    Ok(())
+}

@@ -1,0 +1,345 @@
+//! Reading tiles: find the pages, merge the reads, and verify each tile before it is used.
+
+use std::{cell::RefCell, collections::BTreeMap, marker::PhantomData, ops::Range};
+
+use futures::{StreamExt, TryStreamExt, stream};
+use shardmill_store::{Bytes, Error, ErrorKind, Hash, Result, block_on, cpu_pool, read_exact};
+use tokio::sync::oneshot;
+
+use crate::{
+    Checkpoint, Header, Layout, Part, Region,
+    cast::Float,
+    catalog::{Page, Tile},
+    checkpoint::twice,
+    copy::copy,
+    save::Known,
+};
+
+const READ_BYTES: u64 = 8 << 20;
+const READS_IN_FLIGHT: usize = 12;
+const PAGE_READS_IN_FLIGHT: usize = 32;
+/// Reading through a gap this small is cheaper than another request.
+const MAX_GAP: u64 = 16 << 10;
+
+/// Memory that a load writes into. Several targets may share it, as tied weights do.
+#[derive(Clone, Copy)]
+pub struct Memory<'a> {
+    address: *mut u8,
+    len: usize,
+    borrow: PhantomData<&'a mut [u8]>,
+}
+
+// SAFETY: it stands for an exclusive borrow of bytes, which only a load writes and nothing reads.
+unsafe impl Send for Memory<'_> {}
+// SAFETY: as above.
+unsafe impl Sync for Memory<'_> {}
+
+impl<'a> From<&'a mut [u8]> for Memory<'a> {
+    fn from(bytes: &'a mut [u8]) -> Self {
+        Self { address: bytes.as_mut_ptr(), len: bytes.len(), borrow: PhantomData }
+    }
+}
+
+impl Memory<'_> {
+    /// Memory that something other than Rust owns.
+    ///
+    /// # Safety
+    ///
+    /// `len` bytes at `address` stay valid for writes, and unused by others, during the load.
+    pub unsafe fn from_raw(address: *mut u8, len: usize) -> Self {
+        Self { address, len, borrow: PhantomData }
+    }
+}
+
+/// A rank's share of a tensor to load.
+#[derive(Clone)]
+pub struct Target<'a> {
+    /// What the memory should hold.
+    pub layout: Layout,
+    /// The memory.
+    pub memory: Memory<'a>,
+}
+
+/// A tile to read, with its tensor's place in the directory.
+pub(crate) type Needed = (usize, Tile);
+
+pub(crate) struct Reader<'a> {
+    checkpoint: &'a Checkpoint,
+}
+
+impl<'a> Reader<'a> {
+    pub(crate) fn new(checkpoint: &'a Checkpoint) -> Self {
+        Self { checkpoint }
+    }
+
+    fn header(&self, tensor: usize) -> &'a Header {
+        &self.checkpoint.directory.tensors[tensor].header
+    }
+
+    fn damaged(&self, path: &str, what: String) -> Error {
+        Error::damaged(self.checkpoint.store.url(path), what)
+    }
+
+    /// Fills each target from the stored tensor beside it, and gives the tiles verified.
+    pub(crate) fn fill(&self, targets: Vec<(usize, &Target<'_>)>) -> Result<Known> {
+        let mut by_tensor: BTreeMap<usize, Vec<&Target<'_>>> = BTreeMap::new();
+        for &(tensor, target) in &targets {
+            target.layout.check(target.memory.len)?;
+            let (stored, wanted) = (self.header(tensor), &target.layout.header);
+            if let Some(problem) = super::select::mismatch(stored, wanted, true) {
+                return Err(Error::invalid(problem));
+            }
+            by_tensor.entry(tensor).or_default().push(target);
+        }
+        let boxes = by_tensor.iter().map(|(&tensor, targets)| {
+            let parts = targets.iter().flat_map(|target| &target.layout.parts);
+            (tensor, parts.map(|part| &part.region).collect())
+        });
+        let mut tiles = self.find(&boxes.collect())?;
+        self.untie(&targets, &mut by_tensor, &tiles)?;
+        tiles.retain(|(tensor, _)| by_tensor.contains_key(tensor));
+        let scatter = |(tensor, tile): &Needed, data: &[u8]| {
+            by_tensor[tensor]
+                .iter()
+                .try_for_each(|target| scatter(self.header(*tensor), tile, data, target))
+        };
+        self.each_tile(&mut tiles, &scatter, |_, error| Err(error))?;
+        let packs = self.checkpoint.description.packs.clone();
+        Ok(Known { packs, tiles: tiles.iter().map(|(_, tile)| (tile.hash, tile.place)).collect() })
+    }
+
+    /// Of targets that are one tensor under several keys, keeps the first. Stored tensors that
+    /// are known to differ cannot both go there.
+    fn untie(
+        &self,
+        targets: &[(usize, &Target<'_>)],
+        by_tensor: &mut BTreeMap<usize, Vec<&Target<'_>>>,
+        tiles: &[Needed],
+    ) -> Result<()> {
+        let of = |tensor: usize| {
+            let start = tiles.partition_point(|(t, _)| *t < tensor);
+            tiles[start..].iter().take_while(move |(t, _)| *t == tensor).map(|(_, tile)| tile)
+        };
+        let mut first = BTreeMap::new();
+        for &(tensor, target) in targets.iter().filter(|(_, target)| target.memory.len > 0) {
+            let (other, earlier) = *first.entry(target.memory.address).or_insert((tensor, target));
+            if other == tensor || earlier.layout.parts != target.layout.parts {
+                continue;
+            }
+            let comparable = of(tensor).map(|t| &t.region).eq(of(other).map(|t| &t.region));
+            if comparable && !of(tensor).map(|t| t.hash).eq(of(other).map(|t| t.hash)) {
+                return Err(Error::invalid(format!(
+                    "{} and {} are one tensor in the state, but differ in the checkpoint; untie \
+                     them, or exclude one",
+                    earlier.layout.header.key, target.layout.header.key
+                )));
+            }
+            if by_tensor.get(&tensor).is_some_and(|targets| targets.len() == 1) {
+                by_tensor.remove(&tensor);
+            }
+        }
+        Ok(())
+    }
+
+    /// Checks every tile, and gives the first damage in each file, by path.
+    pub(crate) fn verify(&self) -> Result<BTreeMap<String, Error>> {
+        let description = &self.checkpoint.description;
+        let wholes: Vec<_> =
+            self.checkpoint.tensors().map(|header| Region::whole(&header.shape)).collect();
+        let mut tiles =
+            match self.find(&wholes.iter().map(|whole| vec![whole]).enumerate().collect()) {
+                Err(error) if error.kind() == ErrorKind::Damaged => {
+                    return Ok([(description.catalog.path.clone(), error)].into());
+                }
+                tiles => tiles?,
+            };
+        let mut found = BTreeMap::new();
+        self.each_tile(&mut tiles, &|_, _| Ok(()), |path, error| {
+            if error.kind() != ErrorKind::Damaged {
+                return Err(error);
+            }
+            found.entry(path.to_owned()).or_insert(error);
+            Ok(())
+        })?;
+        Ok(found)
+    }
+
+    /// The tiles that touch the boxes of each tensor, in the order of the tensors.
+    pub(crate) fn find(&self, boxes: &BTreeMap<usize, Vec<&Region>>) -> Result<Vec<Needed>> {
+        let Checkpoint { store, description, directory } = self.checkpoint;
+        let catalog = &description.catalog.path;
+        let wanted =
+            |tensor: usize, region: &Region| boxes[&tensor].iter().any(|b| b.touches(region));
+        let pages = boxes
+            .keys()
+            .flat_map(|&t| directory.tensors[t].pages.iter().map(move |page| (t, page)));
+        let pages: Vec<(usize, &Page)> =
+            pages.filter(|(tensor, page)| wanted(*tensor, &page.hull)).collect();
+        let read = async |(range, pages): (Range<u64>, &[(usize, &Page)])| {
+            twice(|| async {
+                let data =
+                    read_exact(&**store, catalog, range.start, range.end - range.start).await?;
+                let mut tiles = Vec::new();
+                for &(tensor, page) in pages {
+                    let page = page.parse(
+                        within(&data, &range, &page.bytes),
+                        self.header(tensor),
+                        &description.packs,
+                    );
+                    let page = page.map_err(|what| self.damaged(catalog, what))?.into_iter();
+                    tiles.extend(
+                        page.filter(|tile| wanted(tensor, &tile.region)).map(|tile| (tensor, tile)),
+                    );
+                }
+                Ok(tiles)
+            })
+            .await
+        };
+        let reads = merge(&pages, |(_, page)| (0, page.bytes.clone()));
+        let tiles: Vec<Needed> =
+            block_on(stream::iter(reads).map(read).buffered(PAGE_READS_IN_FLIGHT).try_concat())?;
+
+        let mut rest = tiles.as_slice();
+        for (&tensor, boxes) in boxes {
+            let own;
+            (own, rest) = rest.split_at(rest.partition_point(|(t, _)| *t == tensor));
+            for region in boxes {
+                let pieces: Vec<_> =
+                    own.iter().filter_map(|(_, tile)| tile.region.intersect(region)).collect();
+                if !region.is_tiled_by(&pieces) {
+                    let key = &self.header(tensor).key;
+                    return Err(
+                        self.damaged(catalog, format!("its tiles do not cover {key}{region}"))
+                    );
+                }
+            }
+        }
+        Ok(tiles)
+    }
+
+    /// Reads the tiles, and runs `take` on the compute threads with each one's verified bytes.
+    /// It has stopped running when this returns, also after a failure or an interrupt.
+    fn each_tile(
+        &self,
+        tiles: &mut [Needed],
+        take: &(dyn Fn(&Needed, &[u8]) -> Result<()> + Sync),
+        mut failed: impl FnMut(&str, Error) -> Result<()>,
+    ) -> Result<()> {
+        let reads = pack_reads(tiles);
+        let Checkpoint { store, description, .. } = self.checkpoint;
+        let path = |tiles: &[Needed]| &description.packs[tiles[0].1.place.pack as usize].path;
+        cpu_pool().in_place_scope(|scope| {
+            let read = async |(range, tiles): (Range<u64>, _)| {
+                let attempt = || async {
+                    let data =
+                        read_exact(&**store, path(tiles), range.start, range.end - range.start)
+                            .await;
+                    let data = data.map_err(|error| error.context(&self.header(tiles[0].0).key))?;
+                    let (range, (done, result)) = (range.clone(), oneshot::channel());
+                    scope.spawn(move |_| {
+                        drop(done.send(self.unpack(path(tiles), &data, &range, tiles, take)))
+                    });
+                    result.await.unwrap_or_else(|_| {
+                        Err(Error::new(ErrorKind::Interrupted, "a thread stopped"))
+                    })
+                };
+                (path(tiles), twice(attempt).await)
+            };
+            block_on(async {
+                let mut results = stream::iter(reads).map(read).buffer_unordered(READS_IN_FLIGHT);
+                while let Some((path, result)) = results.next().await {
+                    result.or_else(|error| failed(path, error))?;
+                }
+                Ok(())
+            })
+        })
+    }
+
+    fn unpack(
+        &self,
+        path: &str,
+        data: &Bytes,
+        range: &Range<u64>,
+        tiles: &[Needed],
+        take: &(dyn Fn(&Needed, &[u8]) -> Result<()> + Sync),
+    ) -> Result<()> {
+        thread_local! {
+            static DECODED: RefCell<Vec<u8>> = RefCell::default();
+        }
+        DECODED.with_borrow_mut(|decoded| {
+            tiles.iter().try_for_each(|needed @ (tensor, Tile { region, hash, place })| {
+                let header = self.header(*tensor);
+                let len = region.volume() as usize * usize::from(header.dtype.size);
+                match place.codec.decode(within(data, range, &place.bytes()), len, decoded) {
+                    Some(tile) if Hash::of(tile) == *hash => take(needed, tile),
+                    _ => Err(self.damaged(
+                        path,
+                        format!(
+                            "{}{region}, at byte {}, fails its checksum",
+                            header.key, place.offset
+                        ),
+                    )),
+                }
+            })
+        })
+    }
+}
+
+/// The reads that fetch `tiles`, each with the tiles that it holds.
+pub(crate) fn pack_reads(tiles: &mut [Needed]) -> Vec<(Range<u64>, &[Needed])> {
+    tiles.sort_unstable_by_key(|(_, tile)| (tile.place.pack, tile.place.offset));
+    merge(tiles, |(_, tile)| (tile.place.pack, tile.place.bytes()))
+}
+
+/// Joins neighbouring items of one file into one read.
+fn merge<T>(mut items: &[T], place: impl Fn(&T) -> (u32, Range<u64>)) -> Vec<(Range<u64>, &[T])> {
+    let mut reads = Vec::new();
+    while let Some(first) = items.first() {
+        let (file, mut range) = place(first);
+        let joins = |item: &&T| {
+            let (other, next) = place(item);
+            let near = (range.start..=range.end + MAX_GAP).contains(&next.start);
+            let joins = other == file && near && next.end - range.start <= READ_BYTES;
+            range.end = if joins { range.end.max(next.end) } else { range.end };
+            joins
+        };
+        let count = 1 + items[1..].iter().take_while(joins).count();
+        let joined;
+        (joined, items) = items.split_at(count);
+        reads.push((range, joined));
+    }
+    reads
+}
+
+fn within<'a>(data: &'a [u8], read: &Range<u64>, item: &Range<u64>) -> &'a [u8] {
+    &data[(item.start - read.start) as usize..(item.end - read.start) as usize]
+}
+
+/// Copies what `target` wants of a verified tile. The target has passed `Layout::check`.
+fn scatter(stored: &Header, tile: &Tile, data: &[u8], target: &Target<'_>) -> Result<()> {
+    let dtype = &target.layout.header.dtype;
+    let cast;
+    let data = match Float::of(&stored.dtype).zip(Float::of(dtype)) {
+        Some((from, to)) if from != to => {
+            let overflow = |value| {
+                Error::invalid(format!(
+                    "{} holds {value}, which overflows {dtype}; use a wider type",
+                    stored.key
+                ))
+            };
+            cast = to.narrow(&from.widen(data)).map_err(overflow)?;
+            &cast
+        }
+        _ => data,
+    };
+    let (packed, item) = (Part::packed(tile.region.clone(), 0), usize::from(dtype.size));
+    assert_eq!(data.len(), tile.region.volume() as usize * item);
+    for part in &target.layout.parts {
+        if let Some(common) = part.region.intersect(&tile.region) {
+            // SAFETY: `common` lies in both boxes and is not empty. The assertion bounds the tile,
+            // and the layout's check bounds the target, whose memory is not the tile's buffer.
+            unsafe { copy(&common, item, (data.as_ptr(), &packed), (target.memory.address, part)) };
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,275 @@
+//! Matching the keys that ranks want with those stored. No I/O.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
+
+use serde::{Deserialize, Serialize};
+use shardmill_store::{Error, Result};
+
+use super::{LoadOptions, Target};
+use crate::{Checkpoint, Header, cast::Float};
+
+const MOST_LISTED: usize = 20;
+
+/// What one rank wants of a checkpoint.
+#[derive(Clone, Default)]
+pub struct Wanted<'a> {
+    /// The tensors to fill.
+    pub tensors: Vec<Target<'a>>,
+    /// The keys of plain values that must be there.
+    pub values: Vec<String>,
+    /// Prefixes of stored keys that are left unloaded on purpose.
+    pub ignored: Vec<String>,
+}
+
+#[derive(Clone, Copy)]
+enum Stored {
+    Tensor(usize),
+    Value,
+}
+
+/// A checkpoint under the names and the filters of one load.
+pub struct Contents {
+    checkpoint: Arc<Checkpoint>,
+    options: LoadOptions,
+    /// By the name that the state uses: the stored key, what it is, and its number here.
+    entries: BTreeMap<String, (String, Stored, usize)>,
+}
+
+/// How one rank's wishes fit the checkpoint.
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct Fit {
+    /// A bit for each entry that this rank wants or ignores.
+    used: Vec<u8>,
+    missing: Vec<String>,
+    misshapen: Vec<String>,
+    /// The first levels of its keys that no entry has.
+    new_roots: BTreeSet<String>,
+}
+
+impl Contents {
+    pub(super) fn new(checkpoint: Arc<Checkpoint>, options: &LoadOptions) -> Result<Self> {
+        let mut contents = Self {
+            checkpoint: Arc::clone(&checkpoint),
+            options: options.clone(),
+            entries: BTreeMap::new(),
+        };
+        let tensors =
+            checkpoint.tensors().enumerate().map(|(n, header)| (&*header.key, Stored::Tensor(n)));
+        for (key, stored) in tensors.chain(checkpoint.values().map(|(key, _)| (key, Stored::Value)))
+        {
+            // Of the prefixes that match, the last in order is the longest.
+            let renamed = options
+                .rename
+                .iter()
+                .rev()
+                .find_map(|(old, new)| Some(format!("{new}{}", below(key, old)?)));
+            let name = renamed.unwrap_or_else(|| key.into());
+            let number = contents.entries.len();
+            if contents.selects(&name)
+                && let Some((other, ..)) =
+                    contents.entries.insert(name.clone(), (key.into(), stored, number))
+            {
+                return Err(Error::invalid(format!(
+                    "rename gives both {other} and {key} the name {name}"
+                )));
+            }
+        }
+        let unmatched = |prefix: &&String| !contents.entries.keys().any(|key| matches(key, prefix));
+        if let Some(prefix) = options.prefix.iter().find(unmatched) {
+            let roots: BTreeSet<_> =
+                checkpoint.tensors().map(|h| root(&h.key).to_owned()).collect();
+            let roots = listing(&Vec::from_iter(roots));
+            return Err(Error::invalid(format!(
+                "{} has no key under {prefix:?}; it has {roots}",
+                checkpoint.name()
+            )));
+        }
+        Ok(contents)
+    }
+
+    /// The checkpoint, under its own names.
+    pub fn checkpoint(&self) -> &Arc<Checkpoint> {
+        &self.checkpoint
+    }
+
+    /// Whether the load's `prefix` and `exclude` let this key of the state through.
+    pub fn selects(&self, key: &str) -> bool {
+        let any = |patterns: &[String]| patterns.iter().any(|pattern| matches(key, pattern));
+        (self.options.prefix.is_empty() || any(&self.options.prefix)) && !any(&self.options.exclude)
+    }
+
+    /// The selected tensors, each with the name that the state has for it.
+    pub fn tensors(&self) -> impl Iterator<Item = (&str, &Header)> {
+        self.entries.iter().filter_map(|(name, (_, stored, _))| match stored {
+            Stored::Tensor(number) => {
+                Some((&**name, &self.checkpoint.directory.tensors[*number].header))
+            }
+            Stored::Value => None,
+        })
+    }
+
+    /// The selected plain values as JSON text, each with the name that the state has for it.
+    pub fn values(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.entries
+            .iter()
+            .filter_map(|(name, (key, ..))| Some((&**name, self.checkpoint.value(key)?)))
+    }
+
+    /// The targets to fill, each with its stored tensor, and what does not fit.
+    pub(super) fn fit<'w, 'a>(
+        &self,
+        wanted: &'w Wanted<'a>,
+    ) -> (Vec<(usize, &'w Target<'a>)>, Fit) {
+        let mut fit = Fit { used: vec![0; self.entries.len().div_ceil(8)], ..Fit::default() };
+        let mut targets = Vec::new();
+        let tensors = wanted.tensors.iter().map(|target| (&target.layout.header.key, Some(target)));
+        let all = tensors.chain(wanted.values.iter().map(|key| (key, None)));
+        for (key, target) in all.filter(|(key, _)| self.selects(key)) {
+            let Some((_, stored, number)) = self.entries.get(key) else {
+                fit.missing.push(key.clone());
+                fit.new_roots.insert(root(key).into());
+                continue;
+            };
+            fit.used[number / 8] |= 1 << (number % 8);
+            match (*stored, target) {
+                (Stored::Tensor(tensor), Some(target)) => {
+                    let stored = &self.checkpoint.directory.tensors[tensor].header;
+                    fit.misshapen.extend(mismatch(
+                        stored,
+                        &target.layout.header,
+                        self.options.cast,
+                    ));
+                    targets.push((tensor, target));
+                }
+                (Stored::Value, None) => {}
+                (Stored::Value, Some(_)) => {
+                    fit.misshapen.push(format!("{key} is stored as a plain value"))
+                }
+                (Stored::Tensor(_), None) => {
+                    fit.misshapen.push(format!("{key} is stored as a tensor"))
+                }
+            }
+        }
+        for prefix in &wanted.ignored {
+            let from =
+                self.entries.range(prefix.clone()..).take_while(|(key, _)| key.starts_with(prefix));
+            for (_, (.., number)) in from.filter(|(key, _)| below(key, prefix).is_some()) {
+                fit.used[number / 8] |= 1 << (number % 8);
+            }
+        }
+        (targets, fit)
+    }
+
+    /// One error for all that does not fit on any rank. A first-level entry that the state leaves
+    /// out, such as the optimizer, is a partial load and no error, unless it is a tensor itself.
+    pub(super) fn judge(&self, fits: Vec<Fit>, warn: bool) -> Result<()> {
+        let (mut missing, mut misshapen, mut roots) =
+            (BTreeSet::new(), BTreeSet::new(), BTreeSet::new());
+        let mut used = vec![0; self.entries.len().div_ceil(8)];
+        for fit in fits {
+            used.iter_mut().zip(fit.used).for_each(|(all, one)| *all |= one);
+            missing.extend(fit.missing);
+            misshapen.extend(fit.misshapen);
+            roots.extend(fit.new_roots);
+        }
+        let (wanted, unwanted): (Vec<_>, Vec<_>) =
+            self.entries.iter().partition(|(_, (.., n))| used[n / 8] >> (n % 8) & 1 == 1);
+        let nothing_fits = wanted.is_empty();
+        roots.extend(wanted.into_iter().map(|(key, _)| root(key).to_owned()));
+        let unexpected = unwanted.into_iter().filter(|(key, (_, stored, _))| {
+            nothing_fits
+                || roots.contains(root(key))
+                || matches!(stored, Stored::Tensor(_)) && root(key) == *key
+        });
+        let problems = [
+            ("missing from the checkpoint", Vec::from_iter(missing)),
+            ("not in the state", unexpected.map(|(key, _)| key.clone()).collect()),
+            ("of another shape or type", Vec::from_iter(misshapen)),
+        ];
+        let lines = problems.iter().filter(|(_, keys)| !keys.is_empty());
+        let lines: String =
+            lines.map(|(what, keys)| format!("\n  {what}: {}", listing(keys))).collect();
+        let name = self.checkpoint.name();
+        if lines.is_empty() {
+            Ok(())
+        } else if self.options.strict || nothing_fits || !problems[2].1.is_empty() {
+            Err(Error::invalid(format!(
+                "{name} does not fit the state:{lines}\nUse exclude=, prefix= or rename= for these \
+                 keys, or strict=False to pass over those that only one side has."
+            )))
+        } else {
+            if warn {
+                log::warn!("{name} is loaded in part:{lines}");
+            }
+            Ok(())
+        }
+    }
+}
+
+/// Why `stored` cannot be loaded as `wanted`.
+pub(super) fn mismatch(stored: &Header, wanted: &Header, cast: bool) -> Option<String> {
+    let (key, from, to) = (&wanted.key, &stored.dtype, &wanted.dtype);
+    let floats = Float::of(from).is_some() && Float::of(to).is_some();
+    if stored.shape != wanted.shape {
+        Some(format!("{key} is stored as {:?} and wanted as {:?}", stored.shape, wanted.shape))
+    } else if from != to && !(cast && floats) {
+        let remedy = if floats { " (cast=True converts it)" } else { "" };
+        Some(format!("{key} is stored as {from} and wanted as {to}{remedy}"))
+    } else {
+        None
+    }
+}
+
+fn root(key: &str) -> &str {
+    key.split('/').next().unwrap_or(key)
+}
+
+/// The rest of `key`, if `prefix` ends at one of its levels or at a dot.
+fn below<'a>(key: &'a str, prefix: &str) -> Option<&'a str> {
+    let edges = ['/', '.'];
+    let whole = |rest: &&str| {
+        rest.is_empty() || prefix.is_empty() || rest.starts_with(edges) || prefix.ends_with(edges)
+    };
+    key.strip_prefix(prefix).filter(whole)
+}
+
+/// Whether `key` is or lies below `pattern`, in which `*` stands for any text.
+fn matches(key: &str, pattern: &str) -> bool {
+    let Some((head, tail)) = pattern.split_once('*') else { return below(key, pattern).is_some() };
+    let (middle, last) = tail.rsplit_once('*').unwrap_or(("", tail));
+    let after = |rest, piece| str::split_once(rest, piece).map(|(_, rest)| rest);
+    let rest = key.strip_prefix(head).and_then(|rest| middle.split('*').try_fold(rest, after));
+    rest.is_some_and(|rest| {
+        last.is_empty() || rest.char_indices().any(|(at, _)| below(&rest[at..], last).is_some())
+    })
+}
+
+/// The first few names, and how many more there are.
+pub(crate) fn listing(names: &[String]) -> String {
+    let shown = names[..names.len().min(MOST_LISTED)].join(", ");
+    match names.len().saturating_sub(MOST_LISTED) {
+        0 => shown,
+        more => format!("{shown} and {more} more"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::matches;
+
+    #[test]
+    fn a_pattern_ends_at_a_level_or_a_dot() {
+        let key = "model/layers.10.mlp.weight";
+        for pattern in
+            ["model", "model/", "model/layers.10", "*.weight", "model/*.mlp", "*mlp*", key]
+        {
+            assert!(matches(key, pattern), "{pattern}");
+        }
+        for pattern in ["mod", "model/layers.1", "*.bias", "layers*", "*.mlp*layers"] {
+            assert!(!matches(key, pattern), "{pattern}");
+        }
+    }
+}

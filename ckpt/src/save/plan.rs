@@ -1,0 +1,308 @@
+//! Who writes what. No I/O.
+//!
+//! Ranks exchange only a 64-bit id for each box and value that they hold. Those that hold the
+//! same ones split the writing of them evenly, each reaching the same answer on its own.
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    ops::Range,
+};
+
+use rayon::prelude::*;
+use serde::{Deserialize, Serialize};
+use shardmill_store::{Error, Hash, Hasher, Result, checksum, cpu_pool};
+
+use super::{
+    Data, Replicas, State,
+    snapshot::{CHUNK_BYTES, hash_part},
+};
+use crate::{Layout, Options, Region, tiling};
+
+/// Tiles start on cache lines.
+const TILE_ALIGN: usize = 64;
+const CHUNKS_TO_A_PACK: usize = 32;
+
+/// All that a plan depends on in a state. It holds no pointers.
+pub(crate) struct Signature {
+    pub tensors: Vec<Held>,
+    pub values: Vec<String>,
+}
+
+pub(crate) struct Held {
+    pub layout: Layout,
+    pub replicas: Replicas,
+    pub later: bool,
+}
+
+/// A box, by its source and part, or a value.
+#[derive(Clone, Copy)]
+enum Item {
+    Part(usize, usize),
+    Value(usize),
+}
+
+/// What a rank holds, as it tells the others.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Offer {
+    bytes: u64,
+    ids: Vec<[u8; 8]>,
+}
+
+impl Signature {
+    pub(super) fn of(state: &State<'_>) -> Self {
+        let held = state.tensors.iter().map(|source| Held {
+            layout: source.layout.clone(),
+            replicas: source.replicas,
+            later: matches!(source.data, Data::Later(_)),
+        });
+        Self { tensors: held.collect(), values: state.values.keys().cloned().collect() }
+    }
+
+    pub(super) fn describes(&self, state: &State<'_>) -> bool {
+        let ours = self.tensors.iter().map(|held| (&held.layout, held.replicas, held.later));
+        let theirs = state.tensors.iter();
+        ours.eq(theirs.map(|s| (&s.layout, s.replicas, matches!(s.data, Data::Later(_)))))
+            && self.values.iter().eq(state.values.keys())
+    }
+
+    fn items(&self) -> Vec<(u64, Item)> {
+        let mut items = Vec::new();
+        for (source, Held { layout, replicas, .. }) in self.tensors.iter().enumerate() {
+            let header = &layout.header;
+            let seed = checksum(*replicas as u64 + 1, header.key.as_bytes());
+            let seed = checksum(seed, header.dtype.name.as_bytes());
+            let seed = checksum(seed, bytemuck::cast_slice(&header.shape));
+            for (number, part) in
+                layout.parts.iter().enumerate().filter(|(_, p)| p.region.volume() > 0)
+            {
+                let sides = part.region.0.iter();
+                let id =
+                    sides.fold(seed, |id, r| checksum(id, bytemuck::bytes_of(&[r.start, r.end])));
+                items.push((id, Item::Part(source, number)));
+            }
+        }
+        let values = self.values.iter().enumerate();
+        items
+            .extend(values.map(|(number, key)| (checksum(0, key.as_bytes()), Item::Value(number))));
+        items.sort_by_key(|(id, _)| *id);
+        items
+    }
+
+    pub(crate) fn offer(&self) -> Result<Offer> {
+        let items = self.items();
+        if let Some(pair) = items.windows(2).find(|pair| pair[0].0 == pair[1].0) {
+            return Err(Error::invalid(format!("the state holds {} twice", self.name(pair[0].1))));
+        }
+        let bytes = |Held { layout, .. }: &Held| {
+            let elements: u64 = layout.parts.iter().map(|part| part.region.volume()).sum();
+            elements * u64::from(layout.header.dtype.size)
+        };
+        let ids = items.iter().map(|(id, _)| id.to_le_bytes()).collect();
+        Ok(Offer { bytes: self.tensors.iter().map(bytes).sum(), ids })
+    }
+
+    fn name(&self, item: Item) -> String {
+        match item {
+            Item::Value(number) => self.values[number].clone(),
+            Item::Part(source, part) => {
+                let Layout { header, parts } = &self.tensors[source].layout;
+                let region = &parts[part].region;
+                let whole = *region == Region::whole(&header.shape);
+                if whole { header.key.clone() } else { format!("{}{region}", header.key) }
+            }
+        }
+    }
+}
+
+/// The ranks that hold an item.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+struct Holders {
+    /// Equal for equal sets of ranks.
+    set: u64,
+    count: u64,
+    /// This rank's place among them.
+    position: u64,
+}
+
+/// A tile that this rank writes.
+pub(crate) struct Slot {
+    pub source: usize,
+    pub part: usize,
+    pub region: Region,
+    /// In its chunk.
+    pub bytes: Range<usize>,
+}
+
+/// The tiles that share one snapshot buffer.
+pub(crate) struct Chunk {
+    pub slots: Vec<Slot>,
+    pub later: bool,
+}
+
+impl Chunk {
+    pub(crate) fn len(&self) -> usize {
+        self.slots.last().map_or(0, |slot| slot.bytes.end)
+    }
+}
+
+/// One rank's share of a save.
+pub(crate) struct Plan {
+    pub signature: Signature,
+    /// Those copied at once come first.
+    pub chunks: Vec<Chunk>,
+    pub chunks_to_a_pack: usize,
+    /// For each value, whether this rank stores it.
+    pub own_values: Vec<bool>,
+    compared: Vec<(u64, Item, Holders)>,
+}
+
+impl Plan {
+    pub(crate) fn new(
+        signature: Signature,
+        offers: &[Offer],
+        rank: usize,
+        options: &Options,
+    ) -> Self {
+        let items = signature.items();
+        let holders = holders(&items, offers, rank);
+        let total = offers.iter().map(|offer| offer.bytes).fold(0, u64::saturating_add);
+        let smallest = tiling::smallest_tile(total);
+
+        let mut own_values = vec![false; signature.values.len()];
+        let mut compared = Vec::new();
+        let mut classes: BTreeMap<Holders, Vec<Slot>> = BTreeMap::new();
+        for (&(id, item), holders) in items.iter().zip(holders) {
+            let replicas = match item {
+                Item::Part(source, _) => signature.tensors[source].replicas,
+                Item::Value(_) => Replicas::Compare,
+            };
+            let compare = match (item, replicas) {
+                (Item::Value(_), _) => true,
+                (_, Replicas::First) => false,
+                _ => options.check_replicas.unwrap_or(replicas == Replicas::Compare),
+            };
+            if compare && holders.count > 1 {
+                compared.push((id, item, holders));
+            }
+            match item {
+                Item::Value(number) => own_values[number] = holders.position == 0,
+                Item::Part(..) if replicas == Replicas::First && holders.position > 0 => {}
+                Item::Part(source, part) => {
+                    let layout = &signature.tensors[source].layout;
+                    let size = u64::from(layout.header.dtype.size);
+                    let slots =
+                        tiling::tiles(&layout.parts[part].region, size, smallest).into_iter();
+                    let alone = Holders { set: 0, count: 1, position: 0 };
+                    let class = if replicas == Replicas::First { alone } else { holders };
+                    classes.entry(class).or_default().extend(slots.map(|region| {
+                        let bytes = 0..(region.volume() * size) as usize;
+                        Slot { source, part, region, bytes }
+                    }));
+                }
+            }
+        }
+        let mut own: Vec<Slot> =
+            classes.into_iter().flat_map(|(who, all)| share(who, all)).collect();
+        own.sort_by_key(|slot| (signature.tensors[slot.source].later, slot.source, slot.part));
+        let chunks = chunks(own, &signature);
+
+        // A pack may be held whole while its reuse is decided, so it takes half the budget at most.
+        let most = CHUNKS_TO_A_PACK.min(options.memory_budget as usize / CHUNK_BYTES / 2);
+        let chunks_to_a_pack = chunks.len().div_ceil(chunks.len().div_ceil(most).max(1)).max(1);
+        Self { signature, chunks, chunks_to_a_pack, own_values, compared }
+    }
+
+    /// The hash of each item that must equal its replicas, by id.
+    pub(super) fn hashes(&self, state: &State<'_>) -> Result<Vec<(u64, Hash)>> {
+        let values: Vec<&String> = state.values.values().collect();
+        let hash = |&(id, item, _): &(u64, Item, Holders)| {
+            let mut hasher = Hasher::default();
+            hasher.update(&id.to_le_bytes());
+            match item {
+                Item::Value(number) => hasher.update(values[number].as_bytes()),
+                Item::Part(source, part) => hash_part(&state.tensors[source], part, &mut hasher)?,
+            }
+            Ok((id, hasher.finish()))
+        };
+        cpu_pool().install(|| self.compared.par_iter().map(hash).collect())
+    }
+
+    /// This rank's term of a sum over ranks that is zero if all replicas agree: each holder adds
+    /// an item's hash, and the first takes it away once for every holder.
+    pub(super) fn digest(&self, state: &State<'_>) -> Result<u128> {
+        let terms =
+            self.hashes(state)?.into_iter().zip(&self.compared).map(|((_, hash), (.., who))| {
+                let all = if who.position == 0 { hash.0.wrapping_mul(who.count.into()) } else { 0 };
+                hash.0.wrapping_sub(all)
+            });
+        Ok(terms.fold(0, u128::wrapping_add))
+    }
+
+    /// The error for the items on which another rank differs from this one.
+    pub(super) fn difference(&self, hashes: &[Vec<(u64, Hash)>], rank: usize) -> Option<Error> {
+        let items = self.compared.iter().map(|(_, item, _)| *item);
+        let ours: HashMap<_, _> =
+            hashes[rank].iter().zip(items).map(|((id, h), item)| (id, (h, item))).collect();
+        hashes.iter().enumerate().find_map(|(other, theirs)| {
+            let differing =
+                theirs.iter().filter_map(|(id, hash)| ours.get(id).filter(|(h, _)| *h != hash));
+            let mut names: Vec<_> = differing.map(|(_, item)| self.signature.name(*item)).collect();
+            names.sort();
+            (!names.is_empty()).then(|| {
+                Error::invalid(format!(
+                    "ranks {rank} and {other} hold different values under {}; if that is intended, \
+                     declare each as PerRank or as a Shard, and if tensors differ only by \
+                     rounding, pass check_replicas=False",
+                    crate::load::listing(&names)
+                ))
+            })
+        })
+    }
+}
+
+/// Walks each offer beside this rank's items. Both are sorted by id.
+fn holders(items: &[(u64, Item)], offers: &[Offer], rank: usize) -> Vec<Holders> {
+    let mut all = vec![Holders::default(); items.len()];
+    for (other, offer) in offers.iter().enumerate() {
+        let mark = checksum(0, &(other as u64).to_le_bytes());
+        let mut theirs = offer.ids.iter().map(|id| u64::from_le_bytes(*id)).peekable();
+        for ((id, _), holders) in items.iter().zip(&mut all) {
+            while theirs.next_if(|theirs| theirs < id).is_some() {}
+            if theirs.peek() == Some(id) {
+                holders.set ^= mark;
+                holders.count += 1;
+                holders.position += u64::from(other < rank);
+            }
+        }
+    }
+    all
+}
+
+/// This rank's run of the tiles that all of `holders` have. The runs are rotated by the set, so
+/// that the lone tiles of many small sets do not all fall to the same rank.
+fn share(holders: Holders, slots: Vec<Slot>) -> impl Iterator<Item = Slot> {
+    let total: u128 = slots.iter().map(|slot| slot.bytes.len() as u128).sum();
+    let ours = (holders.position + holders.set % holders.count) % holders.count;
+    let mut before = 0;
+    slots.into_iter().filter(move |slot| {
+        let run = before * u128::from(holders.count) / total;
+        before += slot.bytes.len() as u128;
+        run == ours.into()
+    })
+}
+
+fn chunks(slots: Vec<Slot>, signature: &Signature) -> Vec<Chunk> {
+    let mut chunks: Vec<Chunk> = Vec::new();
+    for mut slot in slots {
+        let (later, len) = (signature.tensors[slot.source].later, slot.bytes.len());
+        let start = |chunk: &Chunk| chunk.len().next_multiple_of(TILE_ALIGN);
+        match chunks.last_mut().filter(|c| c.later == later && start(c) + len <= CHUNK_BYTES) {
+            Some(chunk) => {
+                slot.bytes = start(chunk)..start(chunk) + len;
+                chunk.slots.push(slot);
+            }
+            None => chunks.push(Chunk { slots: vec![slot], later }),
+        }
+    }
+    chunks
+}

@@ -1,0 +1,208 @@
+//! Copying a state into reused buffers, hashing each tile while it is still in the cache.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use shardmill_store::{
+    ALIGN, Buffer, Bytes, Error, Hash, Hasher, Pool, Result, block_on, cpu_pool,
+};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
+
+use super::{
+    Data, Source,
+    plan::{Chunk, Plan},
+    saving::Copier,
+};
+use crate::{Layout, Part, Region, copy::copy, tiling};
+
+pub(super) const CHUNK_BYTES: usize = 16 << 20;
+/// Writers hold a few chunks until more arrive, so fewer buffers than this could stall.
+const MIN_CHUNKS: usize = 16;
+pub(crate) const MIN_MEMORY: u64 = (MIN_CHUNKS * CHUNK_BYTES) as u64;
+
+/// A chunk's copy: its tiles where the plan puts them, and zeros between and after.
+pub(super) struct Copied {
+    pub data: Bytes,
+    pub hashes: Vec<Hash>,
+}
+
+pub(super) type Pending = oneshot::Receiver<Result<Copied>>;
+
+/// The memory for one snapshot, or as much of one as the budget allows.
+pub(super) struct Buffers {
+    pool: Pool,
+    free: Arc<Semaphore>,
+    count: usize,
+    most: usize,
+}
+
+impl Buffers {
+    pub(super) fn new(budget: u64) -> Self {
+        let free = Arc::new(Semaphore::new(MIN_CHUNKS));
+        Self {
+            pool: Pool::new(budget as usize),
+            free,
+            count: MIN_CHUNKS,
+            most: budget as usize / CHUNK_BYTES,
+        }
+    }
+
+    /// A snapshot to take, and where each of its chunks will arrive.
+    pub(super) fn begin(&mut self, plan: &Arc<Plan>) -> (Snapshot, Vec<Pending>) {
+        let more = plan.chunks.len().min(self.most).saturating_sub(self.count);
+        self.free.add_permits(more);
+        self.count += more;
+        let (senders, pending) = plan.chunks.iter().map(|_| oneshot::channel()).unzip();
+        let (pool, free) = (self.pool.clone(), Arc::clone(&self.free));
+        (Snapshot { plan: Arc::clone(plan), pool, free, senders }, pending)
+    }
+}
+
+/// A buffer that counts against the budget until its last user lets go.
+struct Leased {
+    buffer: Buffer,
+    _permit: OwnedSemaphorePermit,
+}
+
+impl AsRef<[u8]> for Leased {
+    fn as_ref(&self) -> &[u8] {
+        &self.buffer
+    }
+}
+
+pub(super) struct Snapshot {
+    plan: Arc<Plan>,
+    pool: Pool,
+    free: Arc<Semaphore>,
+    senders: Vec<oneshot::Sender<Result<Copied>>>,
+}
+
+impl Snapshot {
+    /// Copies what must be copied now on all compute threads, and starts one thread on the rest.
+    /// Gives the time spent waiting for buffers.
+    pub(super) fn take(mut self, sources: Vec<Data<'_>>, copier: Copier) -> Result<Duration> {
+        let now = self.plan.chunks.partition_point(|chunk| !chunk.later);
+        let later = self.senders.split_off(now);
+        let senders = std::mem::replace(&mut self.senders, later);
+        let mut waited = Duration::ZERO;
+        cpu_pool().in_place_scope(|scope| {
+            for (chunk, sender) in self.plan.chunks.iter().zip(senders) {
+                let (leased, wait) = self.lease()?;
+                waited += wait;
+                let (plan, sources) = (&self.plan, &sources);
+                scope.spawn(move |_| {
+                    drop(sender.send(fill(plan, chunk, sources, leased, &mut None)))
+                });
+            }
+            Ok(())
+        })?;
+        if !self.senders.is_empty() {
+            let keep =
+                |data| if let Data::Later(get) = data { Data::Later(get) } else { Data::Now(&[]) };
+            let sources: Vec<Data<'static>> = sources.into_iter().map(keep).collect();
+            let rest = move || {
+                let mut last = None;
+                for (chunk, sender) in
+                    self.plan.chunks[now..].iter().zip(std::mem::take(&mut self.senders))
+                {
+                    let copied = self
+                        .lease()
+                        .and_then(|(to, _)| fill(&self.plan, chunk, &sources, to, &mut last));
+                    if sender.send(copied).is_err() {
+                        break;
+                    }
+                }
+                drop(copier);
+            };
+            let thread = std::thread::Builder::new().name("shardmill-copy".into());
+            thread.spawn(rest).map_err(|error| Error::io("start", "a thread", &error))?;
+        }
+        Ok(waited)
+    }
+
+    fn lease(&self) -> Result<(Leased, Duration)> {
+        let (permit, waited) = match Arc::clone(&self.free).try_acquire_owned() {
+            Ok(permit) => (permit, Duration::ZERO),
+            Err(_) => {
+                let start = Instant::now();
+                let closed = |error| Error::invalid(format!("no snapshot buffer: {error}"));
+                let permit = block_on(async {
+                    Arc::clone(&self.free).acquire_owned().await.map_err(closed)
+                })?;
+                (permit, start.elapsed())
+            }
+        };
+        Ok((Leased { buffer: self.pool.take(CHUNK_BYTES)?, _permit: permit }, waited))
+    }
+}
+
+/// `last` keeps the latest [`Data::Later`] source, which the next chunk may go on with.
+fn fill(
+    plan: &Plan,
+    chunk: &Chunk,
+    sources: &[Data<'_>],
+    mut leased: Leased,
+    last: &mut Option<(usize, Bytes)>,
+) -> Result<Copied> {
+    let mut hashes = Vec::with_capacity(chunk.slots.len());
+    let mut end = 0;
+    for slot in &chunk.slots {
+        let layout = &plan.signature.tensors[slot.source].layout;
+        let data = match &sources[slot.source] {
+            Data::Now(data) => data,
+            Data::Later(get) => {
+                let held = last.take().filter(|(source, _)| *source == slot.source);
+                let data = held.map_or_else(|| lend(layout, &**get), |(_, data)| Ok(data))?;
+                &last.insert((slot.source, data)).1[..]
+            }
+        };
+        leased.buffer[end..slot.bytes.start].fill(0);
+        let tile = &mut leased.buffer[slot.bytes.clone()];
+        gather(layout, slot.part, data, &slot.region, tile);
+        hashes.push(Hash::of(tile));
+        end = slot.bytes.end;
+    }
+    let padded = end.next_multiple_of(ALIGN);
+    leased.buffer[end..padded].fill(0);
+    Ok(Copied { data: Bytes::from_owner(leased).slice(..padded), hashes })
+}
+
+fn lend(layout: &Layout, get: &dyn Fn() -> Result<Bytes>) -> Result<Bytes> {
+    let data = get()?;
+    layout.check(data.len()).map(|()| data)
+}
+
+/// Packs `region`, a tile of one part of a layout that was checked against `data`, into `tile`.
+fn gather(layout: &Layout, part: usize, data: &[u8], region: &Region, tile: &mut [u8]) {
+    let (item, part) = (usize::from(layout.header.dtype.size), &layout.parts[part]);
+    assert!(
+        part.reach() as usize * item <= data.len() && region.volume() as usize * item == tile.len()
+    );
+    let packed = Part::packed(region.clone(), 0);
+    // SAFETY: tiles lie inside their part and are not empty, the assertion bounds both blocks,
+    // and `tile` is borrowed exclusively.
+    unsafe { copy(region, item, (data.as_ptr(), part), (tile.as_mut_ptr(), &packed)) };
+}
+
+/// Hashes one box of a source, whatever its strides.
+pub(super) fn hash_part(source: &Source<'_>, part: usize, hasher: &mut Hasher) -> Result<()> {
+    let layout = &source.layout;
+    let lent;
+    let data = match &source.data {
+        Data::Now(data) => data,
+        Data::Later(get) => {
+            lent = lend(layout, &**get)?;
+            &lent[..]
+        }
+    };
+    let item = u64::from(layout.header.dtype.size);
+    let mut tile = Vec::new();
+    for region in tiling::tiles(&layout.parts[part].region, item, tiling::MAX_TILE_BYTES) {
+        tile.resize((region.volume() * item) as usize, 0);
+        gather(layout, part, data, &region, &mut tile);
+        hasher.update(&tile);
+    }
+    Ok(())
+}

@@ -1,0 +1,143 @@
+//! The memory that Python lends to a save or a load.
+
+use std::{collections::BTreeMap, ops::Range, sync::Arc};
+
+use pyo3::prelude::*;
+use shardmill_ckpt::{
+    Contents, Data, DatasetRef, Dtype, Header, Layout, Memory, Part, Region, Replicas, Source,
+    State, Target, Wanted,
+};
+use shardmill_store::{Bytes, Error, Result};
+
+use crate::call::{parse, raised};
+
+/// `shardmill._checkpoint.blocks.Block`, which says what the fields mean. The package vouches
+/// that `size` bytes at `address` stay allocated for as long as `owner` lives.
+#[derive(FromPyObject)]
+struct Block {
+    key: String,
+    dtype: String,
+    item: u8,
+    shape: Vec<u64>,
+    runs: Option<Vec<Vec<(u64, u64)>>>,
+    flat: Option<(u64, u64)>,
+    strides: Vec<u64>,
+    address: usize,
+    size: usize,
+    owner: Py<PyAny>,
+}
+
+impl Block {
+    fn split(self) -> (Layout, Borrowed) {
+        let Self { key, dtype, item, shape, runs, flat, strides, address, size, owner } = self;
+        let ranges = |runs: Vec<(u64, u64)>| runs.into_iter().map(|(from, to)| from..to).collect();
+        let runs: Option<Vec<Vec<Range<u64>>>> =
+            runs.map(|all| all.into_iter().map(ranges).collect());
+        let length =
+            |runs: &Vec<Range<u64>>| Region(runs.clone()).sizes().fold(0, u64::saturating_add);
+        let local = runs.as_ref().map_or(shape.clone(), |all| all.iter().map(length).collect());
+        let mut parts = match flat {
+            Some((from, to)) => Part::flat(&local, from..to, strides.first().map_or(1, |s| *s)),
+            None => vec![Part { region: Region::whole(&local), start: 0, strides }],
+        };
+        if let Some(runs) = runs {
+            parts = parts.iter().flat_map(|part| part.spread(&runs)).collect();
+        }
+        let header = Header { key, dtype: Dtype { name: dtype, size: item }, shape };
+        (Layout { header, parts }, Borrowed { address, size, _owner: owner })
+    }
+}
+
+struct Borrowed {
+    address: usize,
+    size: usize,
+    _owner: Py<PyAny>,
+}
+
+impl AsRef<[u8]> for Borrowed {
+    fn as_ref(&self) -> &[u8] {
+        if self.size == 0 {
+            return &[];
+        }
+        // SAFETY: the owner keeps the memory allocated. Nothing writes it while a save reads: the
+        // caller is inside `save`, or has promised so by attaching its optimizer.
+        unsafe { std::slice::from_raw_parts(self.address as *const u8, self.size) }
+    }
+}
+
+/// What `shardmill._checkpoint.lend` gives.
+pub(crate) struct Lent {
+    /// Each with whether it may be copied after `save` returns.
+    tensors: Vec<(Layout, Bytes, Replicas, bool)>,
+    values: BTreeMap<String, String>,
+    datasets: Vec<DatasetRef>,
+}
+
+impl Lent {
+    pub(crate) fn new(lent: &Bound<'_, PyAny>) -> PyResult<Self> {
+        let mut tensors = Vec::new();
+        for entry in lent.getattr("tensors")?.try_iter()? {
+            let (block, replicas, later): (Block, Bound<'_, PyAny>, bool) = entry?.extract()?;
+            let (layout, memory) = block.split();
+            tensors.push((layout, Bytes::from_owner(memory), parse("replicas", &replicas)?, later));
+        }
+        let values = lent.getattr("values")?.extract()?;
+        Ok(Self { tensors, values, datasets: parse("datasets", &lent.getattr("datasets")?)? })
+    }
+
+    pub(crate) fn state(&self) -> State<'_> {
+        let tensors = self.tensors.iter().map(|(layout, memory, replicas, later)| {
+            let data = if *later {
+                let memory = memory.clone();
+                Data::Later(Arc::new(move || Ok(memory.clone())))
+            } else {
+                Data::Now(memory)
+            };
+            Source { layout: layout.clone(), data, replicas: *replicas }
+        });
+        let (values, datasets) = (self.values.clone(), self.datasets.clone());
+        State { tensors: tensors.collect(), values, datasets, ..State::default() }
+    }
+}
+
+/// Asks a `shardmill._checkpoint.Loading` where a checkpoint's contents should go. The answer is
+/// valid until that object is asked again, or dropped.
+pub(crate) fn wanted(loading: &Py<PyAny>, contents: &Arc<Contents>) -> Result<Wanted<'static>> {
+    let target = |block: Block| {
+        let (layout, Borrowed { address, size, .. }) = block.split();
+        // SAFETY: the `Loading` holds each block's owner, and its thread is inside the load.
+        Target { layout, memory: unsafe { Memory::from_raw(address as *mut u8, size) } }
+    };
+    Python::attach(|py| {
+        let ask = || -> PyResult<(Vec<Block>, Vec<String>, Vec<String>)> {
+            loading.bind(py).call_method1("want", (Stored(Arc::clone(contents)),))?.extract()
+        };
+        let (blocks, values, ignored) =
+            ask().map_err(|error| Error::invalid(raised(error).to_string()))?;
+        Ok(Wanted { tensors: blocks.into_iter().map(target).collect(), values, ignored })
+    })
+}
+
+/// What a checkpoint holds, under the names and filters of one load.
+#[pyclass(frozen, module = "shardmill._native")]
+pub(crate) struct Stored(Arc<Contents>);
+
+#[pymethods]
+impl Stored {
+    #[getter]
+    fn world_size(&self) -> u64 {
+        self.0.checkpoint().description().world_size
+    }
+
+    fn tensors(&self) -> BTreeMap<&str, (&str, &Vec<u64>)> {
+        self.0.tensors().map(|(key, header)| (key, (&*header.dtype.name, &header.shape))).collect()
+    }
+
+    fn values(&self) -> BTreeMap<&str, &str> {
+        self.0.values().collect()
+    }
+
+    fn selects(&self, key: &str) -> bool {
+        self.0.selects(key)
+    }
+}
