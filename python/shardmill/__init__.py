@@ -1,16 +1,21 @@
 """The data and checkpoint layer for LLM training. Importing it does not import torch."""
 
+from ._checkpoint import Checkpointer, PerRank, Saving, Shard
 from ._dataset import Dataset
 from ._errors import ConflictError, DamagedError, Error, InvalidError, NotFoundError, StorageError
 from ._native import __version__
 
 __all__ = [
+    "Checkpointer",
     "ConflictError",
     "DamagedError",
     "Dataset",
     "Error",
     "InvalidError",
     "NotFoundError",
+    "PerRank",
+    "Saving",
+    "Shard",
     "StorageError",
     "__version__",
 ]

@@ -1,0 +1,293 @@
+"""Saving and loading a run's state."""
+
+import json
+import logging
+import operator
+import os
+import time
+import weakref
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Literal, SupportsIndex
+
+from .. import _native
+from .._errors import Error, InvalidError
+from .group import cpu_group, world
+from .lending import Lent, lend
+from .loading import Loading
+
+
+class Saving:
+    """A save that is under way, or over. Its methods involve no other rank."""
+
+    def __init__(self, native: _native.Saving, blocked: float) -> None:
+        self._native = native
+        self.step: int = native.step
+        #: The seconds that `save` took to return.
+        self.blocked: float = blocked
+        #: How many of them it waited for a free buffer.
+        self.waited: float = native.waited
+
+    def done(self) -> bool:
+        """Whether `wait` would return, or raise, at once."""
+        return self._native.done()
+
+    def wait(self) -> dict[str, Any]:
+        """Waits until the checkpoint is durable.
+
+        Gives its `id` and `step`, the `seconds` since the call of `save`, and this rank's `bytes`
+        of tensors and `bytes_written`.
+        """
+        return self._native.wait()
+
+
+class Checkpointer:
+    """The checkpoints of one run, in the store at a path or URL.
+
+    All ranks make the same calls of `save`, `load` and `follow`, in the same order.
+
+    Args:
+        run: The branch. Runs in one store share tiles, and each has its own latest checkpoint.
+        local_dir: Reserved for a local tier. It must be None.
+        keep_last: After each save, prune all but this many of the newest checkpoints.
+        keep_every: When pruning, also keep the steps that are multiples of this.
+        codec: When floats are compressed, without loss. "auto" does so while the store is slow.
+        memory_budget: The most bytes for a rank's snapshots. A larger state streams through them.
+        timeout: The seconds that a commit waits without any further rank finishing.
+        check_replicas: Whether copies of a tensor on several ranks must agree. None checks all but
+            those that DDP, a DTensor or a `Shard` vouches for.
+        group: The process group whose ranks save together. By default, all.
+        distributed: False makes this process save and load on its own.
+    """
+
+    def __init__(
+        self,
+        location: str | os.PathLike[str],
+        *,
+        run: str = "main",
+        local_dir: None = None,
+        keep_last: int | None = None,
+        keep_every: int | None = None,
+        codec: Literal["auto", "float", "none"] = "auto",
+        memory_budget: int = 16 << 30,
+        timeout: float = 1800,
+        check_replicas: bool | None = None,
+        group: Any = None,
+        distributed: bool = True,
+    ) -> None:
+        if local_dir is not None:
+            raise InvalidError("this version has no local tier; leave `local_dir` out")
+        self.location, self.run = os.fspath(location), run
+        options = {
+            "run": run,
+            "keep_last": keep_last,
+            "keep_every": keep_every,
+            "codec": codec,
+            "memory_budget": memory_budget,
+            "timeout": timeout,
+            "check_replicas": check_replicas,
+        }
+        ranks = cpu_group(group) if distributed else None
+        self._rank, self._world_size = (ranks.rank, ranks.size) if ranks else (0, 1)
+        self._made_early = distributed and world() is None
+        self._native: _native.Checkpointer | None
+        self._native = _native.Checkpointer(self.location, options, ranks)
+        self._at_exit = weakref.finalize(self, _wait_unattended, self._native)
+        self._overlapped: dict[Any, Any] = {}
+        self._copying: list[_native.Saving] = []
+
+    def save(
+        self,
+        step: SupportsIndex,
+        state: Mapping[Any, Any],
+        *,
+        metadata: Mapping[str, Any] | None = None,
+        files: Mapping[str, bytes | os.PathLike[str]] | None = None,
+    ) -> Saving:
+        """Starts a save, and returns once the state may change.
+
+        `metadata` is anything that JSON holds. `files` are attached by name, each given as its
+        bytes or as a `Path`. Both are taken from rank 0. If an earlier save has failed unnoticed,
+        all ranks raise its error instead.
+        """
+        start = time.perf_counter()
+
+        def prepare() -> tuple[int, Lent, str, dict[str, bytes]]:
+            lent = lend(state, self._rank, self._world_size, list(self._overlapped))
+            if not (lent.tensors or lent.values or self._world_size > 1):
+                raise InvalidError("the state is empty")
+            attached = files if files and self._rank == 0 else {}
+            contents = {name: _contents(name, file) for name, file in attached.items()}
+            return _step(step), lent, _metadata(metadata), contents
+
+        saving = self._open().save(prepare)
+        self._copying[:] = [saving]
+        return Saving(saving, time.perf_counter() - start)
+
+    def load(
+        self,
+        state: MutableMapping[Any, Any],
+        step: SupportsIndex | None = None,
+        *,
+        required: bool = False,
+        init_from: str | os.PathLike[str] | None = None,
+        rewind: bool = False,
+        prefix: str | Iterable[str] = (),
+        exclude: str | Iterable[str] = (),
+        rename: Mapping[str, str] | None = None,
+        cast: bool = False,
+        strict: bool = True,
+    ) -> int | None:
+        """Fills the state in place, and gives the step loaded, or None if there is no checkpoint.
+
+        An empty dict is given all that the checkpoint holds.
+
+        Args:
+            step: This step, which must be whole. By default, the latest that is.
+            required: Whether a run without a checkpoint is an error.
+            init_from: `STORE@STEP` or `STORE@RUN:STEP`, to start from while this run has none.
+            rewind: Whether to make the loaded step the run's latest at once.
+            prefix: Load only the keys under these. `*` stands for any text.
+            exclude: Do not load the keys under these.
+            rename: New prefixes for stored keys, by the old. They apply before the two filters.
+            cast: Whether to convert between float64, float32, float16 and bfloat16.
+            strict: Whether a key that only one side has is an error, and not just a warning.
+        """
+        options = {
+            "step": None if step is None else _step(step),
+            "required": required,
+            "init_from": None if init_from is None else os.fspath(init_from),
+            "rewind": rewind,
+            "prefix": [prefix] if isinstance(prefix, str) else list(prefix),
+            "exclude": [exclude] if isinstance(exclude, str) else list(exclude),
+            "rename": dict(rename or {}),
+            "cast": cast,
+            "strict": strict,
+        }
+        loading = Loading(state, self._rank, self._world_size)
+        loaded = self._open().load(options, loading)
+        loading.finish()
+        return loaded
+
+    def overlap(self, optimizer: Any) -> None:
+        """Promises that only `optimizer.step()` writes this optimizer's parameters and state.
+
+        Saves then copy those during the next forward and backward pass, and the next step waits
+        for what is left.
+        """
+        self._open()
+        copying = self._copying
+
+        def wait(*_: object) -> None:
+            for saving in copying:
+                saving.wait_copied()
+
+        if optimizer not in self._overlapped:
+            self._overlapped[optimizer] = optimizer.register_step_pre_hook(wait)
+
+    def follow(self, timeout: float | None = None) -> Iterator[int]:
+        """Yields the latest step and then each new one, until none comes for `timeout` seconds.
+
+        No job prunes a step until the next is asked for.
+        """
+        after = None
+        while hold := self._open().follow(after, timeout):
+            try:
+                yield hold.step
+            finally:
+                hold.release()
+            after = hold.number
+
+    def steps(self) -> list[int]:
+        """The steps of the run's checkpoints, in the order of their commits."""
+        return self._open().steps()
+
+    def info(self, step: SupportsIndex | None = None) -> dict[str, Any]:
+        """A checkpoint's step, time, parent, datasets, metadata and file names."""
+        return self._open().info(None if step is None else _step(step))
+
+    def read_file(self, name: str, step: SupportsIndex | None = None) -> bytes:
+        """A file that was attached to a checkpoint."""
+        return self._open().file(name, None if step is None else _step(step))
+
+    def pin(self, step: SupportsIndex, pinned: bool = True) -> None:
+        """Keeps a committed checkpoint from being pruned, or lets go of it."""
+        self._open().pin(_step(step), pinned)
+
+    def wait(self) -> None:
+        """Waits for all saves, and raises if one has failed unnoticed."""
+        self._open().wait()
+
+    def close(self) -> None:
+        """Waits as `wait` does, and frees the snapshot's memory."""
+        if self._native is None:
+            return
+        try:
+            self._native.wait()
+        except Error:
+            self._release()
+            raise
+        self._release()
+
+    def _release(self) -> None:
+        self._at_exit.detach()
+        self._native = None
+        while self._overlapped:
+            self._overlapped.popitem()[1].remove()
+
+    def _open(self) -> _native.Checkpointer:
+        if self._native is None:
+            raise InvalidError(f"the Checkpointer of {self.location} is closed")
+        if self._made_early and cpu_group():
+            raise InvalidError(
+                "this Checkpointer was made before torch.distributed was initialised; make it "
+                "afterwards, or pass distributed=False"
+            )
+        return self._native
+
+    def __enter__(self) -> "Checkpointer":
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Checkpointer {self.location!r}, run {self.run!r}>"
+
+
+def _wait_unattended(native: _native.Checkpointer) -> None:
+    """A program that ends without `close` still finishes its saves."""
+    try:
+        native.wait()
+    except Error as error:
+        logging.getLogger("shardmill").error("%s", error)
+
+
+def _step(step: SupportsIndex) -> int:
+    if not hasattr(step, "__index__") or not 0 <= operator.index(step) < 1 << 63:
+        raise InvalidError(f"a step is a whole number from 0, not {step!r:.80}")
+    return operator.index(step)
+
+
+def _metadata(metadata: Mapping[str, Any] | None) -> str:
+    try:
+        return json.dumps(dict(metadata or {}), allow_nan=False)
+    except (TypeError, ValueError) as error:
+        raise InvalidError(f"metadata must be a dict that JSON can hold: {error}") from None
+
+
+def _contents(name: str, file: bytes | os.PathLike[str]) -> bytes:
+    if isinstance(file, bytes):
+        return file
+    if not isinstance(file, os.PathLike):
+        raise InvalidError(f"give the file {name!r} as bytes, or as a pathlib.Path to read")
+    try:
+        return Path(file).read_bytes()
+    except OSError as error:
+        raise InvalidError(f"cannot attach {name!r}: {error}") from None

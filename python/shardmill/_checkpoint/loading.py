@@ -1,0 +1,184 @@
+"""Saying where a checkpoint's contents should go, and putting its plain values in place."""
+
+import bisect
+import importlib.util
+import logging
+from collections import deque
+from collections.abc import Callable, MutableMapping
+from typing import Any
+
+from .. import _native
+from .._errors import InvalidError
+from . import keys, values
+from .blocks import Block, Piece, new_array
+from .declared import PerRank
+from .walk import Finish, Hint, Walk, like
+
+
+class Loading:
+    """One load of a state. `want` is asked once for each checkpoint that is tried."""
+
+    def __init__(self, state: Any, rank: int = 0, world_size: int = 1) -> None:
+        self._state, self._rank, self._world_size = state, rank, world_size
+        self._tried: tuple[Receiver, Finish] | None = None
+
+    def want(self, stored: _native.Stored) -> tuple[list[Block], list[str], list[str]]:
+        """The memory to fill, the values to find, and the prefixes left unloaded on purpose."""
+        self._tried = None
+        receiver = Receiver(stored, self._rank, self._world_size)
+        self._tried = receiver, receiver.run(self._state)
+        return receiver.blocks, receiver.wanted, receiver.ignored
+
+    def finish(self) -> None:
+        """Completes the load, once all ranks have verified what they read."""
+        if self._tried:
+            (receiver, finish), self._tried = self._tried, None
+            for write_back in receiver.write_backs:
+                write_back()
+            finish()
+
+
+class Receiver(Walk):
+    def __init__(self, stored: _native.Stored, rank: int, world_size: int) -> None:
+        super().__init__(rank, world_size)
+        self.selects = stored.selects
+        self.tensors, self.texts = stored.tensors(), stored.values()
+        self.blocks: list[Block] = []
+        self.wanted: list[str] = []
+        self.ignored: list[str] = []
+        self.write_backs: list[Callable[[], object]] = []
+        self._keys = sorted([*self.tensors, *self.texts])
+        self._saved_on = stored.world_size
+        self._found = 0
+
+    def run(self, state: Any) -> Finish:
+        if isinstance(state, MutableMapping) and not state:
+            finish = self._adopt("")
+            return lambda: state.update(finish())
+        return super().run(state)
+
+    def _under(self, key: str) -> range:
+        """The places in `_keys` of the keys below this one. "0" comes right after "/"."""
+        if not key:
+            return range(len(self._keys))
+        return range(*(bisect.bisect_left(self._keys, key + end) for end in "/0"))
+
+    def has(self, key: str) -> bool:
+        return key in self.tensors or key in self.texts or bool(self._under(key))
+
+    def levels(self, key: str) -> list[str]:
+        """The stored levels right below `key`."""
+        skip = len(keys.below(key, ""))
+        return list(dict.fromkeys(self._keys[n][skip:].split("/")[0] for n in self._under(key)))
+
+    def text(self, key: str) -> str | None:
+        """Asks for a plain value, whose absence the native store reports."""
+        self.wanted.append(key)
+        self._found += key in self.texts
+        return self.texts.get(key)
+
+    def branch(self, key: str) -> None:
+        # A rank that had none of these entries stored an empty container.
+        if self.texts.get(key) in ("{}", "[]", '{"$ordered":[]}'):
+            self.wanted.append(key)
+
+    def piece(self, piece: Piece, hint: Hint) -> None:
+        if self.selects(piece.key):
+            block, write_back = piece.block(loading=True)
+            self.blocks.append(block)
+            if piece.key in self.tensors:
+                self._found += 1
+                self.write_backs += [write_back] if write_back else []
+
+    def plain(self, key: str, value: Any, text: str, hint: Hint) -> Finish:
+        if not self.has(key):
+            self.wanted.append(key)
+            return lambda: value
+        finish = self._adopt(key)
+        return lambda: _replace(value, finish(), hint.in_place)
+
+    def per_rank(self, key: str, value: PerRank, hint: Hint) -> Finish:
+        stored = any(level.startswith("@") for level in self.levels(key))
+        if stored:
+            self.ignored.append(f"{key}/")
+        if stored and self._saved_on != self.world_size:
+            return lambda: self._keep(key, value)
+        finish = self.visit(keys.below(key, f"@{self.rank}"), value.value, hint)
+
+        def assign() -> PerRank:
+            value.value = finish()
+            return value
+
+        return assign
+
+    def _keep(self, key: str, value: PerRank) -> PerRank:
+        if self.rank == 0:
+            logging.getLogger("shardmill").warning(
+                "%s was saved for each of %d ranks and there are now %d, so each keeps its own",
+                *(key, self._saved_on, self.world_size),
+            )
+        return value
+
+    def optimizer(self, key: str, optimizer: Any) -> Finish:
+        from .optimizers import load_optimizer
+
+        return load_optimizer(self, key, optimizer)
+
+    def stateful(
+        self, key: str, owner: object, visit: Callable[[], Finish], load: Callable[[Any], object]
+    ) -> Finish:
+        before = self._found
+        finish = visit()
+        found = self._found > before
+
+        def hand_over() -> object:
+            if found:
+                load(finish())
+            return owner
+
+        return hand_over
+
+    def _adopt(self, key: str) -> Finish:
+        """Builds whatever is stored at `key`, for a state that has no tensors there."""
+        if key.count("/") >= keys.MAX_DEPTH:
+            raise keys.too_deep(key)
+        if key in self.tensors:
+            return self.visit(key, _new_tensor(key, *self.tensors[key]), Hint())
+        levels = {keys.parse(level): keys.below(key, level) for level in self.levels(key)}
+        if not levels and (text := self.text(key)) is not None:
+            value = values.decode(key, text)
+            return lambda: value
+        self.branch(key)
+        marks = {mark for mark, _ in levels}
+        if marks == {"@"} and self._saved_on == self.world_size and ("@", self.rank) in levels:
+            return self.per_rank(key, PerRank(None), Hint())
+        finishes = {name: self._adopt(levels[mark, name]) for mark, name in sorted(levels)}
+        if marks in ({"["}, {"("}):
+            sequence = list if marks == {"["} else tuple
+            return lambda: sequence(finish() for finish in finishes.values())
+        return lambda: {name: finish() for name, finish in finishes.items()}
+
+
+def _new_tensor(key: str, dtype: str, shape: list[int]) -> Any:
+    if not importlib.util.find_spec("torch"):
+        return new_array(key, dtype, shape)
+    import torch
+
+    from .tensors import dtype_of
+
+    if dtype.startswith(("qint", "quint")):
+        raise InvalidError(f"{key} is stored as {dtype}, which has no meaning without its scales")
+    return torch.empty(shape, dtype=dtype_of(key, dtype), device="cpu")
+
+
+def _replace(old: Any, new: Any, in_place: bool) -> Any:
+    """Keeps the user's own container, and a named tuple's type."""
+    if in_place and isinstance(old, dict) and isinstance(new, dict):
+        old.clear()
+        for name, value in new.items():
+            old[name] = value
+        return old
+    kinds = (list, deque, tuple) if in_place else (tuple,)
+    if any(isinstance(old, kind) and type(new) is kind for kind in kinds):
+        return like(old, new, in_place)
+    return new

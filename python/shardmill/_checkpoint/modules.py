@@ -1,0 +1,67 @@
+"""A module's tensors, under the names that they have without any wrapper."""
+
+from typing import Any
+
+import torch
+from torch.nn.modules.batchnorm import _NormBase
+from torch.nn.parallel import DataParallel, DistributedDataParallel
+
+from . import keys
+from .walk import Finish, Hint, Walk
+
+_WRAPPERS = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
+
+
+def _levels(name: str) -> list[str]:
+    return [level for level in name.split(".") if level and level not in _WRAPPERS]
+
+
+def visit_module(walk: Walk, key: str, module: torch.nn.Module) -> Finish:
+    # This comes first, as it makes FSDP put the sharded parameters back.
+    state = module.state_dict()
+    parallel: set[tuple[str, ...]] = set()
+    replicated: set[tuple[str, ...]] = set()
+    norms: set[tuple[str, ...]] = set()
+    parameters: dict[tuple[str, ...], torch.Tensor] = {}
+    for name, inner in module.named_modules(remove_duplicate=False):
+        path = tuple(_levels(name))
+        if isinstance(inner, DataParallel | DistributedDataParallel):
+            parallel.add((*path, "module"))
+            if isinstance(inner, DistributedDataParallel):
+                ignored = inner.parameters_to_ignore
+                own = [*inner.module.named_parameters(), *inner.module.named_buffers()]
+                synced = (name for name, _ in own if name not in ignored)
+                replicated.update((*path, "module", *_levels(name)) for name in synced)
+        elif isinstance(inner, _NormBase):
+            norms.add(path)
+        parameters.update({(*path, n): p for n, p in inner._parameters.items() if p is not None})
+
+    def visit_entry(name: str, value: Any) -> Finish:
+        path = tuple(_levels(name))
+        if parallel:
+            name = ".".join(level for n, level in enumerate(path, 1) if path[:n] not in parallel)
+        else:
+            name = ".".join(path)
+        own_key = keys.of_name(key, name)
+        parameter = parameters.get(path)
+        if parameter is None:
+            # Running statistics differ between ranks, and DDP too keeps the first rank's.
+            differs = path in replicated or path[:-1] in norms
+            return walk.visit(own_key, value, Hint("first" if differs else "compare"))
+        trusted = path in replicated or hasattr(parameter, "placements")
+        hint = Hint("trust" if trusted else "compare", later=walk.is_later(parameter))
+        if parameter is not value:
+            walk.name(parameter, own_key, hint)
+        return walk.visit(own_key, value, hint)
+
+    def visit() -> Finish:
+        walk.branch(key)
+        finishes = {name: visit_entry(name, value) for name, value in state.items()}
+        return lambda: {name: finish() for name, finish in finishes.items()}
+
+    def load(loaded: dict[str, Any]) -> None:
+        # Tensors that were filled in place are not copied again, but hooks and extra state need this.
+        state.update(loaded)
+        module.load_state_dict(state, strict=False)
+
+    return walk.stateful(key, module, visit, load)

@@ -1,0 +1,128 @@
+"""PyTorch's tensors, DTensors included, as plain local pieces."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from .._errors import InvalidError
+from . import keys
+from .blocks import Memory, Piece
+from .declared import Placement, chunk, whole
+
+_NAMES = {
+    dtype: str(dtype).removeprefix("torch.")
+    for dtype in vars(torch).values()
+    if isinstance(dtype, torch.dtype)
+}
+DTYPES = {name: dtype for dtype, name in _NAMES.items()}
+
+
+def dtype_of(key: str, name: str) -> torch.dtype:
+    if name not in DTYPES:
+        raise InvalidError(f"{key} is stored as {name}, which torch {torch.__version__} lacks")
+    return DTYPES[name]
+
+
+def is_distributed(tensor: object) -> bool:
+    return hasattr(tensor, "placements") or hasattr(tensor, "local_shards")
+
+
+def pieces(key: str, tensor: Any, placement: Placement | None) -> Iterator[Piece]:
+    """What this rank holds of a tensor of any kind."""
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+        if torch.nn.parameter.is_lazy(tensor):
+            raise InvalidError(f"{key} is not initialised; run its lazy module once first")
+        if hasattr(tensor, "placements"):
+            if (coordinate := tensor.device_mesh.get_coordinate()) is not None:
+                yield from pieces(key, tensor._local_tensor, _place(key, tensor, coordinate))
+            return
+        if hasattr(tensor, "local_shards"):
+            for shard in tensor.local_shards():
+                sides = zip(shard.metadata.shard_offsets, shard.metadata.shard_sizes, strict=True)
+                runs = tuple(((at, at + size),) for at, size in sides)
+                yield from pieces(key, shard.tensor, Placement(tuple(tensor.size()), runs))
+            return
+        if hasattr(tensor, "trigger_wait"):
+            yield from pieces(key, tensor.trigger_wait(), placement)
+            return
+        if hasattr(tensor, "__tensor_flatten__"):
+            inner = {name: getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]}
+            for name, part in inner.items():
+                only_wrapped = len(inner) == 1 and part.dtype == tensor.dtype
+                yield from pieces(key if only_wrapped else keys.of_name(key, name), part, placement)
+            return
+    if tensor.is_meta:
+        raise InvalidError(f"{key} is on the meta device; call `to_empty` on its module first")
+    if tensor.is_nested:
+        raise InvalidError(f"{key} is a nested tensor; save the list that `unbind()` gives")
+    yield Piece(key, tensor, placement)
+
+
+def _place(key: str, tensor: Any, coordinate: list[int]) -> Placement:
+    placements = tensor.placements
+    if any(placement.is_partial() for placement in placements):
+        raise InvalidError(f"{key} is a partial sum, {placements}; `redistribute` it first")
+    mesh = tuple(zip(coordinate, tensor.device_mesh.shape, strict=True))
+    return _placement(tuple(tensor.shape), tuple(placements), mesh)
+
+
+@functools.lru_cache(4096)
+def _placement(
+    shape: tuple[int, ...], placements: tuple[Any, ...], mesh: tuple[tuple[int, int], ...]
+) -> Placement:
+    """Each mesh dimension cuts what the earlier ones left. A strided shard first cuts that into
+    `split_factor` sections, and takes its chunk of each."""
+    runs = whole(shape)
+    for placement, (index, count) in zip(placements, mesh, strict=True):
+        if not placement.is_replicate():
+            factor = getattr(placement, "split_factor", 1)
+            sections = [chunk(runs[placement.dim], section, factor) for section in range(factor)]
+            runs[placement.dim] = tuple(
+                run for section in sections for run in chunk(section, index, count)
+            )
+    return Placement(shape, tuple(runs))
+
+
+def tensor_memory(tensor: torch.Tensor, loading: bool) -> Memory:
+    """A tensor's own memory if the host can address it as it is, and otherwise a copy's."""
+    host, write_back = tensor, None
+    dense = tensor.layout is torch.strided
+    if not (dense and tensor.is_cpu) or tensor.is_conj() or tensor.is_neg():
+        host = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+        write_back = functools.partial(_write_back, tensor.detach() if dense else tensor, host)
+        if not loading:
+            host.copy_(tensor.detach().to_dense())
+    storage, item = host.untyped_storage(), host.element_size()
+    address = host.data_ptr()
+    size = max(storage.nbytes() - host.storage_offset() * item, 0) if address else 0
+    return Memory(_NAMES[host.dtype], item, host.stride(), address, size, storage, write_back)
+
+
+@torch.no_grad()
+def _write_back(tensor: torch.Tensor, host: torch.Tensor) -> None:
+    if tensor.layout is torch.strided:
+        tensor.copy_(host)
+    elif tensor.is_sparse:
+        tensor.copy_(host.to_sparse(tensor.sparse_dim()))
+    else:
+        blocked = tensor.layout in (torch.sparse_bsr, torch.sparse_bsc)
+        sizes = tensor.values().shape[1:3] if blocked else None
+        sparse = host.to(tensor.device).to_sparse(layout=tensor.layout, blocksize=sizes)
+        tensor.resize_as_sparse_(sparse).copy_(sparse)
+
+
+def dequantize(tensor: torch.Tensor) -> tuple[dict[str, Any], Callable[[Any], torch.Tensor]]:
+    """A quantized tensor's integers and scales, and how to make one from them."""
+    if tensor.qscheme() is torch.per_tensor_affine:
+        scales: dict[str, Any] = {"scale": tensor.q_scale(), "zero_point": tensor.q_zero_point()}
+        make: Any = torch._make_per_tensor_quantized_tensor
+    else:
+        scales = {
+            "scale": tensor.q_per_channel_scales().clone(),
+            "zero_point": tensor.q_per_channel_zero_points().clone(),
+            "axis": tensor.q_per_channel_axis(),
+        }
+        make = torch._make_per_channel_quantized_tensor
+    return {"integers": tensor.int_repr(), **scales}, lambda parts: make(*parts.values())

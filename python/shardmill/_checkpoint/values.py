@@ -1,0 +1,112 @@
+"""Plain values as JSON. A type that JSON lacks is an object with one key that starts with `$`."""
+
+import base64
+import enum
+import json
+import math
+import sys
+from collections import Counter, OrderedDict, deque
+from collections.abc import Callable
+from pathlib import Path, PurePath
+from typing import Any
+
+import numpy as np
+
+from .._errors import InvalidError
+from . import keys
+
+
+class _NotPlain(Exception):
+    pass
+
+
+def encode(key: str, value: object) -> str | None:
+    """The value as text, or None if it holds a tensor or any other object."""
+    try:
+        return json.dumps(_tagged(key, value, keys.MAX_DEPTH), separators=(",", ":"))
+    except _NotPlain:
+        return None
+
+
+def decode(key: str, text: str) -> Any:
+    try:
+        return json.loads(text, object_hook=_untagged)
+    except (ArithmeticError, LookupError, RecursionError, TypeError, ValueError) as error:
+        raise InvalidError(f"cannot read the stored value of {key}: {error!r}") from None
+
+
+def _tagged(key: str, value: Any, room: int) -> Any:
+    kind = type(value)
+    if value is None or kind in (bool, int, str) or (kind is float and math.isfinite(value)):
+        return value
+    if not room:
+        raise keys.too_deep(key)
+
+    def each(items: Any) -> list[Any]:
+        return [_tagged(key, item, room - 1) for item in items]
+
+    torch = sys.modules.get("torch")
+    if isinstance(value, enum.Enum) or hasattr(value, "state_dict"):
+        raise _NotPlain
+    if isinstance(value, dict):
+        tag = {Counter: "$counter", OrderedDict: "$ordered"}.get(kind, "$dict")
+        if tag == "$dict" and all(type(name) is str and name[:1] != "$" for name in value):
+            return dict(zip(value, each(value.values()), strict=True))
+        return {tag: [each(pair) for pair in value.items()]}
+    if isinstance(value, list):
+        return each(value)
+    if isinstance(value, tuple):
+        return {"$size" if torch and kind is torch.Size else "$tuple": each(value)}
+    if kind in (set, frozenset):
+        return {f"${kind.__name__}": sorted(each(value), key=json.dumps)}
+    if kind is deque:
+        return {"$deque": [each(value), value.maxlen]}
+    if isinstance(value, str):
+        return str(value)
+    if isinstance(value, np.generic) and value.dtype.kind in "biufc" and value.itemsize <= 8:
+        return {"$numpy": each([value.dtype.name, value.item()])}
+    if kind is float:
+        return {"$float": repr(value)}
+    if kind is complex:
+        return {"$complex": each([value.real, value.imag])}
+    if kind in (bytes, bytearray):
+        return {f"${kind.__name__}": base64.b64encode(value).decode()}
+    if isinstance(value, PurePath):
+        return {"$path": str(value)}
+    if torch and kind in (torch.dtype, torch.device):
+        return {f"${kind.__name__}": str(value).removeprefix("torch.")}
+    raise _NotPlain
+
+
+def _from_torch(tag: str, content: Any) -> Any:
+    import torch
+
+    from .tensors import DTYPES
+
+    if tag == "$dtype":
+        return DTYPES[content]
+    return torch.device(content) if tag == "$device" else torch.Size(content)
+
+
+_READERS: dict[str, Callable[[Any], Any]] = {
+    "$bytearray": lambda text: bytearray(base64.b64decode(text)),
+    "$bytes": base64.b64decode,
+    "$complex": lambda parts: complex(*parts),
+    "$counter": lambda pairs: Counter(dict(pairs)),
+    "$deque": lambda parts: deque(*parts),
+    "$dict": dict,
+    "$float": float,
+    "$frozenset": frozenset,
+    "$numpy": lambda parts: np.dtype(parts[0]).type(parts[1]),
+    "$ordered": OrderedDict,
+    "$path": Path,
+    "$set": set,
+    "$tuple": tuple,
+}
+
+
+def _untagged(entries: dict[str, Any]) -> Any:
+    tag = next(iter(entries), "")
+    if tag in ("$device", "$dtype", "$size"):
+        return _from_torch(tag, entries[tag])
+    return _READERS[tag](entries[tag]) if tag.startswith("$") else entries

@@ -1,0 +1,185 @@
+"""The one walk through a state that saving and loading share, so that their keys agree."""
+
+import sys
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from .._errors import InvalidError
+from . import keys, values
+from .blocks import Piece
+from .declared import PerRank, Placement, Shard
+
+# Called once a load has filled the tensors. It gives what should now stand in a value's place.
+Finish = Callable[[], Any]
+
+# An object that has one of these pairs of methods is saved by the first and loaded by the second.
+_ACCESSORS = [
+    ("state_dict", "load_state_dict"),
+    ("get_state", "set_state"),
+    ("getstate", "setstate"),
+]
+
+
+class Hint(NamedTuple):
+    """What a tensor's owner knows about it."""
+
+    # Whether the copies on other ranks are compared, trusted to be equal, or allowed to differ.
+    replicas: Literal["compare", "trust", "first"] = "compare"
+    placement: Placement | None = None
+    # Whether only an attached optimizer writes it.
+    later: bool = False
+    # Whether the containers around it are the user's own, which a load updates in place.
+    in_place: bool = False
+
+
+class Walk(ABC):
+    def __init__(self, rank: int, world_size: int) -> None:
+        self.rank, self.world_size = rank, world_size
+        # By `id`, each tensor that an optimizer may hold, with every key that it has.
+        self.names: dict[int, list[tuple[str, Hint]]] = {}
+        self._named: list[object] = []
+        self._optimizers: list[tuple[str, Any]] = []
+
+    @abstractmethod
+    def piece(self, piece: Piece, hint: Hint) -> None: ...
+
+    @abstractmethod
+    def plain(self, key: str, value: Any, text: str, hint: Hint) -> Finish: ...
+
+    @abstractmethod
+    def per_rank(self, key: str, value: PerRank, hint: Hint) -> Finish: ...
+
+    @abstractmethod
+    def optimizer(self, key: str, optimizer: Any) -> Finish: ...
+
+    @abstractmethod
+    def stateful(
+        self, key: str, owner: object, visit: Callable[[], Finish], load: Callable[[Any], object]
+    ) -> Finish:
+        """`visit` walks the owner's state, and `load` hands the owner a loaded one."""
+
+    def branch(self, key: str) -> None:  # noqa: B027
+        """Notes that the entries under `key` have keys of their own."""
+
+    def is_later(self, tensor: object) -> bool:
+        return False
+
+    def run(self, state: Any) -> Finish:
+        if not isinstance(state, Mapping):
+            raise InvalidError(
+                f'the state must be a dict, such as {{"model": model}}, not {type(state).__name__}'
+            )
+        finish = self.mapping("", state, Hint(in_place=True))
+        # Optimizers come last, when their parameters have names.
+        optimizers = [self.optimizer(key, optimizer) for key, optimizer in self._optimizers]
+        return lambda: [finish() for finish in (*optimizers, finish)]
+
+    def name(self, tensor: object, key: str, hint: Hint) -> None:
+        self.names.setdefault(id(tensor), []).append((key, hint))
+        self._named.append(tensor)
+
+    def visit(self, key: str, value: Any, hint: Hint) -> Finish:
+        torch = sys.modules.get("torch")
+        if key.count("/") >= keys.MAX_DEPTH:
+            raise keys.too_deep(key)
+        if isinstance(value, np.ndarray) or (torch and isinstance(value, torch.Tensor)):
+            return self._tensor(key, value, hint)
+        if isinstance(value, Shard):
+            self._tensor(key, value.tensor, Hint("trust", value._placement))
+            return lambda: value
+        if isinstance(value, PerRank):
+            return self.per_rank(key, value, hint)
+        if torch and isinstance(value, torch.nn.Module):
+            from .modules import visit_module
+
+            return visit_module(self, key, value)
+        if torch and isinstance(value, torch.optim.Optimizer):
+            from .optimizers import is_standard
+
+            if is_standard(value):
+                self._optimizers.append((key, value))
+                return lambda: value
+        if (text := values.encode(key, value)) is not None:
+            return self.plain(key, value, text, hint)
+        for get, put in _ACCESSORS:
+            if hasattr(value, get) and hasattr(value, put):
+                return self._accessed(key, value, getattr(value, get)(), getattr(value, put))
+        if isinstance(value, np.random.Generator):
+            bits = value.bit_generator
+            return self._accessed(key, value, bits.state, lambda new: setattr(bits, "state", new))
+        if isinstance(value, Mapping):
+            return self.mapping(key, value, hint)
+        if isinstance(value, list | tuple | deque):
+            return self._sequence(key, value, hint)
+        raise InvalidError(
+            f"{key} is a {type(value).__name__}, which only pickle could store; convert it to "
+            "plain values, as `vars` and `dataclasses.asdict` do, or give it `state_dict` and "
+            "`load_state_dict`"
+        )
+
+    def mapping(self, key: str, entries: Any, hint: Hint) -> Finish:
+        self.branch(key)
+        finishes = {
+            name: self.visit(keys.of_name(key, name), value, hint)
+            for name, value in entries.items()
+        }
+
+        def finish() -> Any:
+            loaded = {name: finish() for name, finish in finishes.items()}
+            if not (hint.in_place and isinstance(entries, MutableMapping)):
+                return loaded
+            entries.update(loaded)
+            return entries
+
+        return finish
+
+    def _sequence(self, key: str, items: Sequence[Any], hint: Hint) -> Finish:
+        torch = sys.modules.get("torch")
+        kinds = (Shard, torch.nn.Module, torch.optim.Optimizer) if torch else (Shard,)
+        # The parts of one thing, such as a rank's pipeline stages, share its key.
+        parts = any(all(isinstance(item, kind) for item in items) for kind in kinds)
+        self.branch(key)
+        finishes = [
+            self.visit(key if parts else keys.of_item(key, items, index), item, hint)
+            for index, item in enumerate(items)
+        ]
+        return lambda: like(items, [finish() for finish in finishes], hint.in_place)
+
+    def _accessed(
+        self, key: str, owner: object, state: object, load: Callable[[Any], object]
+    ) -> Finish:
+        return self.stateful(key, owner, lambda: self.visit(key, state, Hint()), load)
+
+    def _tensor(self, key: str, tensor: Any, hint: Hint) -> Finish:
+        if self.is_later(tensor):
+            hint = hint._replace(later=True)
+        if isinstance(tensor, np.ndarray):
+            self.piece(Piece(key, tensor, hint.placement), hint)
+            return lambda: tensor
+        from . import tensors
+
+        if tensors.is_distributed(tensor):
+            hint = hint._replace(replicas="trust")
+        elif tensor.is_quantized:
+            parts, make = tensors.dequantize(tensor)
+            finish = self.mapping(key, parts, Hint())
+            return lambda: make(finish())
+        self.name(tensor, key, hint)
+        for piece in tensors.pieces(key, tensor, hint.placement):
+            self.piece(piece, hint)
+        return lambda: tensor
+
+
+def like(template: Any, items: Sequence[Any], in_place: bool) -> Any:
+    """The items in the template's kind of sequence, or in the template itself."""
+    if isinstance(template, tuple):
+        named = len(getattr(template, "_fields", ())) == len(items) > 0
+        return type(template)(*items) if named else tuple(items)
+    sequence = template if in_place else template.copy()
+    sequence.clear()
+    sequence.extend(items)
+    return sequence
