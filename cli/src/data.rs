@@ -1,8 +1,11 @@
 //! `shardmill data`: looking into a dataset.
 
+use std::num::NonZero;
+
 use clap::Subcommand;
+use serde::Serialize;
 use serde_json::json;
-use shardmill_shards::{Dataset, Manifest};
+use shardmill_shards::{Dataset, Manifest, Origin};
 use shardmill_store::{Error, ErrorKind, Result};
 
 use crate::{
@@ -10,8 +13,16 @@ use crate::{
     progress::Meter,
 };
 
-/// `cat` reads the provenance of this many documents at once.
-const DOCUMENTS_AT_ONCE: usize = 1024;
+/// A document, as `cat` prints it.
+#[derive(Serialize)]
+struct Line {
+    document: u64,
+    #[serde(flatten)]
+    origin: Origin,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    text: Option<String>,
+    ids: Vec<u32>,
+}
 
 #[derive(Subcommand)]
 pub(crate) enum Command {
@@ -118,24 +129,20 @@ fn verify(dataset: &Dataset, output: &Output) -> Result<()> {
 }
 
 fn cat(dataset: &Dataset, start: u64, limit: u64, as_ids: bool, output: &Output) -> Result<()> {
-    let end = start.saturating_add(limit).min(dataset.manifest().documents);
-    // A start past the last document is the dataset's error to give.
-    dataset.document(start)?;
-    for first in (start..end).step_by(DOCUMENTS_AT_ONCE) {
-        let documents = first..end.min(first + DOCUMENTS_AT_ONCE as u64);
-        for (number, origin) in documents.clone().zip(dataset.provenance(documents)?) {
-            let ids = dataset.document(number)?.to_vec();
-            let mut value = json!(origin);
-            value["document"] = number.into();
-            let text = if as_ids {
-                ids.iter().map(u32::to_string).collect::<Vec<_>>().join(" ")
-            } else {
-                let text = dataset.decode(&ids)?;
-                value["text"] = text.as_str().into();
-                text
-            };
-            value["ids"] = ids.into();
-            output.result(&value, || text)?;
+    let (mut next, end) = (start, start.saturating_add(limit));
+    while let Some(left) = NonZero::new(end - next) {
+        let documents = dataset.documents(next, left)?;
+        let numbers = next..next + documents.len() as u64;
+        next = numbers.end;
+        for (document, origin) in documents.iter().zip(dataset.provenance(numbers)?) {
+            let ids = document.to_vec();
+            let text = (!as_ids).then(|| dataset.decode(&ids)).transpose()?;
+            let line = Line { document: document.first_document, origin, text, ids };
+            let numbers = || line.ids.iter().map(u32::to_string).collect::<Vec<_>>().join(" ");
+            output.result(&line, || line.text.clone().unwrap_or_else(numbers))?;
+        }
+        if next == dataset.manifest().documents {
+            break;
         }
     }
     Ok(())

@@ -94,6 +94,9 @@ impl Encoder {
     }
 
     fn whole_file<'a>(&self, data: &'a [u8]) -> Result<Record<'a>, String> {
+        if data.starts_with(b"PAR1") && data.ends_with(b"PAR1") {
+            return Err("its name says text, but it is Parquet; give --format parquet".into());
+        }
         let mut record = plain(data)?;
         let first = record.text.lines().next().unwrap_or_default();
         if self.options.format.is_none()

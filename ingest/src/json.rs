@@ -88,7 +88,7 @@ impl Visitor<'_> for Text {
 }
 
 /// Python writes `NaN` and `Infinity`, which JSON lacks. Here they become null.
-fn without_non_finite_numbers(line: &str) -> String {
+pub(crate) fn without_non_finite_numbers(line: &str) -> String {
     let (mut out, mut rest) = (String::with_capacity(line.len()), line);
     let (mut quoted, mut escaped) = (false, false);
     while let Some(next) = rest.chars().next() {
@@ -118,6 +118,14 @@ fn fault(line: &str, field: &str) -> String {
             return "this is a JSON array, and JSON Lines has one object a line; `jq -c '.[]'` \
                     converts a file"
                 .into();
+        }
+        Err(_) if line.trim() == "{" => {
+            return "this object goes on over several lines, and JSON Lines has one a line; \
+                    `jq -c .` converts a file, and --format text takes it as text"
+                .into();
+        }
+        Err(_) if line.trim().contains("}\r{") => {
+            return "its lines end in a bare carriage return; save the file with LF or CRLF".into();
         }
         Err(error) if error.is_data() => return "it is not a JSON object".into(),
         Err(error) => {

@@ -11,7 +11,9 @@ use crate::{
 };
 
 /// How far the reader runs ahead, in jobs of the usual size. This is what bounds memory.
-const JOBS_A_THREAD: usize = 16;
+const JOBS_A_THREAD: usize = 8;
+/// So that a few threads keep busy while one of them has a book.
+const SPARE_JOBS: usize = 16;
 
 enum Slot<T> {
     /// A job's result to come, and the bytes of input up to its end.
@@ -34,7 +36,7 @@ pub(crate) fn run<T: Send + 'static>(
     let cores = || thread::available_parallelism().map_or(1, NonZero::get);
     let threads = options.threads.map_or_else(cores, usize::from).max(1);
     let (jobs, waiting) = crossbeam_channel::unbounded::<(Job, oneshot::Sender<T>)>();
-    let (order, mut slots) = mpsc::channel(threads * JOBS_A_THREAD);
+    let (order, mut slots) = mpsc::channel(threads * JOBS_A_THREAD + SPARE_JOBS);
     let work = Arc::new(work);
     for _ in 0..threads {
         let (waiting, work) = (waiting.clone(), Arc::clone(&work));

@@ -64,7 +64,11 @@ class Dataset:
         return self._native.document(self._number(index))
 
     def __iter__(self) -> Iterator[NDArray[np.int64]]:
-        return map(self._native.document, range(len(self)))
+        done = 0
+        while done < len(self):
+            documents = self._native.documents_from(done)
+            done += len(documents)
+            yield from documents
 
     def origin(self, index: SupportsIndex) -> Origin:
         """Where a document came from."""

@@ -1,7 +1,10 @@
 //! The native half of `shardmill.Dataset`.
 
+use std::num::NonZero;
+
 use numpy::PyArray1;
 use pyo3::prelude::*;
+use shardmill_shards::Tokens;
 
 use crate::call::call;
 
@@ -47,10 +50,16 @@ impl Dataset {
     }
 
     fn document<'py>(&self, py: Python<'py>, number: u64) -> PyResult<Bound<'py, PyArray1<i64>>> {
-        let tokens = call(py, || self.0.document(number))?;
-        let mut ids = vec![0; tokens.len()];
-        tokens.widen(0, &mut ids);
-        Ok(PyArray1::from_vec(py, ids))
+        Ok(array(py, &call(py, || self.0.document(number))?))
+    }
+
+    fn documents_from<'py>(
+        &self,
+        py: Python<'py>,
+        first: u64,
+    ) -> PyResult<Vec<Bound<'py, PyArray1<i64>>>> {
+        let documents = call(py, || self.0.documents(first, NonZero::<u64>::MAX))?;
+        Ok(documents.iter().map(|tokens| array(py, tokens)).collect())
     }
 
     fn origin(&self, py: Python<'_>, number: u64) -> PyResult<Vec<(String, u64, Option<String>)>> {
@@ -61,4 +70,10 @@ impl Dataset {
     fn decode(&self, py: Python<'_>, ids: Vec<u32>) -> PyResult<String> {
         call(py, || self.0.decode(&ids))
     }
+}
+
+fn array<'py>(py: Python<'py>, tokens: &Tokens) -> Bound<'py, PyArray1<i64>> {
+    let mut ids = vec![0; tokens.len()];
+    tokens.widen(0, &mut ids);
+    PyArray1::from_vec(py, ids)
 }

@@ -1,6 +1,7 @@
 //! One version of a dataset, open for reading.
 
 use std::{
+    num::NonZero,
     ops::Range,
     sync::{Arc, OnceLock},
 };
@@ -23,6 +24,9 @@ use crate::{
 
 /// A dataset's versions are the commits of this run.
 pub(crate) const RUN: &str = "main";
+/// What [`Dataset::documents`] reads at once.
+const READ_DOCUMENTS: u64 = 4096;
+const READ_TOKENS: u64 = 1 << 20;
 
 /// One version of a dataset. Clones share its caches.
 #[derive(Clone)]
@@ -157,11 +161,26 @@ impl Dataset {
 
     /// The tokens of a document, end token included.
     pub fn document(&self, number: u64) -> Result<Tokens> {
-        self.split("document", &self.0.document_starts, number..number.saturating_add(1))?;
+        Ok(self.documents(number, NonZero::<u64>::MIN)?.swap_remove(0))
+    }
+
+    /// Documents from `first` on, as many as suit one read: at least one, and at most `limit`.
+    pub fn documents(&self, first: u64, limit: NonZero<u64>) -> Result<Vec<Tokens>> {
+        self.split("document", &self.0.document_starts, first..first.saturating_add(1))?;
+        let end = self.manifest().documents.min(first + limit.get().min(READ_DOCUMENTS));
         block_on(async {
-            let ends = self.document_ends(number.saturating_sub(1)..number + 1).await?;
-            let start = if number == 0 { 0 } else { ends[0] };
-            self.read(start..ends[ends.len() - 1]).await
+            let mut ends = self.document_ends(first.saturating_sub(1)..end).await?;
+            let start = if first == 0 { 0 } else { ends.remove(0) };
+            ends.truncate(ends.partition_point(|end| end - start <= READ_TOKENS).max(1));
+            let all = self.read(start..ends[ends.len() - 1]).await?;
+            let mut at = 0;
+            let cut = |(end, number): (&u64, u64)| {
+                let mut document = Tokens { first_document: number, ..Tokens::new(all.width) };
+                let end = (end - start) as usize;
+                document.extend(&all, std::mem::replace(&mut at, end)..end);
+                document
+            };
+            Ok(ends.iter().zip(first..).map(cut).collect())
         })
     }
 

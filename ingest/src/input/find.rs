@@ -9,6 +9,17 @@ use super::Input;
 use crate::{Format, Options};
 
 const WILDCARDS: [char; 4] = ['*', '?', '[', '{'];
+const ARCHIVES: [&str; 4] = ["gz", "gzip", "zst", "zstd"];
+/// What the Hub, `datasets` and Spark put beside a corpus, without extensions.
+const COMPANIONS: [&str; 7] = [
+    "readme",
+    "license",
+    "dataset_info",
+    "dataset_infos",
+    "_success",
+    "_metadata",
+    "_common_metadata",
+];
 
 /// The files of each argument in turn, sorted by path within a folder or a glob.
 pub(crate) fn find(options: &Options) -> Result<Vec<Input>> {
@@ -47,7 +58,14 @@ impl Finder<'_> {
                 self.list(folder, Some(&argument[folder.len()..]))?
             }
             None if argument.is_empty() => Vec::new(),
-            None => self.list(&format!("{}/", argument.trim_end_matches('/')), None)?,
+            None if resolve(argument) == resolve(&self.options.out) => {
+                let message = format!("{argument} is both an input and --out; give another --out");
+                return Err(Error::invalid(message));
+            }
+            None => {
+                let folder = format!("{}/", argument.trim_end_matches('/'));
+                without_companions(self.list(&folder, None)?)
+            }
         };
         if found.is_empty() {
             let message = match wildcard {
@@ -131,6 +149,25 @@ impl Finder<'_> {
     }
 }
 
+/// A folder's files, less its notes about them if all the others hold records.
+fn without_companions(mut files: Vec<Input>) -> Vec<Input> {
+    let is_companion = |file: &Input| {
+        let name = split(&file.path).1.to_ascii_lowercase();
+        COMPANIONS.contains(&name.split('.').next().unwrap_or_default())
+            && !format_of(&name).is_ok_and(|kind| kind != Format::Text && !name.ends_with(".json"))
+    };
+    let mut others = files.iter().filter(|file| !is_companion(file)).peekable();
+    if others.peek().is_some() && others.all(|file| file.format != Format::Text) {
+        let left: Vec<_> = files.extract_if(.., |file| is_companion(file)).collect();
+        if let [first, more @ ..] = &left[..] {
+            let more =
+                if more.is_empty() { "".into() } else { format!(" and {} more", more.len()) };
+            log::warn!("left out as notes about the data: {}{more}", first.name);
+        }
+    }
+    files
+}
+
 /// One spelling for each folder that exists, with a slash at its end.
 fn resolve(location: &str) -> String {
     let location = location.strip_prefix("file://").unwrap_or(location);
@@ -139,10 +176,14 @@ fn resolve(location: &str) -> String {
     format!("{}/", full.trim_end_matches('/'))
 }
 
+pub(super) fn is_archive(name: &str) -> bool {
+    name.rsplit_once('.').is_some_and(|(_, last)| ARCHIVES.contains(&&*last.to_ascii_lowercase()))
+}
+
 fn format_of(location: &str) -> Result<Format> {
     let name = split(location).1.to_ascii_lowercase();
     let mut extensions = name.rsplit('.').take(name.matches('.').count());
-    match extensions.find(|last| !matches!(*last, "gz" | "gzip" | "zst" | "zstd")) {
+    match extensions.find(|last| !ARCHIVES.contains(last)) {
         Some("jsonl" | "ndjson" | "jsonlines" | "json") => Ok(Format::Jsonl),
         Some("parquet" | "parq" | "pq") => Ok(Format::Parquet),
         Some(kind @ ("csv" | "tsv" | "arrow" | "xz" | "bz2" | "lz4" | "zip" | "tar" | "tgz")) => {

@@ -17,7 +17,7 @@ use crate::{Format, Options};
 /// Large enough to hide the cost of handing a job over, and small enough for a core's cache.
 pub(crate) const JOB_BYTES: usize = 1 << 19;
 /// What a record costs besides its bytes, so that a job of empty records fills up too.
-const PIECE_BYTES: usize = 128;
+const RECORD_BYTES: usize = 128;
 /// The longest record. The longest novels take about a sixth of it.
 const MAX_RECORD_BYTES: usize = 64 << 20;
 /// Reads of the next files start early, up to this many files and bytes.
@@ -92,7 +92,11 @@ pub(crate) fn read(
             hasher.update(&(data.len() as u64).to_le_bytes());
             hasher.update(data);
             hasher.update(id);
-            job.bytes += data.len() + id.len() + PIECE_BYTES;
+            let lines = match content {
+                Content::Lines(_) => memchr::memchr_iter(b'\n', data).count(),
+                _ => 0,
+            };
+            job.bytes += data.len() + id.len() + RECORD_BYTES * lines.max(1);
             job.pieces.push(Piece { file: Arc::clone(name), format: *format, row, content });
             // A piece of lines is a little short of a job, as its last line is left to the next.
             if job.bytes >= JOB_BYTES * 3 / 4 {

@@ -9,7 +9,9 @@ use encoding_rs_io::DecodeReaderBytesBuilder;
 use flate2::bufread::MultiGzDecoder;
 use shardmill_store::{Error, Result};
 
-use super::{Content, Emit, JOB_BYTES, MAX_RECORD_BYTES, source::Source, too_large};
+use super::{
+    Content, Emit, JOB_BYTES, MAX_RECORD_BYTES, find::is_archive, source::Source, too_large,
+};
 
 /// What `zstd --long=31` needs. Only a file that was made so takes that much memory.
 const MAX_WINDOW_LOG: u32 = 31;
@@ -24,6 +26,9 @@ fn open(source: &Arc<Source>) -> io::Result<impl Read + use<>> {
             let mut zstd = zstd::Decoder::with_buffer(stored)?;
             zstd.window_log_max(MAX_WINDOW_LOG)?;
             Box::new(zstd)
+        }
+        start if start.len() < 4 && is_archive(&source.input.name) => {
+            return Err(io::ErrorKind::UnexpectedEof.into());
         }
         _ => Box::new(stored),
     };
@@ -40,7 +45,7 @@ pub(super) fn read_whole(source: &Arc<Source>, emit: Emit) -> Result<()> {
         .and_then(|text| text.take(MAX_RECORD_BYTES as u64 + 1).read_to_end(&mut data))
         .map_err(|error| unreadable(source, &error))?;
     if data.len() > MAX_RECORD_BYTES {
-        return emit(1, too_large("split this file, or give --format lines for a document a line"));
+        return emit(1, too_large("split this file, or give --format lines or --format jsonl"));
     }
     emit(1, Content::File(data))
 }

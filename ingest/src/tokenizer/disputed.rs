@@ -10,10 +10,26 @@ const RANGES: &[(u32, u32)] = &[
     (0x1E6C0, 0x1E6FF), (0x2B73A, 0x2B73F), (0x2CEA2, 0x2CEAD), (0x323B0, 0x33479),
 ];
 
+const BLOCK: usize = 64;
+
 pub(super) fn within(text: &str) -> bool {
     let disputed = |c: char| {
         let next = RANGES.partition_point(|&(_, last)| last < c as u32);
         RANGES.get(next).is_some_and(|&(first, _)| first <= c as u32)
     };
-    !text.is_ascii() && text.chars().any(disputed)
+    // Each has three bytes or four, and the commonest of those (CJK) need no look.
+    let may_start = |byte: &u8| matches!(byte, 0xE0..) && !matches!(byte, 0xE3..=0xE9);
+    let holds = |(block, start): (&[u8], usize)| {
+        let at = |(_, at): (&u8, usize)| text[at..].chars().next().is_some_and(disputed);
+        !block.is_ascii() && block.iter().zip(start..).filter(|(byte, _)| may_start(byte)).any(at)
+    };
+    text.as_bytes().chunks(BLOCK).zip((0..).step_by(BLOCK)).any(holds)
+}
+
+#[test]
+fn every_listed_code_point_is_seen_and_no_other() {
+    for c in char::MIN..=char::MAX {
+        let listed = RANGES.iter().any(|&(first, last)| (first..=last).contains(&(c as u32)));
+        assert_eq!(within(&format!("{:1$}{c}", "", BLOCK - 1)), listed, "{c:?}");
+    }
 }

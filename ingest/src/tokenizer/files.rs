@@ -7,7 +7,7 @@ use hf_hub::{HFClientSync, HFError};
 use serde_json::Value;
 use shardmill_store::{Error, ErrorKind, Hash, Result, block_on};
 
-use crate::input::split;
+use crate::{input::split, json::without_non_finite_numbers};
 
 pub(super) const TOKENIZER: &str = "tokenizer.json";
 /// The model's file, which may name special tokens and is not stored with the dataset.
@@ -59,7 +59,9 @@ impl Files {
     /// One of the files, parsed, or null if there is none.
     pub(super) fn json(&self, file: &str) -> Result<Value> {
         self.files.get(file).map_or(Ok(Value::Null), |data| {
-            serde_json::from_slice(data).map_err(|error| {
+            // Mamba's config.json holds an `Infinity`.
+            let finite = |_| without_non_finite_numbers(&String::from_utf8_lossy(data)).parse();
+            serde_json::from_slice(data).or_else(finite).map_err(|error: serde_json::Error| {
                 Error::invalid(format!("tokenizer {}: its {file} is not JSON: {error}", self.name))
             })
         })

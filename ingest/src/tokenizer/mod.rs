@@ -2,6 +2,7 @@
 
 mod disputed;
 mod files;
+mod pieces;
 mod prepare;
 mod special;
 
@@ -97,11 +98,14 @@ struct Engines {
     reference: tokenizers::Tokenizer,
     /// Or why it cannot be used.
     fast: Result<Fast, String>,
+    /// False if the tokenizer counts off characters from a text's start.
+    cuttable: bool,
 }
 
 impl Engines {
     fn load(file: Value, parse_special_tokens: bool) -> Result<Self, String> {
         let text = file.to_string();
+        let cuttable = !file["pre_tokenizer"].to_string().contains("FixedLength");
         let (reference, fast) = thread::scope(|scope| {
             let fast = scope.spawn(|| guarded(|| Fast::load(file, parse_special_tokens)));
             let reference = guarded(|| text.parse::<tokenizers::Tokenizer>());
@@ -121,20 +125,35 @@ impl Engines {
                 true => Ok(fast),
                 false => Err("the fast one gives other ids".into()),
             });
-        Ok(Self { reference, fast })
+        Ok(Self { reference, fast, cuttable })
     }
 
-    /// Appends the ids of `text`, and says whether the reference engine made them.
+    /// Appends the ids of `text`, and says whether the reference engine had a part in them.
     fn encode(&self, text: &str, ids: &mut Ids) -> Result<bool, String> {
-        let start = ids.len();
-        if self.fast.as_ref().is_ok_and(|fast| !disputed::within(text) && fast.encode(text, ids)) {
+        if self.encode_fast(text, ids) {
             return Ok(false);
         }
-        ids.truncate(start);
-        let encoded = guarded(|| self.reference.encode_fast(text, false));
-        let encoded = encoded.map_err(|error| format!("the tokenizer fails on it: {error}"))?;
-        ids.extend(encoded.get_ids().iter().copied().map(PipelineToken::from));
+        let mut rest = text;
+        while !rest.is_empty() {
+            let piece = match self.cuttable {
+                true => pieces::next(&mut rest, |text| self.encode_slowly(text).ok()),
+                false => std::mem::take(&mut rest),
+            };
+            if piece.len() == text.len() || !self.encode_fast(piece, ids) {
+                ids.extend(self.encode_slowly(piece)?.into_iter().map(PipelineToken::from));
+            }
+        }
         Ok(true)
+    }
+
+    /// Appends the ids of `text`, if the fast engine can be trusted with it.
+    fn encode_fast(&self, text: &str, ids: &mut Ids) -> bool {
+        self.fast.as_ref().is_ok_and(|fast| !disputed::within(text) && fast.encode(text, ids))
+    }
+
+    fn encode_slowly(&self, text: &str) -> Result<Vec<u32>, String> {
+        let encoded = guarded(|| self.reference.encode_fast(text, false));
+        Ok(encoded.map_err(|error| format!("the tokenizer fails on it: {error}"))?.get_ids().into())
     }
 }
 
@@ -156,11 +175,16 @@ impl Fast {
         Ok(Self { engine: tokenizers_fast::from_json(&text)?, options, placeholders })
     }
 
-    /// Appends the ids of `text`, and says whether they can be used.
+    /// Appends the ids of `text` and says so, or appends nothing.
     fn encode(&self, text: &str, ids: &mut Ids) -> bool {
-        let highest = |ids: &Ids| PipelineToken::cast_slice(ids).iter().copied().fold(0, u32::max);
-        guarded(|| self.engine.encode_into(text, &self.options, ids)).is_ok()
-            && self.placeholders.is_none_or(|first| highest(ids) < first)
+        let start = ids.len();
+        let highest = |ids| PipelineToken::cast_slice(ids).iter().copied().fold(0, u32::max);
+        let done = guarded(|| self.engine.encode_into(text, &self.options, ids)).is_ok()
+            && self.placeholders.is_none_or(|first| highest(&ids[start..]) < first);
+        if !done {
+            ids.truncate(start);
+        }
+        done
     }
 }
 

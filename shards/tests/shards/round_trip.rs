@@ -1,6 +1,6 @@
 //! What is written is what is read.
 
-use std::sync::Arc;
+use std::{num::NonZero, sync::Arc};
 
 use fastrand::Rng;
 use shardmill_shards::{Codec, Dataset, Layout, Origin, TokenizerInfo, Writer};
@@ -100,5 +100,33 @@ fn any_range_of_any_layout_gives_its_ids_boundaries_and_mask() {
             let origins = dataset.provenance(first as u64..last as u64).unwrap();
             assert_eq!(origins, (first..last).map(origin).collect::<Vec<_>>());
         }
+    }
+}
+
+#[test]
+fn many_short_documents_and_a_long_one_come_back_in_a_few_reads() {
+    let (mut rng, (_folder, store)) = (Rng::with_seed(0), scratch());
+    // More than a frame of starts, a row group of provenance, and the tokens of one read.
+    let mut all = documents(&mut rng, 40_000, 1, 70_000);
+    all.insert(33_000, ((0..1_200_000).map(|at| at % 70_000).collect(), vec![true; 1_200_000]));
+    let layout = Layout { frame_tokens: 1 << 15, ..Layout::default() };
+    let dataset = write(&store, &all, 70_000, layout);
+    let (mut found, mut reads) = (Vec::new(), 0);
+    while found.len() < all.len() {
+        for document in dataset.documents(found.len() as u64, NonZero::<u64>::MAX).unwrap() {
+            assert_eq!(
+                (document.first_document, &*document.starts),
+                (found.len() as u64, &[0][..])
+            );
+            found.push((document.to_vec(), document.mask()));
+        }
+        reads += 1;
+    }
+    assert!(found == all && reads < 20);
+    let origins = dataset.provenance(16_000..33_000).unwrap();
+    assert!(origins.into_iter().eq((16_000..33_000).map(origin)));
+    assert_eq!(dataset.verify(drop).unwrap(), []);
+    for past in [40_001, u64::MAX] {
+        assert!(dataset.document(past).unwrap_err().to_string().contains("which has 40001"));
     }
 }

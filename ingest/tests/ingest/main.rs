@@ -1,0 +1,7 @@
+//! Ingest through its public interface, with tokenizers small enough to write down.
+#![expect(clippy::unwrap_used, reason = "a test should stop where its set-up fails")]
+
+mod desk;
+mod finding;
+mod records;
+mod tokenizing;

@@ -1,0 +1,146 @@
+//! What a tokenizer's files may say, and what comes of it.
+
+use fastrand::Rng;
+use serde_json::{Value, json};
+
+use crate::desk::{Desk, END, added, byte_tokenizer, ids, jsonl, refused, texts};
+
+fn desk_with(file: &Value) -> Desk {
+    let desk = Desk::new();
+    desk.put("model/tokenizer.json", file.to_string());
+    desk
+}
+
+/// SentencePiece's way: spaces become `▁`, and one is put first.
+fn pieces(normalizer: Value, pre_tokenizer: Value) -> Value {
+    let vocab =
+        ["<unk>", "</s>", "▁", "a", "b", "\n", "▁a", "ab", "b▁", "▁▁", "\na", "<", "/", "s", ">"];
+    let vocab: Vec<_> = vocab
+        .iter()
+        .zip(0..)
+        .map(|(piece, n)| json!([piece, -1.0 - f64::from(n * n) / 512.0]))
+        .collect();
+    json!({
+        "version": "1.0",
+        "added_tokens": [added(0, "<unk>", true), added(1, "</s>", true)],
+        "normalizer": normalizer,
+        "pre_tokenizer": pre_tokenizer,
+        "model": {"type": "Unigram", "unk_id": 0, "vocab": vocab},
+    })
+}
+
+fn metaspace() -> Value {
+    json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always", "split": true})
+}
+
+#[test]
+fn the_end_token_comes_from_the_flag_or_else_the_files_or_else_the_vocabulary() {
+    let desk = Desk::new();
+    let mut options = desk.file("in.txt", "x");
+    let check = |options: &_, expected: &[u32], source: Option<&str>| {
+        let (summary, found) = ids(options);
+        assert_eq!((&*found[0], summary.eos.map(|eos| eos.source).as_deref()), (expected, source));
+    };
+    check(&options, &[120, END], Some("the vocabulary"));
+    desk.put("model/tokenizer_config.json", r#"{"sep_token": "a", "eos_token": null}"#);
+    check(&options, &[120, 97], Some("tokenizer_config.json"));
+    desk.put("model/config.json", r#"{"eos_token_id": [98, 1], "limit": [0.0, Infinity]}"#);
+    check(&options, &[120, 98], Some("config.json"));
+    desk.put("model/tokenizer_config.json", "\u{feff}{\"eos_token\": {\"content\": \"c\"}}");
+    check(&options, &[120, 99], Some("tokenizer_config.json"));
+    (options.eos, options.bos) = (Some("d".into()), Some("<|endoftext|>".into()));
+    check(&options, &[END, 120, 100], Some("--eos"));
+    (options.eos, options.bos) = (Some("none".into()), Some("none".into()));
+    check(&options, &[120], None);
+    options.eos = Some("</s>".into());
+    refused(&options, "has no token \"</s>\", which --eos names");
+}
+
+#[test]
+fn an_unusable_tokenizer_is_refused() {
+    let desk = desk_with(&pieces(Value::Null, metaspace()));
+    let mut options = desk.file("in.txt", "a");
+    refused(&options, "names no end token; give one with --eos");
+    for (file, cause) in [("<html>", "is not JSON"), ("[]", "not a valid"), ("{}", "not a valid")] {
+        desk.put("model/tokenizer.json", file);
+        refused(&options, cause);
+    }
+    options.tokenizer = desk.path("absent.json");
+    refused(&options, "there is no such file or folder");
+}
+
+#[test]
+fn stored_truncation_padding_and_templates_do_not_touch_a_document() {
+    let mut file = byte_tokenizer();
+    file["truncation"] = json!({"max_length": 8, "strategy": "LongestFirst", "stride": 0});
+    file["padding"] = json!({
+        "strategy": {"Fixed": 64}, "direction": "Right", "pad_id": 0, "pad_type_id": 0, "pad_token": "a",
+    });
+    file["post_processor"] = json!({"type": "BertProcessing", "sep": ["b", 98], "cls": ["c", 99]});
+    let (desk, text) = (desk_with(&file), "far more than eight tokens");
+    assert_eq!(texts(&desk.file("in.txt", text)).1, [text]);
+}
+
+#[test]
+fn text_becomes_a_special_token_only_on_request_even_if_the_model_knows_it() {
+    let desk = desk_with(&pieces(Value::Null, metaspace()));
+    let mut options = desk.file("in.txt", "a</s>");
+    options.eos = Some("</s>".into());
+    assert_eq!(ids(&options).1, [[6, 11, 12, 13, 14, 1]]);
+    options.parse_special_tokens = true;
+    assert_eq!(ids(&options).1, [[6, 1, 1]]);
+}
+
+#[test]
+fn an_added_token_past_65535_round_trips() {
+    let mut file = byte_tokenizer();
+    (256..65_536).for_each(|id| file["model"]["vocab"][format!("w{id}")] = id.into());
+    file["added_tokens"] =
+        json!([added(65_536, "mill", false), added(65_537, "<|endoftext|>", true)]);
+    let desk = desk_with(&file);
+    assert_eq!(ids(&desk.file("in.txt", "amill")).1, [[97, 65_536, 65_537]]);
+}
+
+#[test]
+fn a_byte_that_the_vocabulary_lacks_is_dropped_as_the_reference_drops_it() {
+    let mut file = byte_tokenizer();
+    file["model"]["vocab"].as_object_mut().unwrap().remove("q");
+    file["model"]["vocab"]["unused"] = 113.into();
+    let (summary, found) = texts(&desk_with(&file).file("in.jsonl", jsonl(&["aqb", "q", "c"])));
+    assert_eq!(found, ["ab", "c"]);
+    assert_eq!((summary.counts.slow_documents, summary.counts.empty), (1, 1));
+    assert!(summary.engine.contains("1.0"));
+}
+
+#[test]
+fn a_long_text_on_the_slow_engine_gives_the_ids_of_the_whole() {
+    let mut rng = Rng::with_seed(0);
+    let mut word = || rng.choice(["a", "b", "ab", " ", " ", "\n", "é"]).unwrap();
+    // A code point on which the engines differ sends the text to the slow one.
+    let text: String =
+        (0..60_000).map(|n| if n % 40_000 == 9 { "\u{323B0}" } else { word() }).collect();
+    let mut prefixed = byte_tokenizer();
+    prefixed["pre_tokenizer"]["add_prefix_space"] = true.into();
+    let mut counted = pieces(Value::Null, json!({"type": "FixedLength", "length": 4}));
+    counted["normalizer"] = json!({"type": "Replace", "pattern": {"String": "é"}, "content": "b"});
+    let llama = json!({"type": "Sequence", "normalizers": [
+        {"type": "Prepend", "prepend": "▁"},
+        {"type": "Replace", "pattern": {"String": " "}, "content": "▁"},
+    ]});
+    let files = [
+        byte_tokenizer(),
+        prefixed,
+        pieces(Value::Null, metaspace()),
+        pieces(llama, Value::Null),
+        counted,
+    ];
+    for (number, file) in files.iter().enumerate() {
+        let desk = desk_with(file);
+        let mut options = desk.file("in.txt", &text);
+        options.eos = Some("none".into());
+        let reference: tokenizers::Tokenizer = file.to_string().parse().unwrap();
+        let (summary, found) = ids(&options);
+        assert!(found[0] == reference.encode_fast(&*text, false).unwrap().get_ids(), "{number}");
+        assert_eq!(summary.counts.slow_documents, 1);
+    }
+}
