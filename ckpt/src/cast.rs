@@ -1,6 +1,7 @@
 //! Converting between the common floating-point types, rounding as PyTorch does.
 
 use half::{bf16, f16};
+use shardmill_store::Error;
 
 use crate::Dtype;
 
@@ -21,6 +22,21 @@ impl Float {
             ("bfloat16", 2) => Some(Self::Bf16),
             _ => None,
         }
+    }
+
+    /// Part of the tensor `key` as the type `to`, which is `dtype`.
+    pub(crate) fn convert(
+        self,
+        data: &[u8],
+        to: Self,
+        key: &str,
+        dtype: &Dtype,
+    ) -> Result<Vec<u8>, Error> {
+        to.narrow(&self.widen(data)).map_err(|value| {
+            Error::invalid(format!(
+                "{key} holds {value}, which overflows {dtype}; use a wider type"
+            ))
+        })
     }
 
     /// The values in `data`. Every one of these types fits in an `f64` exactly.

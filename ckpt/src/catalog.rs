@@ -11,7 +11,7 @@ use shardmill_store::{Error, FileRef, Hash, Result, checksum};
 use crate::{Dtype, Region, codec::Codec, tiling::MAX_TILE_BYTES};
 
 const TILES_TO_A_PAGE: usize = 64;
-const MAX_DIMENSIONS: usize = 64;
+pub(crate) const MAX_DIMENSIONS: usize = 64;
 const MAX_TENSOR_BYTES: u64 = 1 << 60;
 
 /// A logical tensor's name, type and whole shape.

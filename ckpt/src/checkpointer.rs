@@ -51,7 +51,7 @@ impl Options {
         Retention { keep_last: self.keep_last, keep_every: self.keep_every }
     }
 
-    fn check(&self) -> Result<()> {
+    pub(crate) fn check(&self) -> Result<()> {
         check_run(&self.run)?;
         self.retention().check()?;
         if self.memory_budget < MIN_MEMORY {
@@ -81,7 +81,7 @@ impl Checkpointer {
     pub fn new(store: Arc<dyn Store>, options: Options, group: Box<dyn Group>) -> Result<Self> {
         options.check()?;
         let options = Arc::new(options);
-        let saver = Saver::new(&store, &options, &*group);
+        let saver = Saver::new(&store, &options, group.rank(), group.size());
         Ok(Self { store, options, group, saver, process: std::process::id() })
     }
 

@@ -54,4 +54,4 @@ pub use layout::{Dtype, Layout, Part, Region};
 pub use load::{Contents, LoadOptions, Memory, Target, Wanted};
 pub use prune::Pruned;
 pub use retention::Retention;
-pub use save::{Data, Replicas, Saved, Saving, Source, State};
+pub use save::{Data, Replicas, Saved, Saving, Share, Source, State, Ticket};

@@ -79,6 +79,12 @@ impl History {
         Ok(block_on(open_log(&self.store))?.state().commits.iter().map(Summary::of).collect())
     }
 
+    /// The step of the run's latest checkpoint, if it has one.
+    pub(crate) fn latest_step(&self, run: &str) -> Result<Option<u64>> {
+        let log = block_on(open_log(&self.store))?;
+        Ok(log.state().live(run).next_back().and_then(|record| record.commit.step))
+    }
+
     /// The log's entries that cannot be read.
     pub fn damaged_entries(&self) -> Result<Vec<Error>> {
         Ok(block_on(open_log(&self.store))?.state().unreadable.values().cloned().collect())

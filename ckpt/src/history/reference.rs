@@ -4,6 +4,8 @@ use std::str::FromStr;
 
 use shardmill_store::Error;
 
+use crate::{Checkpoint, History, Options};
+
 /// `STORE`, `STORE@STEP` or `STORE@RUN:STEP`, where `STEP` is a number or `latest`.
 ///
 /// ```
@@ -19,6 +21,18 @@ pub struct Reference {
     pub run: Option<String>,
     /// The step, or `None` for the latest.
     pub step: Option<u64>,
+}
+
+impl Reference {
+    /// The run that it names, or the default one.
+    pub fn run(&self) -> String {
+        self.run.clone().unwrap_or_else(|| Options::default().run)
+    }
+
+    /// Opens the checkpoint that it names.
+    pub fn open(&self) -> Result<Checkpoint, Error> {
+        History::new(shardmill_store::open(&self.store)?).open(&self.run(), self.step)
+    }
 }
 
 impl FromStr for Reference {

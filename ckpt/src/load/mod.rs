@@ -17,7 +17,7 @@ pub use self::{
 };
 pub(crate) use self::{
     read::{Reader, pack_reads},
-    select::listing,
+    select::{below, listing},
 };
 use crate::{Checkpoint, Checkpointer, Parent, Reference, history, save::Known};
 

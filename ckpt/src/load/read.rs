@@ -321,13 +321,7 @@ fn scatter(stored: &Header, tile: &Tile, data: &[u8], target: &Target<'_>) -> Re
     let cast;
     let data = match Float::of(&stored.dtype).zip(Float::of(dtype)) {
         Some((from, to)) if from != to => {
-            let overflow = |value| {
-                Error::invalid(format!(
-                    "{} holds {value}, which overflows {dtype}; use a wider type",
-                    stored.key
-                ))
-            };
-            cast = to.narrow(&from.widen(data)).map_err(overflow)?;
+            cast = from.convert(data, to, &stored.key, dtype)?;
             &cast
         }
         _ => data,

@@ -228,7 +228,7 @@ fn root(key: &str) -> &str {
 }
 
 /// The rest of `key`, if `prefix` ends at one of its levels or at a dot.
-fn below<'a>(key: &'a str, prefix: &str) -> Option<&'a str> {
+pub(crate) fn below<'a>(key: &'a str, prefix: &str) -> Option<&'a str> {
     let edges = ['/', '.'];
     let whole = |rest: &&str| {
         rest.is_empty() || prefix.is_empty() || rest.starts_with(edges) || prefix.ends_with(edges)

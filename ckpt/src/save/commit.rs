@@ -26,7 +26,7 @@ use super::{
     snapshot::Pending,
 };
 use crate::{
-    DatasetRef, Description, Group, Options, Parent,
+    DatasetRef, Description, Options, Parent,
     catalog::{Index, Merger, unencodable},
     description::{Attempt, DESCRIPTION},
     prune::{delete_all, prune},
@@ -67,12 +67,17 @@ pub(super) struct Writer {
 }
 
 impl Writer {
-    pub(super) fn new(store: &Arc<dyn Store>, options: &Arc<Options>, group: &dyn Group) -> Self {
+    pub(super) fn new(
+        store: &Arc<dyn Store>,
+        options: &Arc<Options>,
+        rank: usize,
+        ranks: usize,
+    ) -> Self {
         Self {
             store: Arc::clone(store),
             options: Arc::clone(options),
-            rank: group.rank(),
-            ranks: group.size(),
+            rank,
+            ranks,
             speed: Speed::default(),
             carried: Mutex::default(),
         }

@@ -4,6 +4,7 @@ mod commit;
 mod pack;
 pub(crate) mod plan;
 mod saving;
+mod share;
 mod snapshot;
 
 use std::{
@@ -15,17 +16,20 @@ use std::{
 use serde::{Deserialize, Serialize};
 use shardmill_store::{Bytes, Error, Result, Store, block_on, check_path, spawn, unique_id};
 
-pub use self::saving::{Saved, Saving};
 use self::{
     commit::{Job, Writer},
     plan::{Offer, Plan, Signature},
     snapshot::Buffers,
 };
 pub(crate) use self::{pack::Known, snapshot::MIN_MEMORY};
-use crate::{Checkpointer, DatasetRef, Group, Layout, Options, Parent, description::Attempt};
+pub use self::{
+    saving::{Saved, Saving},
+    share::{Share, Ticket},
+};
+use crate::{Checkpointer, DatasetRef, Layout, Options, Parent, description::Attempt};
 
 /// Above any real value, and low enough that every rank can read them all when it loads.
-const MAX_VALUE_BYTES: usize = 256 << 20;
+pub(crate) const MAX_VALUE_BYTES: usize = 256 << 20;
 const NOTABLE_WAIT: Duration = Duration::from_secs(1);
 
 /// What one rank saves.
@@ -128,15 +132,54 @@ pub(crate) struct Saver {
 }
 
 impl Saver {
-    pub(crate) fn new(store: &Arc<dyn Store>, options: &Arc<Options>, group: &dyn Group) -> Self {
+    pub(crate) fn new(
+        store: &Arc<dyn Store>,
+        options: &Arc<Options>,
+        rank: usize,
+        ranks: usize,
+    ) -> Self {
         Self {
-            writer: Arc::new(Writer::new(store, options, group)),
+            writer: Arc::new(Writer::new(store, options, rank, ranks)),
             job: unique_id(),
             counter: 0,
             plan: None,
             buffers: Buffers::new(options.memory_budget),
             open: VecDeque::new(),
         }
+    }
+
+    /// Starts the background work and takes the snapshot. The call began at `start`, and has
+    /// been `behind` an earlier save for so long.
+    fn start(
+        &mut self,
+        run: &str,
+        step: u64,
+        plan: Arc<Plan>,
+        state: State<'_>,
+        (start, behind): (Instant, Duration),
+    ) -> Result<Saving> {
+        self.counter += 1;
+        let attempt =
+            Attempt { run: run.into(), step, job: self.job.clone(), counter: self.counter };
+        let (mut saving, reporter) = Saving::new(&attempt, start);
+        let (snapshot, chunks) = self.buffers.begin(&plan);
+        let State { tensors, values, datasets, metadata, files } = state;
+        let values = values.into_iter().zip(&plan.own_values).filter(|(_, own)| **own);
+        let values = values.map(|(value, _)| value).collect();
+        let job = Job { attempt, plan, values, datasets, metadata, files };
+        let previous = self.open.back().cloned();
+        spawn(Arc::clone(&self.writer).run(job, chunks, previous, reporter));
+        self.open.push_back(saving.clone());
+
+        let sources = tensors.into_iter().map(|source| source.data).collect();
+        match snapshot.take(sources, saving.copier()) {
+            Ok(waited) => saving.returned(behind + waited),
+            Err(error) => {
+                saving.give_up(&error);
+                return Err(error);
+            }
+        }
+        Ok(saving)
     }
 
     /// Waits until no save is under way.
@@ -182,28 +225,7 @@ impl Checkpointer {
         let behind = start.elapsed();
         let plan = self.agree(step, ready.and_then(|()| state.check()).map(|()| &state))?;
 
-        let saver = &mut self.saver;
-        saver.counter += 1;
-        let run = self.options.run.clone();
-        let attempt = Attempt { run, step, job: saver.job.clone(), counter: saver.counter };
-        let (mut saving, reporter) = Saving::new(&attempt, start);
-        let (snapshot, chunks) = saver.buffers.begin(&plan);
-        let State { tensors, values, datasets, metadata, files } = state;
-        let values = values.into_iter().zip(&plan.own_values).filter(|(_, own)| **own);
-        let values = values.map(|(value, _)| value).collect();
-        let job = Job { attempt, plan, values, datasets, metadata, files };
-        let previous = saver.open.back().cloned();
-        spawn(Arc::clone(&saver.writer).run(job, chunks, previous, reporter));
-        saver.open.push_back(saving.clone());
-
-        let sources = tensors.into_iter().map(|source| source.data).collect();
-        match snapshot.take(sources, saving.copier()) {
-            Ok(waited) => saving.returned(behind + waited),
-            Err(error) => {
-                saving.give_up(&error);
-                return Err(error);
-            }
-        }
+        let saving = self.saver.start(&self.options.run, step, plan, state, (start, behind))?;
         if saving.waited() > NOTABLE_WAIT {
             log::warn!(
                 "the save of step {step} waited {:.1?} for a free buffer: the store is behind, or \

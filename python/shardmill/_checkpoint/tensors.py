@@ -25,6 +25,17 @@ def dtype_of(key: str, name: str) -> torch.dtype:
     return DTYPES[name]
 
 
+def from_bytes(key: str, dtype: str, shape: list[int], data: Any) -> torch.Tensor:
+    """The tensor whose elements a numpy array of bytes holds, in row-major order."""
+    flat = torch.from_numpy(data) if len(data) else torch.empty(0, dtype=torch.uint8, device="cpu")
+    return flat.view(dtype_of(key, dtype)).view(shape)
+
+
+def to_bytes(tensor: torch.Tensor) -> Any:
+    dense = tensor.detach().cpu().to_dense().resolve_conj().resolve_neg().contiguous()
+    return dense.as_strided([dense.numel()], [1]).view(torch.uint8).numpy()
+
+
 def is_distributed(tensor: object) -> bool:
     return hasattr(tensor, "placements") or hasattr(tensor, "local_shards")
 

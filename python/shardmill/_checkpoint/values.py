@@ -2,6 +2,7 @@
 
 import base64
 import enum
+import io
 import json
 import math
 import sys
@@ -20,10 +21,11 @@ class _NotPlain(Exception):
     pass
 
 
-def encode(key: str, value: object) -> str | None:
-    """The value as text, or None if it holds a tensor or any other object."""
+def encode(key: str, value: object, inline: bool = False) -> str | None:
+    """The value as text, or None if it holds a tensor or any other object. With `inline`, tensors,
+    arrays and `BytesIO`s become part of the text, as they are part of one pickle under DCP."""
     try:
-        return json.dumps(_tagged(key, value, keys.MAX_DEPTH), separators=(",", ":"))
+        return json.dumps(_tagged(key, value, keys.MAX_DEPTH, inline), separators=(",", ":"))
     except _NotPlain:
         return None
 
@@ -31,11 +33,11 @@ def encode(key: str, value: object) -> str | None:
 def decode(key: str, text: str) -> Any:
     try:
         return json.loads(text, object_hook=_untagged)
-    except (ArithmeticError, LookupError, RecursionError, TypeError, ValueError) as error:
+    except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError) as error:
         raise InvalidError(f"cannot read the stored value of {key}: {error!r}") from None
 
 
-def _tagged(key: str, value: Any, room: int) -> Any:
+def _tagged(key: str, value: Any, room: int, inline: bool) -> Any:
     kind = type(value)
     if value is None or kind in (bool, int, str) or (kind is float and math.isfinite(value)):
         return value
@@ -43,7 +45,7 @@ def _tagged(key: str, value: Any, room: int) -> Any:
         raise keys.too_deep(key)
 
     def each(items: Any) -> list[Any]:
-        return [_tagged(key, item, room - 1) for item in items]
+        return [_tagged(key, item, room - 1, inline) for item in items]
 
     torch = sys.modules.get("torch")
     if isinstance(value, enum.Enum) or hasattr(value, "state_dict"):
@@ -70,25 +72,47 @@ def _tagged(key: str, value: Any, room: int) -> Any:
     if kind is complex:
         return {"$complex": each([value.real, value.imag])}
     if kind in (bytes, bytearray):
-        return {f"${kind.__name__}": base64.b64encode(value).decode()}
+        return {f"${kind.__name__}": _base64(value)}
     if isinstance(value, PurePath):
         return {"$path": str(value)}
     if torch and kind in (torch.dtype, torch.device):
         return {f"${kind.__name__}": str(value).removeprefix("torch.")}
+    if inline and kind is io.BytesIO:
+        return {"$buffer": _base64(value.getvalue())}
+    if inline and kind is np.ndarray and value.dtype.kind in "biufc" and value.dtype.isnative:
+        return {"$array": [value.dtype.name, value.shape, _base64(value.tobytes())]}
+    if inline and torch and kind is torch.Tensor and not value.is_quantized:
+        from .tensors import to_bytes
+
+        name = str(value.dtype).removeprefix("torch.")
+        return {"$tensor": [name, value.shape, _base64(to_bytes(value).tobytes())]}
     raise _NotPlain
+
+
+def _base64(data: bytes) -> str:
+    return base64.b64encode(data).decode()
+
+
+def _array(dtype: str, shape: list[int], text: str) -> Any:
+    return np.frombuffer(base64.b64decode(text), dtype).reshape(shape).copy()
 
 
 def _from_torch(tag: str, content: Any) -> Any:
     import torch
 
-    from .tensors import DTYPES
+    from .tensors import DTYPES, from_bytes
 
+    if tag == "$tensor":
+        dtype, shape, text = content
+        return from_bytes("a value", dtype, shape, _array("uint8", [-1], text))
     if tag == "$dtype":
         return DTYPES[content]
     return torch.device(content) if tag == "$device" else torch.Size(content)
 
 
 _READERS: dict[str, Callable[[Any], Any]] = {
+    "$array": lambda parts: _array(*parts),
+    "$buffer": lambda text: io.BytesIO(base64.b64decode(text)),
     "$bytearray": lambda text: bytearray(base64.b64decode(text)),
     "$bytes": base64.b64decode,
     "$complex": lambda parts: complex(*parts),
@@ -107,6 +131,6 @@ _READERS: dict[str, Callable[[Any], Any]] = {
 
 def _untagged(entries: dict[str, Any]) -> Any:
     tag = next(iter(entries), "")
-    if tag in ("$device", "$dtype", "$size"):
+    if tag in ("$device", "$dtype", "$size", "$tensor"):
         return _from_torch(tag, entries[tag])
     return _READERS[tag](entries[tag]) if tag.startswith("$") else entries

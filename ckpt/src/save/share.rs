@@ -1,0 +1,71 @@
+//! A save whose ranks have agreed by other means on who writes what, as under PyTorch's
+//! `torch.distributed.checkpoint`. It uses no collective.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use serde::{Deserialize, Serialize};
+use shardmill_store::{Error, ErrorKind, Result, unique_id};
+
+use super::{
+    Saved, Saver, Saving, State,
+    plan::{Plan, Signature},
+};
+use crate::{History, Options, Reference};
+
+/// What one rank makes for one save, and hands to all.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Ticket {
+    store: String,
+    run: String,
+    step: u64,
+    job: String,
+    ranks: usize,
+}
+
+impl Ticket {
+    /// For `ranks` to save the checkpoint `to`. Without a step, that is the one after the latest.
+    pub fn new(to: &Reference, ranks: usize) -> Result<Self> {
+        let latest = History::new(shardmill_store::open(&to.store)?).latest_step(&to.run())?;
+        let step = to.step.unwrap_or(latest.unwrap_or(0).saturating_add(1));
+        Ok(Self { store: to.store.clone(), run: to.run(), step, job: unique_id(), ranks })
+    }
+}
+
+/// One rank's part of a save. Rank 0 commits once all parts are stored, unless its share is dropped
+/// before that. Any other rank's part is written to the end even if its share is dropped.
+pub struct Share {
+    saver: Saver,
+    saving: Saving,
+}
+
+impl Share {
+    /// Writes all of `state`, of which no other rank may hold any part, and returns once it may
+    /// change. The ticket's run replaces that of `options`.
+    pub fn save(ticket: Ticket, rank: usize, options: Options, state: State<'_>) -> Result<Self> {
+        let Ticket { store, run, step, job, ranks } = ticket;
+        let options = Arc::new(Options { run, ..options });
+        options.check().and(state.check())?;
+        let signature = Signature::of(&state);
+        let alone = [signature.offer()?];
+        let plan = Arc::new(Plan::new(signature, &alone, 0, &options));
+        let mut saver = Saver::new(&shardmill_store::open(&store)?, &options, rank, ranks);
+        saver.job = job;
+        let saving =
+            saver.start(&options.run, step, plan, state, (Instant::now(), Duration::ZERO))?;
+        Ok(Self { saver, saving })
+    }
+
+    /// Waits until the checkpoint is durable and older ones are pruned.
+    pub fn wait(&self) -> Result<Saved> {
+        self.saver.settle().and_then(|()| self.saving.wait())
+    }
+}
+
+impl Drop for Share {
+    fn drop(&mut self) {
+        self.saving.give_up(&Error::new(ErrorKind::Interrupted, "the save was given up"));
+    }
+}
