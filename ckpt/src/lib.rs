@@ -30,6 +30,7 @@ mod catalog;
 mod checkpoint;
 mod checkpointer;
 mod codec;
+pub mod convert;
 mod copy;
 mod description;
 mod group;

@@ -47,6 +47,8 @@ pub(crate) enum Command {
         /// A path or an s3:// URL
         store: String,
     },
+    #[command(flatten)]
+    Convert(crate::convert::Command),
 }
 
 /// Some of a store's checkpoints.
@@ -73,6 +75,10 @@ impl Which {
 
     pub(crate) fn run(&self) -> String {
         self.named_run().map_or_else(|| Options::default().run, str::to_owned)
+    }
+
+    pub(crate) fn reference(&self) -> Reference {
+        Reference { store: self.store.store.clone(), run: Some(self.run()), step: self.step() }
     }
 
     fn named_run(&self) -> Option<&str> {
@@ -107,6 +113,7 @@ pub(crate) fn run(command: Command, output: &Output) -> Result<()> {
         Command::Prune { store, run, keep_last, keep_every, dry_run } => {
             prune(&history(&store)?, &run, Retention { keep_last, keep_every }, dry_run, output)
         }
+        Command::Convert(command) => crate::convert::run(command, output),
         Command::Rebuild { store } => {
             let found = history(&store)?.rebuild()?;
             output.result(&found, || listing(&found))
@@ -251,7 +258,7 @@ fn prune(
     })
 }
 
-fn name(run: &str, step: u64) -> String {
+pub(crate) fn name(run: &str, step: u64) -> String {
     format!("step {step} of run {run}")
 }
 
@@ -261,7 +268,7 @@ fn time(seconds: u64) -> String {
 }
 
 /// Stored text must not steer the terminal.
-fn printable(text: &str) -> String {
+pub(crate) fn printable(text: &str) -> String {
     text.replace(char::is_control, "\u{fffd}")
 }
 

@@ -1,6 +1,7 @@
 //! The `shardmill` command: arguments and printing. The binary and the wheel both call [`run`].
 
 mod ckpt;
+mod convert;
 mod data;
 mod ingest;
 mod output;

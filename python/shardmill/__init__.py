@@ -1,6 +1,7 @@
 """The data and checkpoint layer for LLM training. Importing it does not import torch."""
 
 from ._checkpoint import Checkpointer, PerRank, Saving, Shard
+from ._convert import diff_checkpoints, export_checkpoint, import_checkpoint
 from ._dataset import Dataset
 from ._errors import ConflictError, DamagedError, Error, InvalidError, NotFoundError, StorageError
 from ._native import __version__
@@ -18,4 +19,7 @@ __all__ = [
     "Shard",
     "StorageError",
     "__version__",
+    "diff_checkpoints",
+    "export_checkpoint",
+    "import_checkpoint",
 ]

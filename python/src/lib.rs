@@ -3,6 +3,7 @@
 mod call;
 mod checkpoint;
 mod command;
+mod convert;
 mod dataset;
 
 use pyo3::prelude::*;
@@ -16,6 +17,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<checkpoint::Hold>()?;
     module.add_class::<checkpoint::Saving>()?;
     module.add_class::<checkpoint::Stored>()?;
+    convert::register(module)?;
     module.add_class::<dataset::Dataset>()?;
     Ok(())
 }

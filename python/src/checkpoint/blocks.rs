@@ -14,7 +14,7 @@ use crate::call::{parse, raised};
 /// `shardmill._checkpoint.blocks.Block`, which says what the fields mean. The package vouches
 /// that `size` bytes at `address` stay allocated for as long as `owner` lives.
 #[derive(FromPyObject)]
-struct Block {
+pub(crate) struct Block {
     key: String,
     dtype: String,
     item: u8,
@@ -28,6 +28,15 @@ struct Block {
 }
 
 impl Block {
+    /// # Safety
+    ///
+    /// Something else holds the block's owner, and leaves its memory alone, while the target lives.
+    pub(crate) unsafe fn target(self) -> Target<'static> {
+        let (layout, Borrowed { address, size, .. }) = self.split();
+        // SAFETY: by the contract, and by what the package vouches for.
+        Target { layout, memory: unsafe { Memory::from_raw(address as *mut u8, size) } }
+    }
+
     fn split(self) -> (Layout, Borrowed) {
         let Self { key, dtype, item, shape, runs, flat, strides, address, size, owner } = self;
         let ranges = |runs: Vec<(u64, u64)>| runs.into_iter().map(|(from, to)| from..to).collect();
@@ -103,18 +112,15 @@ impl Lent {
 /// Asks a `shardmill._checkpoint.Loading` where a checkpoint's contents should go. The answer is
 /// valid until that object is asked again, or dropped.
 pub(crate) fn wanted(loading: &Py<PyAny>, contents: &Arc<Contents>) -> Result<Wanted<'static>> {
-    let target = |block: Block| {
-        let (layout, Borrowed { address, size, .. }) = block.split();
-        // SAFETY: the `Loading` holds each block's owner, and its thread is inside the load.
-        Target { layout, memory: unsafe { Memory::from_raw(address as *mut u8, size) } }
-    };
     Python::attach(|py| {
         let ask = || -> PyResult<(Vec<Block>, Vec<String>, Vec<String>)> {
             loading.bind(py).call_method1("want", (Stored(Arc::clone(contents)),))?.extract()
         };
         let (blocks, values, ignored) =
             ask().map_err(|error| Error::invalid(raised(error).to_string()))?;
-        Ok(Wanted { tensors: blocks.into_iter().map(target).collect(), values, ignored })
+        // SAFETY: the `Loading` holds each block's owner, and its thread is inside the load.
+        let tensors = blocks.into_iter().map(|block| unsafe { block.target() }).collect();
+        Ok(Wanted { tensors, values, ignored })
     })
 }
 

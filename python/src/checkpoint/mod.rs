@@ -11,7 +11,7 @@ use shardmill_ckpt::{History, LoadOptions, Options, State};
 use shardmill_store::{Bytes, Error, Result, log::Status};
 
 pub(crate) use self::{
-    blocks::{Lent, Stored, wanted},
+    blocks::{Block, Lent, Stored, wanted},
     group::group,
 };
 use crate::call::{call, parse};

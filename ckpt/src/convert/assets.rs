@@ -1,0 +1,105 @@
+//! The small files that go with a model's weights: its config and its tokenizer.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use serde_json::Value;
+use shardmill_store::{Bytes, Error, ErrorKind, Listed, Result, Store, block_on};
+
+pub(super) const CONFIG: &str = "config.json";
+/// Eight times the largest tokenizers in use.
+const MAX_BYTES: u64 = 256 << 20;
+
+/// The starts and ends of the names that transformers gives such files.
+const NAMES: [(&str, &str); 12] = [
+    ("", "config.json"),
+    ("tokenizer", ".json"),
+    ("special_tokens_map", ".json"),
+    ("added_tokens", ".json"),
+    ("vocab", ".json"),
+    ("vocab", ".txt"),
+    ("merges", ".txt"),
+    ("chat_template", ".json"),
+    ("", ".jinja"),
+    ("", ".model"),
+    ("", ".tiktoken"),
+    ("", ".spm"),
+];
+
+pub(super) type Assets = BTreeMap<String, Bytes>;
+
+pub(super) fn is_asset(name: &str) -> bool {
+    let fits = |(start, end): &(&str, &str)| name.starts_with(start) && name.ends_with(end);
+    !name.contains('/') && !name.starts_with('.') && NAMES.iter().any(fits)
+}
+
+/// Those among a folder's `files`.
+pub(super) fn read(folder: &dyn Store, files: &[Listed]) -> Result<Assets> {
+    let names = files.iter().map(|file| &file.path).filter(|name| is_asset(name));
+    names.map(|name| Ok((name.clone(), read_whole(folder, name, MAX_BYTES)?))).collect()
+}
+
+/// Those in the folders that a user named. A later folder's file replaces an earlier one's.
+pub(super) fn gather(folders: &[String]) -> Result<Assets> {
+    let mut all = Assets::new();
+    for location in folders {
+        let folder = shardmill_store::open(location)?;
+        let found = read(&*folder, &block_on(folder.list(""))?)?;
+        if found.is_empty() {
+            let message =
+                format!("assets: {location} is not a folder with a config or a tokenizer");
+            return Err(Error::new(ErrorKind::NotFound, message));
+        }
+        all.extend(found);
+    }
+    Ok(all)
+}
+
+/// transformers loads weights as the type that their config names, so it must name the right one.
+pub(super) fn set_dtype(config: &mut Bytes, dtype: &str) {
+    fn set(value: &mut Value, dtype: &str) {
+        for (key, value) in value.as_object_mut().into_iter().flatten() {
+            if matches!(key.as_str(), "dtype" | "torch_dtype") && value.is_string() {
+                *value = dtype.into();
+            } else if key.ends_with("_config") && key != "quantization_config" {
+                set(value, dtype);
+            }
+        }
+    }
+    match serde_json::from_slice::<Value>(config) {
+        Ok(old) if old.get("quantization_config").is_some() => {}
+        Ok(old) => {
+            let mut new = old.clone();
+            set(&mut new, dtype);
+            if new != old {
+                *config = format!("{new:#}\n").into();
+            }
+        }
+        Err(error) => log::warn!("{CONFIG} is copied as it is, whatever dtype it names: {error}"),
+    }
+}
+
+/// The folder that holds the file at `location`, and the file's name.
+pub(super) fn open_parent(location: &str) -> Result<(Arc<dyn Store>, &str)> {
+    let (folder, name) = location.split_at(location.rfind('/').map_or(0, |slash| slash + 1));
+    Ok((shardmill_store::open(if folder.is_empty() { "." } else { folder })?, name))
+}
+
+/// A file that a person may have edited.
+pub(super) fn read_text_file(location: &str) -> Result<Bytes> {
+    let (folder, name) = open_parent(location)?;
+    read_text(&*folder, name)
+}
+
+pub(super) fn read_text(folder: &dyn Store, name: &str) -> Result<Bytes> {
+    let data = read_whole(folder, name, MAX_BYTES)?;
+    Ok(data.slice_ref(data.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&data)))
+}
+
+pub(super) fn read_whole(folder: &dyn Store, name: &str, most: u64) -> Result<Bytes> {
+    let size = block_on(folder.size(name))?;
+    if size > most {
+        let url = folder.url(name);
+        return Err(Error::invalid(format!("{url} is past the limit of {} MiB", most >> 20)));
+    }
+    block_on(shardmill_store::read_exact(folder, name, 0, size))
+}

@@ -1,0 +1,212 @@
+//! Which tensors of two checkpoints differ, and by how much.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use rayon::prelude::*;
+use serde::Serialize;
+use shardmill_store::{Hash, Pool, Result, cpu_pool};
+
+use super::Progress;
+use crate::{Checkpoint, Dtype, Header, Layout, Part, Region, Target, cast::Float, load::Reader};
+
+const WINDOW_BYTES: u64 = 128 << 20;
+const ELEMENTS_TO_A_TASK: usize = 16 << 10;
+
+/// How a second checkpoint differs from a first. All is sorted by key.
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+pub struct Diff {
+    /// Whether they hold the same tensors and plain values.
+    pub equal: bool,
+    /// How many tensors are the same, bit for bit.
+    pub same: u64,
+    /// The tensors that both have, and that differ.
+    pub tensors: Vec<Change>,
+    /// The keys of the plain values that both have, and that differ.
+    pub values: Vec<String>,
+    /// The keys that only the first has.
+    pub only_first: Vec<String>,
+    /// The keys that only the second has.
+    pub only_second: Vec<String>,
+}
+
+/// How one tensor differs. What cannot be measured, as between two shapes, is `None`.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Change {
+    /// Its key.
+    pub key: String,
+    /// Its type in each.
+    pub dtypes: [String; 2],
+    /// Its shape in each.
+    pub shapes: [Vec<u64>; 2],
+    /// How many elements differ: in their bits, or between two types in their values.
+    pub changed: Option<u64>,
+    /// How many of those are infinite or NaN on either side. The figures below leave them out.
+    pub non_finite: Option<u64>,
+    /// The largest difference of one element.
+    pub max_abs: Option<f64>,
+    /// The L2 norm of the difference over that of the first, unless that is zero.
+    pub relative: Option<f64>,
+}
+
+/// Compares two checkpoints, whatever layouts saved them. A tensor that both store as tiles with
+/// the same hashes is not read.
+pub fn diff(first: &Checkpoint, second: &Checkpoint, progress: Progress<'_>) -> Result<Diff> {
+    let mut diff = Diff::default();
+    let tensors = [first, second].map(|c| BTreeMap::from_iter(c.tensors().map(|h| (&*h.key, h))));
+    let only = |ours: &Checkpoint, theirs: &Checkpoint| {
+        let tensors =
+            ours.tensors().map(|h| &*h.key).filter(|k| theirs.directory.find(k).is_none());
+        let values = ours.values().map(|(key, _)| key).filter(|key| theirs.value(key).is_none());
+        Vec::from_iter(BTreeSet::from_iter(tensors.chain(values).map(str::to_owned)))
+    };
+    (diff.only_first, diff.only_second) = (only(first, second), only(second, first));
+    let differs = |(key, text): &(&str, &str)| second.value(key).is_some_and(|t| t != *text);
+    diff.values = first.values().filter(differs).map(|(key, _)| key.into()).collect();
+
+    let pairs = tensors[0].iter().filter_map(|(key, a)| Some([*a, *tensors[1].get(key)?]));
+    let pairs: Vec<[&Header; 2]> = pairs.collect();
+    let (total, mut done) = (pairs.iter().map(|[a, _]| a.bytes()).sum(), 0);
+    let pool = Pool::new(2 * WINDOW_BYTES as usize);
+    for [a, b] in pairs {
+        let numeric = widener(&a.dtype).is_some() && widener(&b.dtype).is_some();
+        let tally = if a.shape != b.shape || a.dtype != b.dtype && !numeric {
+            None
+        } else if a == b && tiles(first, a)? == tiles(second, b)? {
+            Some(Tally::default())
+        } else {
+            Some(compare([first, second], [a, b], &pool)?)
+        };
+        if a == b && tally.is_some_and(|tally| tally.changed == 0) {
+            diff.same += 1;
+        } else {
+            let figures = tally.filter(|_| numeric);
+            diff.tensors.push(Change {
+                key: a.key.clone(),
+                dtypes: [a, b].map(|header| header.dtype.name.clone()),
+                shapes: [a, b].map(|header| header.shape.clone()),
+                changed: tally.map(|tally| tally.changed),
+                non_finite: figures.map(|tally| tally.non_finite),
+                max_abs: figures.map(|tally| tally.max_abs),
+                relative: figures.map(|t| (t.error / t.norm).sqrt()).filter(|r| r.is_finite()),
+            });
+        }
+        done += a.bytes();
+        progress(done, total);
+    }
+    diff.equal = diff.tensors.is_empty()
+        && [&diff.values, &diff.only_first, &diff.only_second].iter().all(|keys| keys.is_empty());
+    Ok(diff)
+}
+
+fn tiles(checkpoint: &Checkpoint, header: &Header) -> Result<Vec<(Region, Hash)>> {
+    let whole = Region::whole(&header.shape);
+    let boxes = checkpoint.directory.find(&header.key).map(|tensor| (tensor, vec![&whole]));
+    let tiles = Reader::new(checkpoint).find(&boxes.into_iter().collect())?;
+    Ok(tiles.into_iter().map(|(_, tile)| (tile.region, tile.hash)).collect())
+}
+
+#[derive(Clone, Copy, Default)]
+struct Tally {
+    changed: u64,
+    non_finite: u64,
+    max_abs: f64,
+    /// Sums of squares.
+    error: f64,
+    norm: f64,
+}
+
+impl Tally {
+    fn and(self, other: Self) -> Self {
+        Self {
+            changed: self.changed + other.changed,
+            non_finite: self.non_finite + other.non_finite,
+            max_abs: self.max_abs.max(other.max_abs),
+            error: self.error + other.error,
+            norm: self.norm + other.norm,
+        }
+    }
+
+    fn of(data: [&[u8]; 2], dtypes: [&Dtype; 2]) -> Self {
+        let [a, b] = [0, 1].map(|side| data[side].chunks_exact(dtypes[side].size.into()));
+        let bits = a.zip(b).map(|(a, b)| a != b);
+        let mut tally = Self::default();
+        let (Some(widen_a), Some(widen_b)) = (widener(dtypes[0]), widener(dtypes[1])) else {
+            return Self { changed: bits.filter(|differs| *differs).count() as u64, ..tally };
+        };
+        let one_type = dtypes[0] == dtypes[1];
+        for ((a, b), bits) in widen_a(data[0]).into_iter().zip(widen_b(data[1])).zip(bits) {
+            let differs = if one_type { bits } else { a != b && !(a.is_nan() && b.is_nan()) };
+            tally.changed += u64::from(differs);
+            if a.is_finite() && b.is_finite() {
+                tally.max_abs = tally.max_abs.max((a - b).abs());
+                tally.error += (a - b) * (a - b);
+                tally.norm += a * a;
+            } else {
+                tally.non_finite += u64::from(differs);
+            }
+        }
+        tally
+    }
+}
+
+fn compare(checkpoints: [&Checkpoint; 2], headers: [&Header; 2], pool: &Pool) -> Result<Tally> {
+    let [item_a, item_b] = headers.map(|header| usize::from(header.dtype.size));
+    let (shape, step) = (&headers[0].shape, WINDOW_BYTES / item_a.max(item_b) as u64);
+    let (volume, mut tally) = (Region::whole(shape).volume(), Tally::default());
+    for start in (0..volume).step_by(step as usize) {
+        let range = start..volume.min(start + step);
+        let read = |side: usize| {
+            let header = headers[side].clone();
+            let mut data =
+                pool.take((range.end - start) as usize * usize::from(header.dtype.size))?;
+            let layout = Layout { header, parts: Part::flat(shape, range.clone(), 1) };
+            checkpoints[side].read(&[Target { layout, memory: (&mut data[..]).into() }])?;
+            Ok(data)
+        };
+        let (a, b) = (read(0)?, read(1)?);
+        let tasks = a
+            .par_chunks(ELEMENTS_TO_A_TASK * item_a)
+            .zip(b.par_chunks(ELEMENTS_TO_A_TASK * item_b));
+        let tasks = tasks.map(|(a, b)| Tally::of([a, b], headers.map(|header| &header.dtype)));
+        // Summing in order gives the same figures on any number of threads.
+        let tallies: Vec<Tally> = cpu_pool().install(|| tasks.collect());
+        tally = tallies.into_iter().fold(tally, Tally::and);
+    }
+    Ok(tally)
+}
+
+type Widener = Box<dyn Fn(&[u8]) -> Vec<f64>>;
+
+/// What turns elements into numbers, for the types whose element is one real number.
+fn widener(dtype: &Dtype) -> Option<Widener> {
+    fn each<const N: usize>(value: impl Fn([u8; N]) -> f64 + 'static) -> Option<Widener> {
+        Some(Box::new(move |data| data.as_chunks().0.iter().map(|bytes| value(*bytes)).collect()))
+    }
+    fn unless(nan: bool, value: f64) -> f64 {
+        if nan { f64::NAN } else { value }
+    }
+    match (dtype.name.as_str(), dtype.size) {
+        ("bool" | "uint8", 1) => each(|[byte]| byte.into()),
+        ("uint16", 2) => each(|bytes| u16::from_le_bytes(bytes).into()),
+        ("uint32", 4) => each(|bytes| u32::from_le_bytes(bytes).into()),
+        ("uint64", 8) => each(|bytes| u64::from_le_bytes(bytes) as f64),
+        ("int8", 1) => each(|bytes| i8::from_le_bytes(bytes).into()),
+        ("int16", 2) => each(|bytes| i16::from_le_bytes(bytes).into()),
+        ("int32", 4) => each(|bytes| i32::from_le_bytes(bytes).into()),
+        ("int64", 8) => each(|bytes| i64::from_le_bytes(bytes) as f64),
+        ("float8_e5m2", 1) => each(|[byte]| half::f16::from_le_bytes([0, byte]).to_f64()),
+        ("float8_e4m3fn", 1) => each(|[byte]| unless(byte & 0x7f == 0x7f, float8(byte, 3, 7))),
+        ("float8_e4m3fnuz", 1) => each(|[byte]| unless(byte == 0x80, float8(byte, 3, 8))),
+        ("float8_e5m2fnuz", 1) => each(|[byte]| unless(byte == 0x80, float8(byte, 2, 16))),
+        ("float8_e8m0fnu", 1) => each(|[b]| unless(b == 0xff, 2f64.powi(i32::from(b) - 127))),
+        _ => Float::of(dtype).map(|float| Box::new(move |data: &[u8]| float.widen(data)) as _),
+    }
+}
+
+fn float8(byte: u8, fraction_bits: u8, bias: i32) -> f64 {
+    let (exponent, fraction) = ((byte & 0x7f) >> fraction_bits, byte & ((1 << fraction_bits) - 1));
+    let significand = f64::from(fraction | u8::from(exponent > 0) << fraction_bits);
+    let size =
+        significand * 2f64.powi(i32::from(exponent.max(1)) - bias - i32::from(fraction_bits));
+    if byte & 0x80 == 0 { size } else { -size }
+}

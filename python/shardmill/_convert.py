@@ -1,0 +1,138 @@
+"""Checkpoints in and out, as `shardmill ckpt import`, `export` and `diff` convert them."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from . import _native
+from ._errors import InvalidError
+
+Location = str | os.PathLike[str]
+Transform = Callable[[str, Any], Any]
+# A tensor's name, its dtype's name and size, and its shape.
+Described = tuple[str, str, int, list[int]]
+
+
+def import_checkpoint(
+    source: Location,
+    checkpoint: Location,
+    *,
+    prefix: str = "model",
+    assets: Location | Iterable[Location] = (),
+    rename: Mapping[str, str] | None = None,
+    exclude: str | Iterable[str] = (),
+    transform: Transform | None = None,
+) -> dict[str, Any]:
+    """Saves safetensors or a DCP folder as `checkpoint`: `STORE`, `STORE@STEP` or `STORE@RUN:STEP`.
+
+    One process calls it. It gives the `run` and `step`, the counts of `tensors`, `bytes` and
+    `values`, the attached `files`, and what was `skipped`.
+
+    Args:
+        prefix: The key that a model's tensors go under.
+        assets: Folders with a config or a tokenizer to attach, in place of the source's own.
+        rename: New starts of names, by the old. Each `*` in the new is what it matched in the old.
+        exclude: The starts of names to leave out. `*` stands for any text.
+        transform: Takes a name, after `rename`, and its tensor. It gives a tensor, a dict of
+            tensors by name, or None. It first sees all tensors on the meta device, and then again
+            in the same order with their values.
+    """
+    options = _options(prefix, assets, rename, exclude)
+    adapter = Adapter(transform) if transform else None
+    return _native.import_checkpoint(os.fspath(source), os.fspath(checkpoint), options, adapter)
+
+
+def export_checkpoint(
+    checkpoint: Location,
+    out: Location,
+    *,
+    prefix: str = "model",
+    dtype: object = None,
+    shard_bytes: int = 5_000_000_000,
+    assets: Location | Iterable[Location] = (),
+    rename: Mapping[str, str] | None = None,
+    exclude: str | Iterable[str] = (),
+    transform: Transform | None = None,
+) -> dict[str, Any]:
+    """Writes the tensors under `prefix` into the folder `out`, which `from_pretrained` then loads.
+
+    The result and the other arguments are those of `import_checkpoint`.
+
+    Args:
+        dtype: A floating-point type to cast to, after any transform, as a name or a `torch.dtype`.
+        shard_bytes: The most bytes of tensors in a file.
+    """
+    options = _options(prefix, assets, rename, exclude)
+    options["dtype"] = None if dtype is None else str(dtype).removeprefix("torch.")
+    options["shard_bytes"] = shard_bytes
+    opened = _native.Checkpoint(os.fspath(checkpoint))
+    adapter = Adapter(transform) if transform else None
+    return _native.export_checkpoint(opened, os.fspath(out), options, adapter)
+
+
+def diff_checkpoints(first: Location, second: Location) -> dict[str, Any]:
+    """Which tensors and values differ, and by how much, as `shardmill ckpt diff --json` says."""
+    return _native.diff_checkpoints(*(_native.Checkpoint(os.fspath(c)) for c in (first, second)))
+
+
+def _options(
+    prefix: str,
+    assets: Location | Iterable[Location],
+    rename: Mapping[str, str] | None,
+    exclude: str | Iterable[str],
+) -> dict[str, Any]:
+    folders = [assets] if isinstance(assets, str | os.PathLike) else assets
+    names = {
+        "rename": list((rename or {}).items()),
+        "exclude": [exclude] if isinstance(exclude, str) else list(exclude),
+    }
+    return {"prefix": prefix, "assets": list(map(os.fspath, folders)), "names": names}
+
+
+class Adapter:
+    """A user's transform, as the native converter calls it."""
+
+    def __init__(self, transform: Transform) -> None:
+        self._transform = transform
+
+    def plan(self, name: str, dtype: str, shape: list[int]) -> list[Described]:
+        import torch
+
+        from ._checkpoint.tensors import dtype_of
+
+        tensor = torch.empty(shape, dtype=dtype_of(name, dtype), device="meta")
+        try:
+            with torch.device("meta"):
+                result = self._transform(name, tensor)
+        except Exception as error:
+            raise InvalidError(
+                f"the transform failed on {name}, which it first sees on the meta device, with a "
+                f"shape and no values: {error!r}"
+            ) from error
+        return [described for described, _ in _outputs(name, result)]
+
+    def apply(
+        self, name: str, dtype: str, shape: list[int], data: NDArray[np.uint8]
+    ) -> list[tuple[Described, NDArray[np.uint8]]]:
+        from ._checkpoint.tensors import from_bytes, to_bytes
+
+        result = self._transform(name, from_bytes(name, dtype, shape, data))
+        return [(described, to_bytes(tensor)) for described, tensor in _outputs(name, result)]
+
+
+def _outputs(name: str, result: Any) -> list[tuple[Described, Any]]:
+    import torch
+
+    named = {} if result is None else result if isinstance(result, Mapping) else {name: result}
+    if not all(isinstance(n, str) and isinstance(t, torch.Tensor) for n, t in named.items()):
+        raise InvalidError(
+            f"for {name} the transform gave a {type(result).__name__}; give a tensor, a dict of "
+            "tensors by name, or None"
+        )
+    return [
+        ((key, str(t.dtype).removeprefix("torch."), t.element_size(), list(t.shape)), t)
+        for key, t in named.items()
+    ]

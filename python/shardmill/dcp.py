@@ -1,0 +1,289 @@
+"""Shardmill as the storage of `torch.distributed.checkpoint` (DCP).
+
+    dcp.save(state, storage_writer=shardmill.dcp.Writer(f"s3://bucket/run@{step}"))
+    dcp.load(state, storage_reader=shardmill.dcp.Reader("s3://bucket/run"))
+
+Neither class runs a collective of its own, so both work in any process group and on any thread.
+"""
+
+import dataclasses
+import functools
+import io
+import os
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import torch
+from torch.distributed.checkpoint import (
+    BytesStorageMetadata,
+    ChunkStorageMetadata,
+    DefaultLoadPlanner,
+    LoadPlan,
+    LoadPlanner,
+    Metadata,
+    ReadItem,
+    SavePlan,
+    SavePlanner,
+    StorageReader,
+    StorageWriter,
+    TensorStorageMetadata,
+    WriteItem,
+)
+from torch.distributed.checkpoint._traverse import traverse_state_dict
+from torch.distributed.checkpoint.metadata import TensorProperties
+from torch.distributed.checkpoint.planner import LoadItemType
+from torch.distributed.checkpoint.storage import WriteResult
+from torch.futures import Future
+
+from . import _native
+from ._checkpoint import keys, tensors, values
+from ._checkpoint.blocks import Block, Piece
+from ._checkpoint.declared import Placement
+from ._checkpoint.lending import Lent
+from ._checkpoint.walk import Hint
+from ._errors import ConflictError, InvalidError
+
+__all__ = ["Reader", "Writer"]
+
+# DCP blocks until a save is durable, so the state streams through buffers and is never held twice.
+_SAVE_BUFFER_BYTES = 256 << 20
+# This much is read at a time, as tensors on a device need a copy on the host.
+_READ_BYTES = 1 << 30
+
+_arrived = threading.local()
+
+
+class _Located:
+    def __init__(self, checkpoint: str | os.PathLike[str] | None) -> None:
+        self._reference = None if checkpoint is None else os.fspath(checkpoint)
+
+    def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
+        if checkpoint_id:
+            self._reference = os.fspath(checkpoint_id)
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
+        scheme, found, _ = os.fspath(checkpoint_id).partition("://")
+        return not found or scheme in ("file", "s3")
+
+    def _where(self) -> str:
+        if self._reference is None:
+            raise InvalidError(f"give {type(self).__name__} a location, or pass checkpoint_id")
+        return self._reference
+
+
+class _Seat:
+    """A save's ticket and one rank's place in it, which take effect on the thread that unpickles
+    them. A planner that caches its plans would hand on those of an earlier save."""
+
+    def __init__(self, ticket: dict[str, Any], rank: int) -> None:
+        self._seat = ticket, rank
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _take_seat, self._seat
+
+
+def _take_seat(ticket: dict[str, Any], rank: int) -> None:
+    _arrived.seat = ticket, rank
+
+
+class Writer(_Located, StorageWriter):
+    """Saves to `STORE@STEP` or `STORE@RUN:STEP`, or with `STORE` alone to the step after its latest.
+
+    A call's `checkpoint_id` replaces that location. The keywords are `shardmill.Checkpointer`'s.
+    """
+
+    def __init__(
+        self,
+        checkpoint: str | os.PathLike[str] | None = None,
+        *,
+        keep_last: int | None = None,
+        keep_every: int | None = None,
+        codec: Literal["auto", "float", "none"] = "auto",
+        timeout: float = 1800,
+    ) -> None:
+        super().__init__(checkpoint)
+        retention = {"keep_last": keep_last, "keep_every": keep_every}
+        self._options = dict(retention, codec=codec, timeout=timeout)
+        self._rank = 0
+        self._share: _native.Share | None = None
+
+    def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
+        if not kwargs.get("use_collectives", True):
+            raise InvalidError("ranks must agree on a checkpoint; leave use_collectives on")
+        self._rank, self._share = kwargs.get("rank", 0), None
+
+    def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
+        return plan
+
+    def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
+        ticket = _native.save_ticket(self._where(), len(plans))
+        # The coordinator commits, and a lone process's plan is never pickled.
+        _take_seat(ticket, 0)
+        return [
+            dataclasses.replace(plan, storage_data=_Seat(ticket, (n - self._rank) % len(plans)))
+            for n, plan in enumerate(plans)
+        ]
+
+    def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
+        ticket, rank = vars(_arrived).pop("seat")
+        paths = plan.planner_data if isinstance(plan.planner_data, dict) else {}
+        lent, results = Lent(0, 1, ()), []
+        for item in plan.items:
+            key = functools.reduce(_below, paths.get(item.index.fqn, [item.index.fqn]), "")
+            size = _lend(lent, key, item, planner.resolve_data(item))
+            results.append(WriteResult(item.index, size, None))
+        options = self._options | {"memory_budget": _SAVE_BUFFER_BYTES}
+        share = _native.Share(ticket, rank, options, lent)
+        self._share = share if rank == 0 else None
+        return _done(results)
+
+    def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
+        share, self._share = self._share, None
+        assert share, "DCP finishes a save on its coordinator, after `write_data`"
+        share.wait()
+
+
+def _below(key: str, level: str | int) -> str:
+    return keys.of_item(key, [], level) if isinstance(level, int) else keys.of_name(key, level)
+
+
+def _lend(lent: Lent, key: str, item: WriteItem, data: Any) -> int:
+    if (whole := item.tensor_data) is not None:
+        piece = _piece(key, data, whole.size, whole.chunk.offsets, whole.chunk.sizes)
+        lent.piece(piece, Hint("trust"))
+        return item.tensor_storage_size() or 0
+    # The planner has just pickled this, in this process.
+    value = torch.load(io.BytesIO(data.getvalue()), weights_only=False)
+    if (text := values.encode(key, value, inline=True)) is None:
+        raise InvalidError(
+            f"{item.index.fqn} is or holds an object that only pickle could store; convert it to "
+            "plain values, as `vars` and `dataclasses.asdict` do"
+        )
+    lent.values[key] = text
+    return len(text)
+
+
+def _piece(
+    key: str,
+    tensor: torch.Tensor,
+    shape: Sequence[int],
+    corner: Sequence[int],
+    sizes: Sequence[int],
+) -> Piece:
+    runs = tuple(((at, at + size),) for at, size in zip(corner, sizes, strict=True))
+    piece, *others = tensors.pieces(key, tensor.detach(), Placement(tuple(shape), runs))
+    if others or piece.key != key or tensor.is_quantized:
+        raise InvalidError(f"{key} is made of several tensors; use shardmill.Checkpointer for it")
+    return piece
+
+
+class Reader(_Located, StorageReader):
+    """Loads `STORE@STEP` or `STORE@RUN:STEP`, or with `STORE` alone its latest checkpoint.
+
+    A call's `checkpoint_id` replaces that location. Without `cast`, a tensor that is stored as
+    another type is an error.
+    """
+
+    def __init__(
+        self, checkpoint: str | os.PathLike[str] | None = None, *, cast: bool = False
+    ) -> None:
+        super().__init__(checkpoint)
+        self._cast = cast
+
+    def read_metadata(self) -> Metadata:  # type: ignore[override]
+        self._checkpoint = _native.Checkpoint(self._where())
+        # By DCP's name for each.
+        self._tensors: dict[str, tuple[str, torch.dtype, list[int]]] = {}
+        self._values: dict[str, Any] = {}
+        paths: dict[str, tuple[str | int, ...]] = {}
+        metadata = Metadata({}, planner_data=paths)
+        imported = self._checkpoint.info()["metadata"].get("imported")
+        was_dcp = isinstance(imported, dict) and imported.get("format") == "dcp"
+        added = f"{imported.get('prefix')}/" if was_dcp else ""
+
+        def enter(key: str, inner: Sequence[str | int], entry: Any) -> str:
+            levels = map(keys.parse, key.removeprefix(added).split("/"))
+            path = (*(name if mark == "[" else str(name) for mark, name in levels), *inner)
+            name = ".".join(map(str, path))
+            if paths.setdefault(name, path) != path:
+                raise InvalidError(f"two keys are {name} to DCP; use shardmill.Checkpointer")
+            metadata.state_dict_metadata[name] = entry
+            return name
+
+        def enter_value(key: str, path: Sequence[str | int], value: Any) -> None:
+            self._values[enter(key, path[1:], BytesStorageMetadata())] = value
+
+        for key, dtype_name, shape in self._checkpoint.tensors():
+            dtype, size = tensors.dtype_of(key, dtype_name), torch.Size(shape)
+            chunks = [ChunkStorageMetadata(torch.Size([0] * len(shape)), size)]
+            entry = TensorStorageMetadata(TensorProperties(dtype), size, chunks)
+            self._tensors[enter(key, (), entry)] = key, dtype, shape
+        for key, text in self._checkpoint.values().items():
+            # A `Checkpointer` stores a dict of plain values as one, and DCP asks for each.
+            traverse_state_dict({"": values.decode(key, text)}, functools.partial(enter_value, key))
+        return metadata
+
+    def set_up_storage_reader(
+        self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
+    ) -> None:
+        pass
+
+    def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
+        return dataclasses.replace(plan, storage_data=self._checkpoint.info()["id"])
+
+    def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
+        if len({plan.storage_data for plan in plans}) > 1:
+            raise ConflictError(
+                f"the ranks found different checkpoints in {self._where()}; load again, or name "
+                "the step"
+            )
+        return plans
+
+    def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
+        # Another planner may hand out one scratch tensor again and again.
+        batched = type(planner).resolve_tensor is DefaultLoadPlanner.resolve_tensor
+        blocks: list[Block] = []
+        endings: list[Callable[[], object]] = []
+        size = 0
+
+        def read() -> None:
+            self._checkpoint.read(blocks)
+            for end in endings:
+                end()
+            blocks.clear()
+            endings.clear()
+
+        for item in plan.items:
+            if item.type is LoadItemType.BYTE_IO:
+                pickled = io.BytesIO()
+                torch.save(self._values[item.storage_index.fqn], pickled)
+                planner.load_bytes(item, io.BytesIO(pickled.getvalue()))
+                continue
+            tensor = planner.resolve_tensor(item).detach()
+            block, write_back = self._target(item, tensor).block(loading=True)
+            blocks.append(block)
+            endings += [write_back] if write_back else []
+            endings.append(functools.partial(planner.commit_tensor, item, tensor))
+            size += tensor.numel() * block.item
+            if size >= _READ_BYTES or not batched:
+                read()
+                size = 0
+        read()
+        return _done(None)
+
+    def _target(self, item: ReadItem, tensor: torch.Tensor) -> Piece:
+        key, dtype, shape = self._tensors[item.storage_index.fqn]
+        if dtype != tensor.dtype and not self._cast:
+            raise InvalidError(
+                f"{key} is stored as {dtype} and wanted as {tensor.dtype}; Reader(..., cast=True) "
+                "converts between floating-point types"
+            )
+        return _piece(key, tensor, shape, item.storage_offsets, item.lengths)
+
+
+def _done(result: Any) -> Future[Any]:
+    future: Future[Any] = Future()
+    future.set_result(result)
+    return future
