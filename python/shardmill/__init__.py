@@ -1,9 +1,11 @@
 """The data and checkpoint layer for LLM training. Importing it does not import torch."""
 
+from ._batch import attention_mask, block_mask, micro_batches, model_inputs
 from ._checkpoint import Checkpointer, PerRank, Saving, Shard
 from ._convert import diff_checkpoints, export_checkpoint, import_checkpoint
 from ._dataset import Dataset
 from ._errors import ConflictError, DamagedError, Error, InvalidError, NotFoundError, StorageError
+from ._loader import Loader
 from ._native import __version__
 
 __all__ = [
@@ -13,13 +15,18 @@ __all__ = [
     "Dataset",
     "Error",
     "InvalidError",
+    "Loader",
     "NotFoundError",
     "PerRank",
     "Saving",
     "Shard",
     "StorageError",
     "__version__",
+    "attention_mask",
+    "block_mask",
     "diff_checkpoints",
     "export_checkpoint",
     "import_checkpoint",
+    "micro_batches",
+    "model_inputs",
 ]

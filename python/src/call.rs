@@ -105,7 +105,7 @@ pub(crate) fn print_logs() {
     log::set_max_level(log::LevelFilter::Warn);
 }
 
-fn emit_logs(py: Python<'_>) -> PyResult<()> {
+pub(crate) fn emit_logs(py: Python<'_>) -> PyResult<()> {
     if QUEUE.waiting.swap(false, Relaxed) {
         let messages = std::mem::take(&mut *QUEUE.messages.lock());
         let logger = py.import("logging")?.call_method1("getLogger", ("shardmill",))?;

@@ -5,6 +5,8 @@ mod checkpoint;
 mod command;
 mod convert;
 mod dataset;
+mod loader;
+mod loader_batch;
 
 use pyo3::prelude::*;
 
@@ -19,5 +21,6 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<checkpoint::Stored>()?;
     convert::register(module)?;
     module.add_class::<dataset::Dataset>()?;
+    module.add_class::<loader::Loader>()?;
     Ok(())
 }

@@ -3,7 +3,7 @@
 use std::{
     num::NonZero,
     ops::Range,
-    sync::{Arc, OnceLock},
+    sync::{Arc, OnceLock, atomic::AtomicU64},
 };
 
 use bytes::Bytes;
@@ -41,6 +41,8 @@ pub(crate) struct Inner {
     /// The documents before each shard, and then all of them.
     pub document_starts: Vec<u64>,
     pub pages: Pages,
+    /// The requests for frames so far, and the bytes that they returned.
+    pub fetched: [AtomicU64; 2],
     /// The provenance file read last, and its shard.
     provenance: Mutex<Option<(usize, Bytes)>>,
     tokenizer: OnceLock<Tokenizer>,
@@ -99,6 +101,7 @@ impl Dataset {
             version,
             manifest,
             pages: Pages::default(),
+            fetched: <_>::default(),
             provenance: Mutex::default(),
             tokenizer: OnceLock::new(),
         }))

@@ -1,6 +1,6 @@
 //! Reading any range of tokens: fetch, which is I/O, and then decode, which is computation.
 
-use std::ops::Range;
+use std::{ops::Range, sync::atomic::Ordering::Relaxed};
 
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
@@ -75,7 +75,14 @@ impl Dataset {
             return Err(Error::damaged(store.url(&shard.file.path), "its frames are out of order"));
         };
         let frames = read_exact(store, &shard.file.path, offsets[0], length).await?;
+        self.0.fetched[0].fetch_add(1, Relaxed);
+        self.0.fetched[1].fetch_add(length, Relaxed);
         Ok(Piece { shard: number, tokens, frames })
+    }
+
+    /// The requests for tokens that it and its clones have made, and the bytes that came back.
+    pub fn fetched(&self) -> (u64, u64) {
+        (self.0.fetched[0].load(Relaxed), self.0.fetched[1].load(Relaxed))
     }
 }
 

@@ -18,7 +18,8 @@ pub struct Tokens {
 }
 
 impl Tokens {
-    pub(crate) fn new(width: usize) -> Self {
+    /// No tokens, of ids that are `width` bytes.
+    pub fn new(width: usize) -> Self {
         Self { width, ids: Vec::new(), first_document: 0, starts: Vec::new(), flips: Vec::new() }
     }
 
@@ -73,7 +74,7 @@ impl Tokens {
     }
 
     /// Appends a part of `other`.
-    pub(crate) fn extend(&mut self, other: &Self, part: Range<usize>) {
+    pub fn extend(&mut self, other: &Self, part: Range<usize>) {
         let at = self.len();
         self.ids.extend_from_slice(&other.ids[part.start * self.width..part.end * self.width]);
         self.extend_marks(at, &other.starts, &other.flips, part);

@@ -1,0 +1,307 @@
+//! The loader itself: its position, and the pipeline that runs ahead of it.
+
+use std::{mem::ManuallyDrop, sync::Arc, time::Instant};
+
+use futures::{StreamExt, TryStreamExt, stream};
+use serde::Serialize;
+use shardmill_shards::Dataset;
+use shardmill_store::{Error, ErrorKind, Hash, Result, block_on, spawn};
+
+use crate::{
+    Batch, LoaderOptions, State,
+    batch::{Builder, Recipe},
+    options::{MAX_STEP, require},
+    order::{Material, Order, SOURCES_IN_FLIGHT},
+    pipeline::{Maker, Pipeline},
+    resume::{resume, shape},
+    rows::View,
+    state::Shape,
+};
+
+/// An iterator over one rank's batches. After an error it stands where it stood, and the next call
+/// tries again.
+pub struct Loader {
+    options: LoaderOptions,
+    /// In the order of the options' sources.
+    pub(crate) datasets: Vec<Dataset>,
+    materials: Vec<Material>,
+    recipe: Arc<Recipe>,
+    builder: Arc<Builder>,
+    pub(crate) order: Arc<Order>,
+    pub(crate) state: State,
+    /// Starts with the first batch, since a resume would only throw its work away.
+    pipeline: ManuallyDrop<Option<Pipeline>>,
+    process: u32,
+    stats: Stats,
+}
+
+/// What a loader has done since it was opened, on this rank.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Stats {
+    /// Delivered by the iterator.
+    pub batches: u64,
+    /// The inputs of their rows, before any context-parallel slicing.
+    pub tokens: u64,
+    /// Those of them that were padding.
+    pub padding_tokens: u64,
+    /// What packing `none` cut off documents longer than a row.
+    pub truncated_tokens: u64,
+    /// How often the next batch was not ready.
+    pub waits: u64,
+    /// How long the caller waited for data in all.
+    pub wait_seconds: f64,
+    /// Requests for tokens, those made ahead included.
+    pub reads: u64,
+    /// The stored bytes that they returned.
+    pub bytes_read: u64,
+}
+
+/// A dataset that a loader reads.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct DatasetId {
+    /// Its path or URL.
+    pub location: String,
+    /// Equal for every copy of it.
+    pub content_hash: Hash,
+    /// The version that is read, from 1.
+    pub version: u64,
+    /// The tokens in that version.
+    pub tokens: u64,
+}
+
+impl Loader {
+    /// Opens the latest version of each source. No token is read until a batch is asked for.
+    pub fn open(options: LoaderOptions) -> Result<Self> {
+        options.check()?;
+        let opens = stream::iter(&options.sources).map(async |source| {
+            // Each in a task of its own, so that large manifests are parsed side by side.
+            let load = spawn(Dataset::load(shardmill_store::open(&source.location)?, None));
+            load.await.map_err(|error| Error::new(ErrorKind::Unavailable, error.to_string()))?
+        });
+        let datasets = block_on(opens.buffered(SOURCES_IN_FLIGHT).try_collect())?;
+        Self::new(options, datasets)
+    }
+
+    /// A loader over datasets that are already open: one for each of the options' sources.
+    pub fn new(options: LoaderOptions, datasets: Vec<Dataset>) -> Result<Self> {
+        options.check()?;
+        require(datasets.len() == options.sources.len(), || {
+            format!(
+                "{} sources need as many datasets, not {}",
+                options.sources.len(),
+                datasets.len()
+            )
+        })?;
+        let resumed = resume(None, &options, &datasets)?;
+        let recipe = Recipe::new(shape(&options, 1), &options, tokenizer_of(&datasets))?;
+        let &LoaderOptions { split, validation_fraction, packing, shuffle, .. } = &options;
+        let cache = options.cache_dir.as_deref().map(shardmill_store::open).transpose()?;
+        let materials = stream::iter(&datasets).map(async |dataset| {
+            let view = Arc::new(View::open(dataset.clone(), split, validation_fraction).await?);
+            Ok(Material { view, packing, shuffle, cache: cache.clone(), by_width: <_>::default() })
+        });
+        let materials: Vec<_> = block_on(materials.buffered(SOURCES_IN_FLIGHT).try_collect())?;
+        let (order, state) = block_on(Order::resume(resumed, &materials, recipe.width, &options))?;
+        Ok(Self {
+            options,
+            datasets,
+            materials,
+            recipe: Arc::new(recipe),
+            builder: Arc::default(),
+            order: Arc::new(order),
+            state,
+            pipeline: ManuallyDrop::new(None),
+            process: std::process::id(),
+            stats: Stats::default(),
+        })
+    }
+
+    /// The options it was opened with.
+    pub fn options(&self) -> &LoaderOptions {
+        &self.options
+    }
+
+    /// The datasets it reads, in the order of the options' sources.
+    pub fn datasets(&self) -> &[Dataset] {
+        &self.datasets
+    }
+
+    /// Those datasets, as a checkpoint records them.
+    pub fn dataset_ids(&self) -> Vec<DatasetId> {
+        let id = |dataset: &Dataset| DatasetId {
+            location: dataset.store().location().into(),
+            content_hash: dataset.manifest().content_hash,
+            version: dataset.version(),
+            tokens: dataset.manifest().tokens,
+        };
+        self.datasets.iter().map(id).collect()
+    }
+
+    /// The embeddings a model needs: the vocabulary, and any special tokens put past its end.
+    pub fn vocab_size(&self) -> u64 {
+        self.recipe.vocab_size
+    }
+
+    /// The ids that stand for hidden spans, in the order of their use.
+    pub fn sentinels(&self) -> &[u32] {
+        &self.recipe.sentinels
+    }
+
+    /// The last step of a finite run.
+    pub fn last_step(&self) -> Option<u64> {
+        self.order.last_step()
+    }
+
+    /// The last step delivered, or 0.
+    pub fn step(&self) -> u64 {
+        self.state.step
+    }
+
+    /// Whether the iterator would answer without waiting.
+    pub fn is_ready(&self) -> bool {
+        self.check_process().is_ok() && self.pipeline.as_ref().is_some_and(Pipeline::is_ready)
+    }
+
+    /// Where it stands: after the last batch delivered, however many more are ready.
+    pub fn state(&self) -> State {
+        self.state.clone()
+    }
+
+    /// Goes on from a state that was saved on any number of ranks. From the next step on, this
+    /// loader's weights, batch size, length and objective apply. An error changes nothing.
+    pub fn load_state(&mut self, state: State) -> Result<()> {
+        self.check_process()?;
+        let resumed = resume(Some(state), &self.options, &self.datasets)?;
+        let order = Order::resume(resumed, &self.materials, self.recipe.width, &self.options);
+        let (order, state) = block_on(order)?;
+        for (source, next) in order.sources.iter().zip(order.mixture.counts(state.samples)) {
+            if let Some(source) = source
+                && let Some(&(at, tokens @ 1..)) = source.skipped.last()
+                && at == next
+            {
+                let location = source.view.dataset.store().location();
+                log::warn!("the new row length skips {tokens} tokens of this epoch of {location}");
+            }
+        }
+        self.order = Arc::new(order);
+        self.edit(|old| *old = state)
+    }
+
+    /// Makes `step`, from 1, the next to be delivered.
+    pub fn seek(&mut self, step: u64) -> Result<()> {
+        let most = self.last_step().unwrap_or(MAX_STEP) + 1;
+        require((1..=most).contains(&step), || {
+            format!("cannot seek to step {step}: the choices are 1 to {most}")
+        })?;
+        let samples = self.order.samples_in(step - 1);
+        self.load_state(State { step: step - 1, samples, ..self.state() })
+    }
+
+    /// This rank's batch of any step, from 1. The loader's position stays as it is.
+    pub fn batch_at(&self, step: u64) -> Result<Batch> {
+        self.check_process()?;
+        self.maker(self.recipe_at(step)?).batch_at(step)
+    }
+
+    /// What it has done so far.
+    pub fn stats(&self) -> Stats {
+        let add = |(reads, bytes), (more, of)| (reads + more, bytes + of);
+        let (reads, bytes_read) = self.datasets.iter().map(Dataset::fetched).fold((0, 0), add);
+        Stats { reads, bytes_read, ..self.stats }
+    }
+
+    /// Changes the state, and drops the batches that were made ahead for the old one.
+    pub(crate) fn edit(&mut self, change: impl FnOnce(&mut State)) -> Result<()> {
+        self.check_process()?;
+        *self.pipeline = None;
+        change(&mut self.state);
+        Ok(())
+    }
+
+    pub(crate) fn recipe_at(&self, step: u64) -> Result<Arc<Recipe>> {
+        let shape = self.state.shape_of(step.max(1));
+        if (Shape { step: 1, ..shape }) == self.recipe.shape {
+            return Ok(Arc::clone(&self.recipe));
+        }
+        Recipe::new(shape, &self.options, tokenizer_of(&self.datasets)).map(Arc::new)
+    }
+
+    /// A forked child has none of the threads, and may have inherited any lock while it was held.
+    pub(crate) fn check_process(&self) -> Result<()> {
+        require(self.process == std::process::id(), || {
+            "this loader was opened before a fork; open another in the child process".into()
+        })
+    }
+
+    fn maker(&self, recipe: Arc<Recipe>) -> Maker {
+        Maker {
+            order: Arc::clone(&self.order),
+            recipe,
+            builder: Arc::clone(&self.builder),
+            state: self.state(),
+            rank: self.options.rank,
+            world_size: self.options.world_size,
+        }
+    }
+
+    fn take_next(&mut self) -> Result<Option<Batch>> {
+        self.check_process()?;
+        let mut pipeline = self.pipeline.take().unwrap_or_else(|| {
+            Pipeline::start(self.maker(Arc::clone(&self.recipe)), &self.options)
+        });
+        let next = pipeline.try_next().unwrap_or_else(|| {
+            let start = Instant::now();
+            let next = pipeline.next();
+            self.stats.waits += u64::from(next.is_ok());
+            self.stats.wait_seconds += start.elapsed().as_secs_f64();
+            next
+        });
+        match &next {
+            Ok(Some(batch)) => self.count(batch),
+            Err(error) if error.kind() == ErrorKind::Interrupted => {}
+            _ => return next,
+        }
+        *self.pipeline = Some(pipeline);
+        next
+    }
+
+    fn count(&mut self, batch: &Batch) {
+        self.state.step = batch.step;
+        self.state.samples = self.order.samples_through(batch.step);
+        if batch.truncated > 0 && self.stats.truncated_tokens == 0 {
+            log::warn!(
+                "packing \"none\" cuts off documents longer than a row, first in step {}; \
+                 \"best_fit\" keeps all of their tokens",
+                batch.step
+            );
+        }
+        self.stats.batches += 1;
+        self.stats.tokens += (batch.input_ids.len() * self.options.context_size) as u64;
+        self.stats.padding_tokens += batch.padding;
+        self.stats.truncated_tokens += batch.truncated;
+    }
+}
+
+/// The dataset whose special tokens are used. All have one vocabulary, but their end tokens may
+/// differ, and the choice must not depend on the order in which they were given.
+fn tokenizer_of(datasets: &[Dataset]) -> &Dataset {
+    datasets.iter().min_by_key(|dataset| dataset.manifest().content_hash).unwrap_or(&datasets[0])
+}
+
+impl Iterator for Loader {
+    type Item = Result<Batch>;
+
+    fn next(&mut self) -> Option<Result<Batch>> {
+        self.take_next().transpose()
+    }
+}
+
+impl Drop for Loader {
+    fn drop(&mut self) {
+        // Stopping the tasks takes locks, so a forked child leaks them.
+        if self.check_process().is_ok() {
+            *self.pipeline = None;
+        }
+    }
+}

@@ -1,0 +1,240 @@
+//! What a user asks of a loader.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use shardmill_store::{Error, Result};
+
+pub(crate) const MAX_SEQ_LEN: usize = 1 << 24;
+pub(crate) const MAX_BATCH_SIZE: u64 = 1 << 20;
+pub(crate) const MAX_STEP: u64 = 1 << 40;
+pub(crate) const MAX_SOURCES: usize = 1 << 16;
+/// Sources times changes of weights.
+pub(crate) const MAX_WEIGHTS: usize = 1 << 22;
+const MAX_RANK_TOKENS: u64 = 1 << 28;
+
+/// The settings of a [`Loader`](crate::Loader). `docs/loader.md` describes each at length.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct LoaderOptions {
+    /// The datasets to mix.
+    pub sources: Vec<Source>,
+    /// Tokens in a row.
+    pub seq_len: usize,
+    /// Rows in a step, over all ranks.
+    pub global_batch_size: Schedule<u64>,
+    /// Decides the order and the noise.
+    pub seed: u64,
+    /// This process among the data-parallel ranks.
+    pub rank: usize,
+    /// How many data-parallel ranks share each step.
+    pub world_size: usize,
+    /// This process among the context-parallel ranks.
+    pub context_rank: usize,
+    /// How many context-parallel ranks share each row.
+    pub context_size: usize,
+    /// How they share it.
+    pub context_layout: ContextLayout,
+    /// End when a source has been read this many times. `None` is endless.
+    pub epochs: Option<u64>,
+    /// Drop a last batch that is not full, instead of padding it.
+    pub drop_last: bool,
+    /// `false` reads the rows in stored order, the last partial one included.
+    pub shuffle: bool,
+    /// Which documents of each dataset to read.
+    pub split: Split,
+    /// The share of documents in the validation split.
+    pub validation_fraction: f64,
+    /// How documents become rows.
+    pub packing: Packing,
+    /// How rows become inputs and targets.
+    pub objective: Objective,
+    /// Add the documents' positions and boundaries, and let no target cross one.
+    pub document_masks: bool,
+    /// For span corruption and UL2: `false` joins inputs and targets in one row, for a decoder.
+    pub encoder_decoder: bool,
+    /// The share of tokens that span corruption hides.
+    pub noise_density: f64,
+    /// The mean length of the spans it hides.
+    pub mean_span_length: f64,
+    /// The bytes that this loader may hold: decoded tokens, and batches made ahead.
+    pub memory_budget: u64,
+    /// Where to keep `best_fit` plans, so that a restart need not make them again.
+    pub cache_dir: Option<String>,
+}
+
+impl Default for LoaderOptions {
+    fn default() -> Self {
+        Self {
+            sources: Vec::new(),
+            seq_len: 2048,
+            global_batch_size: 32.into(),
+            seed: 0,
+            rank: 0,
+            world_size: 1,
+            context_rank: 0,
+            context_size: 1,
+            context_layout: ContextLayout::Contiguous,
+            epochs: None,
+            drop_last: false,
+            shuffle: true,
+            split: Split::All,
+            validation_fraction: 0.01,
+            packing: Packing::Concat,
+            objective: Objective::Causal,
+            document_masks: false,
+            encoder_decoder: true,
+            noise_density: 0.15,
+            mean_span_length: 3.0,
+            memory_budget: 256 << 20,
+            cache_dir: None,
+        }
+    }
+}
+
+/// A dataset and its share of the samples.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Source {
+    /// A path or URL.
+    pub location: String,
+    /// Relative to the other sources' weights.
+    pub weight: Schedule<f64>,
+}
+
+impl Source {
+    /// The dataset at `location`, with a weight or a schedule of weights.
+    pub fn new(location: impl Into<String>, weight: impl Into<Schedule<f64>>) -> Self {
+        Self { location: location.into(), weight: weight.into() }
+    }
+}
+
+/// A value that may change at given steps.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(untagged, expecting = "expected a number, or pairs of a step and a number")]
+pub enum Schedule<T> {
+    /// The same at every step.
+    Fixed(T),
+    /// Each value holds from its step until the next. The first step is 1.
+    Steps(Vec<(u64, T)>),
+}
+
+impl<T> From<T> for Schedule<T> {
+    fn from(value: T) -> Self {
+        Self::Fixed(value)
+    }
+}
+
+impl<T: Copy> Schedule<T> {
+    /// The values by their first steps.
+    pub(crate) fn changes(&self, what: &str) -> Result<BTreeMap<u64, T>> {
+        let pairs = match self {
+            Self::Fixed(value) => return Ok([(1, *value)].into()),
+            Self::Steps(pairs) => pairs,
+        };
+        let changes: BTreeMap<u64, T> = pairs.iter().copied().collect();
+        let sound = changes.keys().next() == Some(&1) && changes.len() == pairs.len();
+        require(sound && changes.keys().all(|&step| step <= MAX_STEP), || {
+            format!("the schedule of {what} must start at step 1 and name each step once")
+        })?;
+        Ok(changes)
+    }
+}
+
+/// How documents become rows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Packing {
+    /// Join all documents and cut wherever a row is full.
+    Concat,
+    /// Cut only documents that are longer than a row.
+    BestFit,
+    /// One document a row, padded or truncated.
+    None,
+}
+
+/// How rows become inputs and targets.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Objective {
+    /// Predict each next token.
+    Causal,
+    /// See a prefix both ways, and predict the rest.
+    PrefixLm,
+    /// T5's: restore hidden spans.
+    SpanCorruption,
+    /// UL2's mixture of seven denoisers.
+    Ul2,
+}
+
+/// Which documents of a dataset are read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Split {
+    /// Every one.
+    All,
+    /// Those that are not held out.
+    Train,
+    /// Those that are held out.
+    Validation,
+}
+
+/// Which tokens of a row a context-parallel rank gets.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ContextLayout {
+    /// Part `r` of `n`.
+    Contiguous,
+    /// Parts `r` and `2n - 1 - r` of `2n`, which balances causal attention.
+    Zigzag,
+}
+
+pub(crate) fn require(holds: bool, message: impl FnOnce() -> String) -> Result<()> {
+    if holds { Ok(()) } else { Err(Error::invalid(message())) }
+}
+
+impl LoaderOptions {
+    pub(crate) fn check(&self) -> Result<()> {
+        require((1..=MAX_SOURCES).contains(&self.sources.len()), || {
+            format!("a loader needs 1 to {MAX_SOURCES} datasets, not {}", self.sources.len())
+        })?;
+        require(i64::try_from(self.seed).is_ok(), || "seed must be below 2**63".into())?;
+        require(self.epochs != Some(0), || "epochs must be at least 1, or none".into())?;
+        require(self.rank < self.world_size, || {
+            format!("rank {} is not below world_size {}", self.rank, self.world_size)
+        })?;
+        require(self.context_rank < self.context_size, || {
+            let Self { context_rank, context_size, .. } = self;
+            format!("context_rank {context_rank} is not below context_size {context_size}")
+        })?;
+        require(self.validation_fraction > 0.0 && self.validation_fraction < 1.0, || {
+            format!("validation_fraction must be between 0 and 1, not {}", self.validation_fraction)
+        })?;
+        for size in self.global_batch_size.changes("global_batch_size")?.into_values() {
+            self.check_batch_size(size)?;
+        }
+        Ok(())
+    }
+
+    fn check_batch_size(&self, size: u64) -> Result<()> {
+        require((1..=MAX_BATCH_SIZE).contains(&size), || {
+            format!("global_batch_size must be 1 to {MAX_BATCH_SIZE} rows, not {size}")
+        })?;
+        let ranks = self.world_size as u64;
+        require(size.is_multiple_of(ranks), || {
+            let sizes = match (size / ranks * ranks, size.div_ceil(ranks) * ranks) {
+                (0, above) => format!("{above} or {}", above.saturating_mul(2)),
+                (below, above) => format!("{below} or {above}"),
+            };
+            format!("global_batch_size {size} does not divide among {ranks} ranks; use {sizes}")
+        })?;
+        require((size / ranks).saturating_mul(self.seq_len as u64) <= MAX_RANK_TOKENS, || {
+            format!(
+                "{} rows of {} tokens exceed the {MAX_RANK_TOKENS} tokens that one rank's batch \
+                 may hold; global_batch_size counts rows, not tokens",
+                size / ranks,
+                self.seq_len
+            )
+        })
+    }
+}

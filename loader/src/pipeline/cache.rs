@@ -1,0 +1,164 @@
+//! Decides which rows are read together, and which extents stay in memory.
+//!
+//! Lanes are visited in a cycle, so dropping the least recently used extent would always drop the
+//! next one needed. Instead an extent stays until its last row is taken, and a row whose extent
+//! finds no room is read alone. Speed then falls gradually as the budget shrinks.
+
+use std::{collections::HashMap, ops::Range, sync::Arc, time::Duration};
+
+use futures::{
+    FutureExt,
+    future::{BoxFuture, Shared},
+};
+use shardmill_store::{ErrorKind, Result};
+use tokio::{sync::Semaphore, time::sleep};
+
+use super::{Maker, Task, extent::Extent};
+use crate::{
+    order::{EXTENT_TOKENS, Order, lanes_for},
+    rows::Rows,
+};
+
+/// More at once would only delay the extents that the next batch is waiting for.
+const EXTENTS_IN_FLIGHT: usize = 32;
+/// A bucket or an NFS mount may deny for a moment that a file exists.
+const PAUSES: [Duration; 2] = [Duration::from_millis(200), Duration::from_secs(1)];
+/// What an extent holds for each row, beside its ids.
+const ROW_BYTES: u64 = 128;
+
+pub(super) type Pending = Shared<BoxFuture<'static, Result<Arc<Extent>>>>;
+
+/// A row, as an index into an extent that may still be on its way.
+pub(super) struct Wanted {
+    pub extent: Pending,
+    pub index: usize,
+}
+
+pub(super) struct Cache {
+    /// By source, pass and first row.
+    held: HashMap<(usize, u64, u64), Entry>,
+    room: u64,
+    /// All the data fits, so it is read in full-sized extents and none is ever dropped.
+    resident: bool,
+    /// The samples of all ranks in the steps so far.
+    clock: u64,
+    /// A lane comes round again within half as many.
+    patience: u64,
+    width: u64,
+    permits: Arc<Semaphore>,
+}
+
+struct Entry {
+    extent: Pending,
+    bytes: u64,
+    last_use: u64,
+    /// The clock when a row was last taken.
+    used: u64,
+}
+
+/// Consecutive rows that are not worth keeping.
+struct Run<'a> {
+    rows: &'a Arc<Rows>,
+    numbers: Range<u64>,
+}
+
+impl Cache {
+    pub fn new(Maker { order, recipe, state, .. }: &Maker, room: u64) -> Self {
+        let (width, patience) = (recipe.width, 4 * lanes_for(state.largest_batch()));
+        let sources = order.sources.iter().flatten().map(|source| source.rows());
+        let all = sources.map(|rows| rows.len.saturating_mul(row_bytes(rows, width)));
+        let resident = all.fold(0, u64::saturating_add) <= room;
+        let permits = Arc::new(Semaphore::new(EXTENTS_IN_FLIGHT));
+        Self { held: HashMap::new(), room, resident, clock: 0, patience, width, permits }
+    }
+
+    /// Starts whatever reads `samples` need, which are this rank's part of a step of `size`.
+    pub fn request(
+        &mut self,
+        order: &Order,
+        samples: &[(usize, u64)],
+        size: u64,
+    ) -> Result<Vec<Wanted>> {
+        self.clock += size;
+        let (mut wanted, mut run, mut swept) = (Vec::with_capacity(samples.len()), None, false);
+        for &(source, number) in samples {
+            let at = order.locate((source, number))?;
+            let full = (EXTENT_TOKENS / at.rows.mean_tokens(self.width)).max(1);
+            let (size, last_use) =
+                if self.resident { (full, u64::MAX) } else { (at.extent_rows, at.last_use) };
+            let first = at.row - at.row % size;
+            let (key, numbers) = ((source, at.pass, first), first..at.rows.len.min(first + size));
+            if last_use > number && !self.held.contains_key(&key) {
+                let bytes = (numbers.end - first) * row_bytes(at.rows, self.width);
+                if bytes > self.room && !std::mem::replace(&mut swept, true) {
+                    self.sweep();
+                }
+                if let Some(room) = self.room.checked_sub(bytes) {
+                    self.room = room;
+                    let extent = self.start(at.rows, numbers);
+                    self.held.insert(key, Entry { extent, bytes, last_use, used: self.clock });
+                }
+            }
+            let Some(entry) = self.held.get_mut(&key) else {
+                match &mut run {
+                    Some(Run { rows, numbers })
+                        if Arc::ptr_eq(rows, at.rows)
+                            && numbers.end == at.row
+                            && numbers.end - numbers.start < full =>
+                    {
+                        numbers.end += 1;
+                    }
+                    _ => {
+                        let next = Run { rows: at.rows, numbers: at.row..at.row + 1 };
+                        self.finish(run.replace(next), &mut wanted);
+                    }
+                }
+                continue;
+            };
+            (entry.last_use, entry.used) = (entry.last_use.max(last_use), self.clock);
+            let (extent, index) = (entry.extent.clone(), (at.row - first) as usize);
+            if entry.last_use <= number {
+                self.room += entry.bytes;
+                self.held.remove(&key);
+            }
+            self.finish(run.take(), &mut wanted);
+            wanted.push(Wanted { extent, index });
+        }
+        self.finish(run, &mut wanted);
+        Ok(wanted)
+    }
+
+    /// Drops the extents whose last rows went to other ranks or to skipped steps, and those of
+    /// sources that have lost their weight.
+    fn sweep(&mut self) {
+        let over = self.held.extract_if(|_, entry| entry.used + self.patience < self.clock);
+        self.room += over.map(|(_, entry)| entry.bytes).sum::<u64>();
+    }
+
+    fn finish(&self, run: Option<Run>, wanted: &mut Vec<Wanted>) {
+        if let Some(Run { rows, numbers }) = run {
+            let count = (numbers.end - numbers.start) as usize;
+            let extent = self.start(rows, numbers);
+            wanted.extend((0..count).map(|index| Wanted { extent: extent.clone(), index }));
+        }
+    }
+
+    fn start(&self, rows: &Arc<Rows>, numbers: Range<u64>) -> Pending {
+        let (rows, width, permits) = (Arc::clone(rows), self.width, Arc::clone(&self.permits));
+        let read = Task::spawn(async move {
+            let _permit = permits.acquire().await;
+            for pause in PAUSES {
+                match Extent::read(&rows, numbers.clone(), width).await {
+                    Err(error) if error.kind() == ErrorKind::Damaged => sleep(pause).await,
+                    result => return result.map(Arc::new),
+                }
+            }
+            Extent::read(&rows, numbers, width).await.map(Arc::new)
+        });
+        read.boxed().shared()
+    }
+}
+
+pub(super) fn row_bytes(rows: &Rows, width: u64) -> u64 {
+    rows.mean_tokens(width) * rows.view.dataset.manifest().token_width as u64 + ROW_BYTES
+}

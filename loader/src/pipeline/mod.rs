@@ -1,0 +1,207 @@
+//! Runs ahead of the training loop, in two stages. Reads start many steps early, since narrow ids
+//! are small. Batches, which are eight times as large, are made only a few steps early.
+
+mod cache;
+mod extent;
+
+use std::{
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Poll},
+};
+
+use futures::{FutureExt, StreamExt, stream};
+use shardmill_store::{Error, ErrorKind, Result, block_on, compute, spawn};
+use tokio::{sync::mpsc, task::JoinHandle};
+
+use self::cache::{Cache, Wanted};
+use crate::{
+    Batch, LoaderOptions, State,
+    batch::{Builder, Line, Recipe},
+    options::require,
+    order::{Order, Step},
+    random::{Key, Purpose},
+};
+
+const MOST_STEPS_AHEAD: u64 = 256;
+const MOST_BATCHES_AHEAD: u64 = 4;
+
+/// All that is needed to make the batch of any step.
+pub(crate) struct Maker {
+    pub order: Arc<Order>,
+    pub recipe: Arc<Recipe>,
+    pub builder: Arc<Builder>,
+    /// For its seed, its skips and its masks.
+    pub state: State,
+    pub rank: usize,
+    pub world_size: usize,
+}
+
+/// This rank's part of a step, with its reads under way.
+struct Work {
+    step: u64,
+    rows: usize,
+    samples: Vec<(usize, u64)>,
+    wanted: Vec<Wanted>,
+}
+
+impl Maker {
+    /// Makes one batch, and reads no more than it needs.
+    pub fn batch_at(self, step: u64) -> Result<Batch> {
+        let global = self.order.named_step(step)?;
+        let work = self.request(&mut Cache::new(&self, 0), step, global)?;
+        block_on(Arc::new(self).build(work))
+    }
+
+    fn request(&self, cache: &mut Cache, step: u64, Step { size, samples }: Step) -> Result<Work> {
+        require(size.is_multiple_of(self.world_size as u64), || {
+            format!("step {step} had {size} rows, which {} ranks cannot share", self.world_size)
+        })?;
+        let rows = size as usize / self.world_size;
+        let samples: Vec<_> = samples.into_iter().skip(self.rank * rows).take(rows).collect();
+        Ok(Work { step, rows, wanted: cache.request(&self.order, &samples, size)?, samples })
+    }
+
+    async fn build(self: Arc<Self>, Work { step, rows, samples, wanted }: Work) -> Result<Batch> {
+        let mut found = Vec::with_capacity(wanted.len());
+        for Wanted { extent, index } in wanted {
+            found.push((extent.await?, index));
+        }
+        compute(move || {
+            let noise = Key(self.state.seed).of(Purpose::Noise);
+            let mut lines = Vec::with_capacity(found.len());
+            for ((extent, index), (source, number)) in found.iter().zip(samples) {
+                let (pieces, truncated) = extent.row(*index);
+                let manifest = self.order.source(source)?.view.dataset.manifest();
+                let masks = &self.state.sources[source].masks;
+                lines.push(Line {
+                    tokens: &extent.tokens,
+                    pieces,
+                    truncated,
+                    key: noise.with(source as u64).with(number),
+                    masks: &masks[..masks.partition_point(|mask| mask.step <= step)],
+                    has_prompts: manifest.loss_tokens < manifest.tokens,
+                });
+            }
+            Ok(self.builder.build(&self.recipe, step, rows, &lines))
+        })
+        .await
+    }
+}
+
+/// The batches after a state's step. Dropping it stops all of its work.
+pub(crate) struct Pipeline {
+    batches: mpsc::Receiver<Result<Option<Batch>>>,
+    _stages: [Task<()>; 2],
+}
+
+impl Pipeline {
+    pub fn start(maker: Maker, options: &LoaderOptions) -> Self {
+        let budget = Budget::new(&maker, options.memory_budget);
+        let maker = Arc::new(maker);
+        let (planned, mut queue) = mpsc::channel(budget.steps_ahead);
+        let (made, batches) = mpsc::channel(budget.batches_ahead);
+        let (first_made, mut is_first_made) = mpsc::channel(1);
+
+        let planner = Arc::clone(&maker);
+        let plan = async move {
+            let mut cache = Cache::new(&planner, budget.extents);
+            let mut step = planner.state.step;
+            loop {
+                step = planner.state.step_after(step);
+                let request = |global| planner.request(&mut cache, step, global);
+                let work = planner.order.step(step).and_then(|step| step.map(request).transpose());
+                let last = !matches!(work, Ok(Some(_)));
+                if planned.send(work).await.is_err() || last {
+                    return Ok(());
+                }
+                // The first batch has the storage and the cores to itself.
+                is_first_made.recv().await;
+            }
+        };
+        let build = async move {
+            let build = |work: Result<Option<Work>>| {
+                let maker = Arc::clone(&maker);
+                async move {
+                    Ok(if let Some(work) = work? { Some(maker.build(work).await?) } else { None })
+                }
+            };
+            let work = stream::poll_fn(|context| queue.poll_recv(context));
+            let mut built = work.map(build).buffered(budget.batches_ahead);
+            let mut first_made: Option<mpsc::Sender<()>> = Some(first_made);
+            while let Some(batch) = built.next().await {
+                if made.send(batch).await.is_err() {
+                    break;
+                }
+                first_made.take();
+            }
+            Ok(())
+        };
+        Self { batches, _stages: [Task::spawn(plan), Task::spawn(build)] }
+    }
+
+    pub fn is_ready(&self) -> bool {
+        !self.batches.is_empty()
+    }
+
+    /// The next batch, if it is ready.
+    pub fn try_next(&mut self) -> Option<Result<Option<Batch>>> {
+        self.batches.try_recv().ok()
+    }
+
+    /// Waits for the next batch. An interrupted wait loses nothing.
+    pub fn next(&mut self) -> Result<Option<Batch>> {
+        block_on(async { self.batches.recv().await.ok_or_else(stopped)? })
+    }
+}
+
+/// How a loader's memory is shared out.
+#[derive(Clone, Copy)]
+struct Budget {
+    extents: u64,
+    steps_ahead: usize,
+    batches_ahead: usize,
+}
+
+impl Budget {
+    fn new(maker: &Maker, bytes: u64) -> Self {
+        let rows = maker.state.largest_batch().div_ceil(maker.world_size as u64);
+        let width = maker.recipe.width;
+        let sources = maker.order.sources.iter().flatten();
+        let read = sources.map(|source| cache::row_bytes(source.rows(), width)).max().unwrap_or(1);
+        // Up to four matrices of 8-byte values, both in the queue and being made.
+        let made = 2 * 32 * maker.recipe.shape.seq_len as u64;
+        Self {
+            extents: bytes / 4 * 3,
+            steps_ahead: (bytes / 8 / (rows * read)).clamp(1, MOST_STEPS_AHEAD) as usize,
+            batches_ahead: (bytes / 8 / (rows * made)).clamp(1, MOST_BATCHES_AHEAD) as usize,
+        }
+    }
+}
+
+/// Background work that stops when nobody waits for it any more.
+struct Task<T>(JoinHandle<Result<T>>);
+
+impl<T: Send + 'static> Task<T> {
+    fn spawn(work: impl Future<Output = Result<T>> + Send + 'static) -> Self {
+        Self(spawn(work))
+    }
+}
+
+impl<T> Future for Task<T> {
+    type Output = Result<T>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<T>> {
+        self.0.poll_unpin(context).map(|joined| joined.map_err(|_| stopped())?)
+    }
+}
+
+impl<T> Drop for Task<T> {
+    fn drop(&mut self) {
+        self.0.abort();
+    }
+}
+
+fn stopped() -> Error {
+    Error::new(ErrorKind::Unavailable, "the loader's background work stopped unexpectedly")
+}

@@ -1,0 +1,169 @@
+//! Packing: which tokens of a dataset make up each row.
+
+mod best_fit;
+mod concat;
+mod view;
+mod windows;
+
+use std::{ops::Range, sync::Arc};
+
+use shardmill_store::{Error, Result, Store};
+
+pub(crate) use self::view::{View, tokens_of};
+use self::{concat::Stream, windows::Windows};
+use crate::{Packing, order::Lanes};
+
+/// Consecutive tokens of a dataset, which are inputs of one row.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Piece {
+    pub start: u64,
+    pub len: u64,
+    /// Whether the dataset's next token is the target of its last.
+    pub follows: bool,
+}
+
+pub(crate) type Row = Vec<Piece>;
+
+impl Piece {
+    /// Its inputs and targets.
+    pub fn tokens(&self) -> Range<u64> {
+        self.start..self.start + self.len + u64::from(self.follows)
+    }
+
+    /// Cuts off its first `len` tokens.
+    fn take(&mut self, len: u64) -> Self {
+        let head = Self { start: self.start, len, follows: len < self.len || self.follows };
+        (self.start, self.len) = (self.start + len, self.len - len);
+        head
+    }
+}
+
+/// Joins each piece to the one before it, where it goes on from that.
+fn joined(pieces: impl IntoIterator<Item = Piece>) -> Vec<Piece> {
+    let mut pieces: Vec<Piece> = pieces.into_iter().collect();
+    pieces.dedup_by(|next, last| {
+        let joins = last.follows && last.start + last.len == next.start;
+        if joins {
+            (last.len, last.follows) = (last.len + next.len, next.follows);
+        }
+        joins
+    });
+    pieces
+}
+
+/// The sum before each item, and then the total.
+fn running_sums(items: impl Iterator<Item = u64>) -> Vec<u64> {
+    let mut sum = 0;
+    let add = |item| {
+        sum += item;
+        sum
+    };
+    std::iter::once(0).chain(items.map(add)).collect()
+}
+
+/// A source's tokens, or those left of an epoch, as numbered rows.
+pub(crate) struct Rows {
+    pub view: Arc<View>,
+    pub len: u64,
+    /// The tokens in a row, or 0 where a row is a document.
+    pub width: u64,
+    kind: Kind,
+}
+
+enum Kind {
+    /// `partial` keeps a last row that is not full.
+    Concat {
+        stream: Arc<Stream>,
+        partial: bool,
+    },
+    BestFit(Arc<Windows>),
+    Documents,
+}
+
+impl Rows {
+    pub async fn whole(
+        view: &Arc<View>,
+        packing: Packing,
+        width: u64,
+        partial: bool,
+        cache: Option<&dyn Store>,
+    ) -> Result<Self> {
+        let (len, kind) = match packing {
+            Packing::Concat => {
+                let tokens = view.tokens();
+                let len = if partial { tokens.div_ceil(width) } else { (tokens - 1) / width };
+                (len, Kind::Concat { stream: Arc::new(Stream::Whole(Arc::clone(view))), partial })
+            }
+            Packing::BestFit => {
+                let windows = Windows::whole(view, width, cache).await?;
+                (windows.len(), Kind::BestFit(Arc::new(windows)))
+            }
+            Packing::None => (view.documents(), Kind::Documents),
+        };
+        if len == 0 {
+            return Err(Error::invalid(format!(
+                "{} gives {} tokens, too few for one row of {width} and its last target; lower \
+                 seq_len, or use best_fit packing, which pads",
+                view.dataset.store().location(),
+                view.tokens()
+            )));
+        }
+        Ok(Self { view: Arc::clone(view), len, width, kind })
+    }
+
+    /// What is left after `taken` samples in the order of `lanes`, as rows of another width, and
+    /// how many tokens that leaves out.
+    pub async fn rest(
+        &self,
+        (lanes, taken): (Lanes, u64),
+        width: u64,
+        cache: Option<&dyn Store>,
+    ) -> Result<(Self, u64)> {
+        let (len, skipped, kind) = match &self.kind {
+            &Kind::Concat { ref stream, partial } => {
+                let due = stream.len().min(self.len * self.width) - taken * self.width;
+                let stream = Arc::new(stream.rest(self.width, lanes, taken));
+                let len = if partial { stream.len().div_ceil(width) } else { stream.len() / width };
+                (len, due - stream.len().min(len * width), Kind::Concat { stream, partial })
+            }
+            Kind::BestFit(windows) => {
+                let windows = windows.rest((lanes, taken), width, cache).await?;
+                (windows.len(), 0, Kind::BestFit(Arc::new(windows)))
+            }
+            Kind::Documents => {
+                return Err(Error::invalid("the loader's state is malformed: see its cuts"));
+            }
+        };
+        Ok((Self { view: Arc::clone(&self.view), len, width, kind }, skipped))
+    }
+
+    /// About how many tokens a row holds, when it has room for `width`.
+    pub fn mean_tokens(&self, width: u64) -> u64 {
+        match self.kind {
+            Kind::Documents => width.min(self.view.tokens().div_ceil(self.len)),
+            _ => width,
+        }
+    }
+
+    /// The pieces of some rows, and how many tokens of each did not fit into `width`.
+    pub async fn get(&self, rows: Range<u64>, width: u64) -> Result<Vec<(Row, u64)>> {
+        Ok(match &self.kind {
+            Kind::Concat { stream, .. } => {
+                let row = |number: u64| {
+                    let mut pieces = Vec::with_capacity(1);
+                    let start = number * self.width;
+                    stream.pieces(start..stream.len().min(start + self.width), &mut pieces);
+                    (joined(pieces), 0)
+                };
+                rows.map(row).collect()
+            }
+            Kind::BestFit(windows) => {
+                windows.rows(rows).await?.into_iter().map(|row| (row, 0)).collect()
+            }
+            Kind::Documents => {
+                let row = |mut piece: Piece| (vec![piece.take(piece.len.min(width))], piece.len);
+                self.view.read_documents(rows).await?.into_iter().map(row).collect()
+            }
+        })
+    }
+}

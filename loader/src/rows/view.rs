@@ -1,0 +1,126 @@
+//! The documents of a dataset that belong to one split, numbered without gaps.
+
+use std::ops::Range;
+
+use futures::future::try_join_all;
+use shardmill_shards::Dataset;
+use shardmill_store::Result;
+
+use super::Piece;
+use crate::{Split, options::require};
+
+/// Documents are held out at this many places, so that sorted data is sampled throughout.
+const STRIPES: u64 = 64;
+
+pub(crate) struct View {
+    pub dataset: Dataset,
+    /// Runs of the dataset's documents, and the same runs in tokens.
+    documents: Runs,
+    tokens: Runs,
+}
+
+/// Ranges that are numbered as if they were joined.
+pub(super) struct Runs {
+    runs: Vec<Range<u64>>,
+    /// How much lies before each, and then the total.
+    before: Vec<u64>,
+}
+
+impl Runs {
+    pub fn new(runs: Vec<Range<u64>>) -> Self {
+        let before = super::running_sums(runs.iter().map(|run| run.end - run.start));
+        Self { runs, before }
+    }
+
+    pub fn len(&self) -> u64 {
+        self.before[self.runs.len()]
+    }
+
+    /// The parts of `range`, each with the end of the run that it lies in.
+    pub fn parts(&self, range: Range<u64>) -> impl Iterator<Item = (Range<u64>, u64)> {
+        let first = self.before.partition_point(|&before| before <= range.start) - 1;
+        let runs = self.runs[first..].iter().zip(&self.before[first..]);
+        runs.take_while(move |(_, before)| **before < range.end).map(move |(run, before)| {
+            let start = run.start + range.start.saturating_sub(*before);
+            (start..run.end.min(run.start + range.end - before), run.end)
+        })
+    }
+}
+
+impl View {
+    pub async fn open(dataset: Dataset, split: Split, validation_fraction: f64) -> Result<Self> {
+        let count = dataset.manifest().documents;
+        let documents = if split == Split::All {
+            std::iter::once(0..count).collect()
+        } else {
+            require(count > 1, || {
+                format!("{} has one document, so it cannot be split", dataset.store().location())
+            })?;
+            let held = ((count as f64 * validation_fraction).round() as u64).clamp(1, count - 1);
+            stripes(count - held, held, split)
+        };
+        let tokens = documents.iter().map(|run| tokens_of(&dataset, run.clone()));
+        let tokens = Runs::new(try_join_all(tokens).await?);
+        Ok(Self { dataset, documents: Runs::new(documents), tokens })
+    }
+
+    pub fn documents(&self) -> u64 {
+        self.documents.len()
+    }
+
+    pub fn tokens(&self) -> u64 {
+        self.tokens.len()
+    }
+
+    /// All that its documents depend on.
+    pub(super) fn identity(&self) -> Vec<u64> {
+        let hash = self.dataset.manifest().content_hash.0;
+        let runs = self.documents.runs.iter().flat_map(|run| [run.start, run.end]);
+        [hash as u64, (hash >> 64) as u64].into_iter().chain(runs).collect()
+    }
+
+    /// A range of the view's tokens.
+    pub(super) fn pieces(&self, tokens: Range<u64>) -> impl Iterator<Item = Piece> {
+        self.tokens.parts(tokens).map(|(Range { start, end }, run_end)| Piece {
+            start,
+            len: end - start,
+            follows: end < run_end,
+        })
+    }
+
+    /// A range of the view's documents, each as one piece.
+    pub(super) async fn read_documents(&self, documents: Range<u64>) -> Result<Vec<Piece>> {
+        let mut pieces = Vec::new();
+        let parts: Vec<_> = self.documents.parts(documents).collect();
+        for (part, _) in parts.into_iter().filter(|(part, _)| !part.is_empty()) {
+            let mut bounds = if part.start == 0 { vec![0] } else { Vec::new() };
+            bounds
+                .extend(self.dataset.document_ends(part.start.saturating_sub(1)..part.end).await?);
+            let piece =
+                |pair: &[u64]| Piece { start: pair[0], len: pair[1] - pair[0], follows: false };
+            pieces.extend(bounds.windows(2).map(piece));
+        }
+        Ok(pieces)
+    }
+}
+
+/// Each stripe has its share of the kept documents, and then its share of the held ones.
+fn stripes(kept: u64, held: u64, split: Split) -> Vec<Range<u64>> {
+    let stripes = STRIPES.min(kept).min(held);
+    let at = |k: u64, h: u64| kept * k / stripes + held * h / stripes;
+    let run = |n| match split {
+        Split::Validation => at(n + 1, n)..at(n + 1, n + 1),
+        _ => at(n, n)..at(n + 1, n),
+    };
+    (0..stripes).map(run).collect()
+}
+
+/// The tokens of a run of a dataset's documents.
+pub(crate) async fn tokens_of(dataset: &Dataset, documents: Range<u64>) -> Result<Range<u64>> {
+    let before = async |document: u64| match document {
+        0 => Ok(0),
+        _ if document == dataset.manifest().documents => Ok(dataset.manifest().tokens),
+        _ => dataset.document_ends(document - 1..document).await.map(|ends| ends[0]),
+    };
+    Ok(before(documents.start).await?..before(documents.end).await?)
+}

@@ -1,0 +1,309 @@
+"""Training batches, the same on any number of ranks. `docs/loader.md` is the manual."""
+
+import logging
+import mmap
+import multiprocessing.context
+import numbers
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, Literal
+
+from . import _layout, _native
+from ._batch import Batch
+from ._errors import InvalidError
+
+if TYPE_CHECKING:
+    import torch
+    from torch.distributed.device_mesh import DeviceMesh
+
+Location = str | os.PathLike[str]
+Weight = float | Mapping[int, float]
+
+
+class Loader:
+    """An iterator over this rank's part of each optimizer step.
+
+    `data` is one location, or a dict from locations to their shares of the samples. A weight or
+    `global_batch_size` may be a dict from first steps, counted from 1, to values.
+    """
+
+    def __init__(
+        self,
+        data: Location | Mapping[Any, Weight],
+        seq_len: int = 2048,
+        global_batch_size: int | Mapping[int, int] = 32,
+        seed: int = 0,
+        *,
+        mesh: "DeviceMesh | None" = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        device: "str | int | torch.device" = "cpu",
+        epochs: int | None = None,
+        packing: Literal["concat", "best_fit", "none"] = "concat",
+        objective: Literal["causal", "prefix_lm", "span_corruption", "ul2"] = "causal",
+        document_masks: bool = False,
+        framework: Literal["torch", "numpy"] = "torch",
+        shuffle: bool = True,
+        drop_last: bool = False,
+        split: Literal["all", "train", "validation"] = "all",
+        validation_fraction: float = 0.01,
+        context_rank: int | None = None,
+        context_size: int | None = None,
+        context_layout: Literal["contiguous", "zigzag"] = "contiguous",
+        encoder_decoder: bool = True,
+        noise_density: float = 0.15,
+        mean_span_length: float = 3.0,
+        memory_budget: int = 256 << 20,
+        cache_dir: Location | None = None,
+    ) -> None:
+        ranks = _layout.ranks(
+            mesh,
+            rank=rank,
+            world_size=world_size,
+            context_rank=context_rank,
+            context_size=context_size,
+        )
+        counts = {**ranks, "seq_len": seq_len, "seed": seed, "memory_budget": memory_budget}
+        if isinstance(data, list | tuple):
+            raise InvalidError("give several datasets as a dict from each location to its weight")
+        weights = data if isinstance(data, Mapping) else {_location(data): 1.0}
+        options: dict[str, Any] = {
+            **{name: _count(name, value) for name, value in counts.items()},
+            "sources": [
+                {
+                    "location": _location(location),
+                    "weight": _schedule(f"the weight of {location}", weight, _real),
+                }
+                for location, weight in weights.items()
+            ],
+            "global_batch_size": _schedule("global_batch_size", global_batch_size, _count),
+            "epochs": None if epochs is None else _count("epochs", epochs),
+            "packing": packing,
+            "objective": objective,
+            "document_masks": bool(document_masks),
+            "shuffle": bool(shuffle),
+            "drop_last": bool(drop_last),
+            "split": split,
+            "validation_fraction": _real("validation_fraction", validation_fraction),
+            "context_layout": context_layout,
+            "encoder_decoder": bool(encoder_decoder),
+            "noise_density": _real("noise_density", noise_density),
+            "mean_span_length": _real("mean_span_length", mean_span_length),
+            "cache_dir": None if cache_dir is None else _location(cache_dir),
+        }
+        self._open(options, framework, device)
+        self._mesh = mesh
+
+    def _open(self, options: dict[str, Any], framework: str, device: Any) -> None:
+        self._convert = _converter(framework, device)
+        self._opened = _native.Loader(options)
+        self._process = os.getpid()
+        self._mesh = None
+        # Shared with forked children, which set it once they deliver batches in our place.
+        self._overtaken = mmap.mmap(-1, 1)
+        # A copy may be opened in another working directory.
+        sources = [each | {"location": _absolute(each["location"])} for each in options["sources"]]
+        self._arguments = options | {"sources": sources}, framework, device
+
+    @property
+    def _loader(self) -> _native.Loader:
+        """A forked child has none of the parent's threads, so it opens its own loader."""
+        if self._process != os.getpid():
+            self.__setstate__((self._arguments, self._opened.state()))
+        return self._opened
+
+    def __iter__(self) -> Iterator[Batch]:
+        data = sys.modules.get("torch.utils.data")
+        worker = data.get_worker_info() if data else None
+        if worker is None:
+            return self
+        # The work is on Rust threads already, and workers that took turns would each read it all.
+        if worker.id > 0:
+            return iter(())
+        if self._process != os.getpid():
+            self._overtaken[0] = 1
+        return self
+
+    def __next__(self) -> Batch:
+        batch = self._loader.next()
+        if batch is None:
+            raise StopIteration
+        return self._convert(batch)
+
+    def batch_at(self, step: int) -> Batch:
+        """This rank's batch of any step, from 1. The loader's position stays as it is."""
+        return self._convert(self._loader.batch_at(_count("step", step)))
+
+    def seek(self, step: int) -> None:
+        """Makes `step`, from 1, the next to be delivered."""
+        self._loader.seek(_count("step", step))
+        self._overtaken[0] = 0
+
+    def state_dict(self) -> dict[str, Any]:
+        """Plain data that is equal on all ranks, and counts only delivered batches."""
+        state = self._loader.state()
+        if self._overtaken[0]:
+            logging.getLogger("shardmill").warning(
+                "the loader's state does not count batches that another process delivered; under "
+                'DataLoader workers, first call loader.seek(int(batch["step"]) + 1)'
+            )
+        return state
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Goes on from a state, with this loader's weights, batch size, length and objective."""
+        self._loader.load_state(state)
+        self._overtaken[0] = 0
+
+    @property
+    def step(self) -> int:
+        """The last step delivered, or 0."""
+        return self._loader.step()
+
+    @property
+    def last_step(self) -> int | None:
+        """The last step of a finite run."""
+        return self._loader.last_step()
+
+    @property
+    def vocab_size(self) -> int:
+        """The embeddings a model needs: the vocabulary, and any sentinels put past its end."""
+        return self._loader.vocab_size()
+
+    @property
+    def sentinels(self) -> list[int]:
+        """The ids that stand for hidden spans, in the order of their use."""
+        return self._loader.sentinels()
+
+    def stats(self) -> dict[str, Any]:
+        """What this rank has delivered, read and waited for since the loader was opened."""
+        return self._loader.stats()
+
+    def summary(self, steps: int | None = None) -> list[dict[str, Any]]:
+        """How many epochs of each source the first `steps` steps read, or a whole finite run."""
+        return self._loader.summary(None if steps is None else _count("steps", steps))
+
+    def global_loss_tokens(self, batch: Mapping[str, Any]) -> "torch.Tensor":
+        """The step's number of targets with loss. All ranks that share the step must call this."""
+        import torch
+
+        count = torch.as_tensor(batch["loss_tokens"]).clone()
+        options, dist = self._arguments[0], _layout.distributed()
+        parts: int = options["world_size"] * options.get("context_size", 1)
+        if parts == 1:
+            return count
+        if dist is None or (self._mesh is None and dist.get_world_size() % parts):
+            raise InvalidError(
+                f'torch.distributed does not join the {parts} ranks; sum batch["loss_tokens"] '
+                "over them yourself"
+            )
+        for group in [None] if self._mesh is None else _layout.token_groups(self._mesh):
+            dist.all_reduce(count, group=group)
+        return count // int(dist.get_world_size() // parts) if self._mesh is None else count
+
+    def samples_at(self, step: int) -> list[dict[str, Any]]:
+        """The source, epoch and row at each place of a step's global batch. Nothing is read."""
+        return self._loader.samples_at(_count("step", step))
+
+    def documents_at(self, step: int) -> list[dict[str, Any]]:
+        """The documents of a step's global batch, each with its source, file and row."""
+        return self._loader.documents_at(_count("step", step))
+
+    def skip_steps(self, first: int, last: int) -> None:
+        """Never delivers steps `first` to `last`. All others keep their numbers and their data."""
+        self._loader.skip_steps(_count("first", first), _count("last", last))
+
+    def mask_documents(
+        self, documents: Iterable[int], source: Location | None = None, from_step: int = 0
+    ) -> None:
+        """Takes the loss from a source's documents, from the next step on or from `from_step`."""
+        self._loader.mask_documents(
+            None if source is None else _location(source),
+            [_count("a document's number", document) for document in documents],
+            _count("from_step", from_step),
+        )
+
+    def mask_files(
+        self,
+        files: Location | Iterable[Location],
+        source: Location | None = None,
+        from_step: int = 0,
+    ) -> None:
+        """Takes the loss from all documents of `files`, named as `documents_at` names them."""
+        names = [files] if isinstance(files, str | os.PathLike) else files
+        self._loader.mask_files(
+            None if source is None else _location(source),
+            [_location(name) for name in names],
+            _count("from_step", from_step),
+        )
+
+    def _datasets(self) -> list[dict[str, Any]]:
+        """The sources, as a checkpoint records them."""
+        return self._loader.datasets()
+
+    def __getstate__(self) -> tuple[Any, dict[str, Any]]:
+        if multiprocessing.context.get_spawning_popen() is not None:
+            self._overtaken[0] = 1
+        return self._arguments, self._loader.state()
+
+    def __setstate__(self, pickled: tuple[Any, dict[str, Any]]) -> None:
+        arguments, state = pickled
+        copy = object.__new__(Loader)
+        copy._open(*arguments)
+        copy._opened.load_state(state)
+        vars(self).update(vars(copy))
+
+
+def _converter(framework: str, device: Any) -> Callable[[Batch], Batch]:
+    if framework == "numpy":
+        if str(device) != "cpu":
+            raise InvalidError(f'numpy arrays cannot be on {device}; use framework="torch"')
+        return lambda batch: batch
+    if framework != "torch":
+        raise InvalidError(f'framework must be "torch" or "numpy", not {framework!r}')
+    try:
+        import torch
+    except ImportError as error:
+        message = 'torch is missing: pip install "shardmill[train]", or use framework="numpy"'
+        raise InvalidError(message) from error
+    # This way the class is an IterableDataset, and importing it still imports no torch.
+    torch.utils.data.IterableDataset.register(Loader)
+    wrap = torch.from_numpy
+    try:
+        target = torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+        raise InvalidError(f"cannot put batches on the device {device}: {error}") from error
+    if target.type == "cpu":
+        return lambda batch: {name: wrap(array) for name, array in batch.items()}
+    return lambda batch: {
+        name: wrap(array) if name in ("step", "max_seqlen") else wrap(array).to(target)
+        for name, array in batch.items()
+    }
+
+
+def _count(name: str, value: Any) -> int:
+    if not isinstance(value, numbers.Integral) or not 0 <= int(value) < 2**63:
+        raise InvalidError(f"{name} must be a whole number from 0 to 2**63 - 1, not {value!r}")
+    return int(value)
+
+
+def _real(name: str, value: Any) -> float:
+    if not isinstance(value, numbers.Real):
+        raise InvalidError(f"{name} must be a number, not {value!r}")
+    return float(value)
+
+
+def _schedule(name: str, value: Any, number: Callable[[str, Any], Any]) -> Any:
+    if not isinstance(value, Mapping):
+        return number(name, value)
+    return [[_count(f"a step of {name}", step), number(name, at)] for step, at in value.items()]
+
+
+def _location(value: Any) -> str:
+    if not isinstance(value, str | os.PathLike):
+        raise InvalidError(f"expected a path or URL, not {value!r}")
+    return os.fsdecode(value)
+
+
+def _absolute(location: str) -> str:
+    return location if "://" in location else os.path.abspath(location)
