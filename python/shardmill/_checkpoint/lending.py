@@ -59,7 +59,7 @@ def _nothing() -> None:
 
 
 def lend(state: Any, rank: int = 0, world_size: int = 1, overlapped: Sequence[Any] = ()) -> Lent:
-    """The parameters and state of the `overlapped` optimizers may be copied after `save` returns."""
+    """What the `overlapped` optimizers write may be copied after `save` returns."""
     lent = Lent(rank, world_size, overlapped)
     lent.run(state)
     return lent

@@ -60,7 +60,7 @@ def visit_module(walk: Walk, key: str, module: torch.nn.Module) -> Finish:
         return lambda: {name: finish() for name, finish in finishes.items()}
 
     def load(loaded: dict[str, Any]) -> None:
-        # Tensors that were filled in place are not copied again, but hooks and extra state need this.
+        # Hooks and extra state need this. What was filled in place is not copied again.
         state.update(loaded)
         module.load_state_dict(state, strict=False)
 

@@ -107,7 +107,7 @@ def tensor_memory(tensor: torch.Tensor, loading: bool) -> Memory:
             host.copy_(tensor.detach().to_dense())
     storage, item = host.untyped_storage(), host.element_size()
     address = host.data_ptr()
-    size = max(storage.nbytes() - host.storage_offset() * item, 0) if address else 0
+    size = max(storage.nbytes() - int(host.storage_offset()) * item, 0) if address else 0
     return Memory(_NAMES[host.dtype], item, host.stride(), address, size, storage, write_back)
 
 

@@ -51,7 +51,7 @@ def _tagged(key: str, value: Any, room: int, inline: bool) -> Any:
     if isinstance(value, enum.Enum) or hasattr(value, "state_dict"):
         raise _NotPlain
     if isinstance(value, dict):
-        tag = {Counter: "$counter", OrderedDict: "$ordered"}.get(kind, "$dict")
+        tag = "$counter" if kind is Counter else "$ordered" if kind is OrderedDict else "$dict"
         if tag == "$dict" and all(type(name) is str and name[:1] != "$" for name in value):
             return dict(zip(value, each(value.values()), strict=True))
         return {tag: [each(pair) for pair in value.items()]}
