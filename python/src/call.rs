@@ -54,7 +54,7 @@ pub(crate) fn exception(py: Python<'_>, error: &Error) -> PyErr {
 
 /// Reads a crate's options struct, or any other plain data, from Python's dicts and lists.
 pub(crate) fn parse<T: DeserializeOwned>(what: &str, value: &Bound<'_, PyAny>) -> PyResult<T> {
-    pythonize::depythonize(value)
+    serde_path_to_error::deserialize(&mut pythonize::Depythonizer::from_object(value))
         .map_err(|error| exception(value.py(), &Error::invalid(format!("{what}: {error}"))))
 }
 

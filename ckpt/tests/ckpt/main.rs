@@ -1,0 +1,10 @@
+//! The checkpoint store, with threads for ranks and real stores that fail on cue.
+#![expect(clippy::unwrap_used, reason = "a test should stop where its set-up fails")]
+
+mod damage;
+mod faults;
+mod format;
+mod layouts;
+mod pruning;
+mod ranks;
+mod sharing;
