@@ -6,17 +6,27 @@ mod data;
 mod ingest;
 mod output;
 mod progress;
+mod train;
 
 use std::ffi::OsString;
 
 use clap::{Parser, Subcommand};
-use shardmill_store::{ErrorKind, Result};
+use shardmill_store::{Error, ErrorKind, Result};
+use shardmill_trainer::Backend;
 
 use crate::output::Output;
 pub use crate::output::WARNINGS;
 
 /// What the program around the command can do for it.
-pub trait Host {}
+pub trait Host {
+    /// What computes the steps of `shardmill train`, having joined its other ranks.
+    fn backend(&self) -> Result<Box<dyn Backend>> {
+        Err(Error::invalid(
+            "training needs PyTorch: pip install 'shardmill[train]', and use the shardmill \
+             command that it installs",
+        ))
+    }
+}
 
 /// The plain binary, which has no Python.
 pub struct Standalone;
@@ -44,6 +54,8 @@ enum Command {
     /// Look into a checkpoint store, prune it, or convert checkpoints
     #[command(subcommand)]
     Ckpt(ckpt::Command),
+    /// Train a model, going on from the run's latest checkpoint
+    Train(Box<shardmill_trainer::Options>),
 }
 
 /// Runs a command line, and gives its exit status: 0 done, 1 failed or damage found, 2 wrong usage.
@@ -72,5 +84,6 @@ fn dispatch(command: Command, output: &Output, host: &dyn Host) -> Result<()> {
         Command::Ingest(options) => ingest::run(&options, output),
         Command::Data(command) => data::run(command, output),
         Command::Ckpt(command) => ckpt::run(command, output),
+        Command::Train(options) => train::run(&options, output, host),
     }
 }

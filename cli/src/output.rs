@@ -11,6 +11,7 @@ use shardmill_store::{Error, ErrorKind, Result};
 pub(crate) struct Output {
     json: bool,
     closed: Cell<bool>,
+    told: Cell<bool>,
 }
 
 impl Output {
@@ -19,7 +20,7 @@ impl Output {
         if log::set_logger(WARNINGS).is_ok() {
             log::set_max_level(log::LevelFilter::Warn);
         }
-        Self { json, closed: Cell::new(false) }
+        Self { json, closed: Cell::new(false), told: Cell::new(false) }
     }
 
     /// Prints one result: `value` as a line of JSON, or else `text`.
@@ -51,7 +52,14 @@ impl Output {
     }
 
     pub(crate) fn failure(&self, error: &Error) {
-        note(&format!("error: {error}"));
+        if !self.told.get() {
+            note(&format!("error: {error}"));
+        }
+    }
+
+    /// The user has heard of the failure, from this rank or another, so it is not printed again.
+    pub(crate) fn failure_is_told(&self) {
+        self.told.set(true);
     }
 }
 

@@ -4,10 +4,18 @@ use std::ffi::OsString;
 
 use pyo3::prelude::*;
 use shardmill_cli::Host;
+use shardmill_store::Result;
+use shardmill_trainer::Backend;
+
+use crate::train::PyTorch;
 
 struct Wheel;
 
-impl Host for Wheel {}
+impl Host for Wheel {
+    fn backend(&self) -> Result<Box<dyn Backend>> {
+        Ok(Box::new(PyTorch::join()?))
+    }
+}
 
 /// Runs a command line and gives its exit status.
 #[pyfunction]

@@ -7,6 +7,7 @@ mod convert;
 mod dataset;
 mod loader;
 mod loader_batch;
+mod train;
 
 use pyo3::prelude::*;
 

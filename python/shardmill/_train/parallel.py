@@ -1,0 +1,136 @@
+"""Spreading a model among ranks: DDP, FSDP2, or FSDP2 with tensor parallelism."""
+
+import os
+import warnings
+from collections import defaultdict
+from contextlib import AbstractContextManager, nullcontext
+from fnmatch import fnmatchcase
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.nn.parallel import DistributedDataParallel
+
+from .._errors import InvalidError
+
+# The styles of transformers' plans, in torch's terms.
+SPLITS = {
+    "colwise": ColwiseParallel,
+    "colwise_gather_output": partial(ColwiseParallel, output_layouts=Replicate()),
+    "colwise_rep": partial(ColwiseParallel, output_layouts=Replicate()),
+    "rowwise": RowwiseParallel,
+    "rowwise_split_input": partial(RowwiseParallel, input_layouts=Replicate()),
+    "rowwise_rep": partial(RowwiseParallel, input_layouts=Replicate()),
+}
+# A module that stays whole, but sees only this rank's heads.
+SUMMED = "replicated_with_grad_allreduce"
+
+
+def choose_device() -> torch.device:
+    """A GPU if there is one for each rank on this node, and else the CPU."""
+    if torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", 1)):
+        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+    return torch.device("cpu")
+
+
+def start_group() -> None:
+    device = choose_device()
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+
+
+def plan_splits(options: SimpleNamespace, model: Any) -> dict[str, str]:
+    """The style of each module of the base model that `--tp` affects. Embeddings stay whole."""
+    tp, config = options.tp, model.config
+    if tp == 1:
+        return {}
+    plan = config.base_model_tp_plan or {}
+    plan = {pattern: style for pattern, style in plan.items() if "embedding" not in style}
+    unknown = sorted(set(plan.values()) - {*SPLITS, SUMMED})
+    if not plan or unknown:
+        lack = f"needs the styles {', '.join(unknown)}" if plan else "is missing from transformers"
+        raise InvalidError(f"the tensor-parallel plan of {options.model} {lack}; use --fsdp")
+    styles = {
+        name: style
+        for name, _ in model.base_model.named_modules()
+        for pattern, style in plan.items()
+        if fnmatchcase(name, pattern)
+    }
+    heads = ("num_attention_heads", "num_key_value_heads")
+    sizes = {name: getattr(config, name, None) or tp for name in heads}
+    for name, style in styles.items():
+        if style in SPLITS:
+            weight = model.base_model.get_submodule(name).weight
+            sizes[f"width of {name}"] = weight.shape[0 if style.startswith("colwise") else 1]
+    for name, size in sizes.items():
+        if size % tp:
+            raise InvalidError(
+                f"--tp {tp} does not divide the {name} of {options.model}, {size}; "
+                "choose one that does, or use --fsdp"
+            )
+    return styles
+
+
+class Spread:
+    """This rank's part of a model. Parameters keep their names, whatever the layout."""
+
+    def __init__(
+        self, options: SimpleNamespace, model: Any, splits: dict[str, str], device: torch.device
+    ) -> None:
+        self.model = self.forward = model
+        self._summed: list[torch.nn.Module] = []
+        if not dist.is_initialized():
+            model.to(device)
+        elif options.fsdp or options.tp > 1:
+            self._shard(options.tp, splits, device)
+        else:
+            # Without this flag DDP regroups its buckets after a job's first step, so that a resumed
+            # run adds its gradients in another order than an unbroken one.
+            self.forward = DistributedDataParallel(model.to(device), find_unused_parameters=True)
+            warnings.filterwarnings("ignore", "find_unused_parameters=True was specified")
+
+    def _shard(self, tp: int, splits: dict[str, str], device: torch.device) -> None:
+        shape = (dist.get_world_size() // tp, tp)
+        self._mesh = init_device_mesh(device.type, shape, mesh_dim_names=("dp", "tp"))
+        for name, style in splits.items():
+            module = self.model.base_model.get_submodule(name)
+            if style == SUMMED:
+                self._summed.append(module)
+            else:
+                parallelize_module(module, self._mesh["tp"], SPLITS[style](), src_data_rank=None)
+        blocks = self.model._no_split_modules or ()
+        # Inner blocks come first, as FSDP needs.
+        for module in reversed(list(self.model.modules())):
+            if module is self.model or type(module).__name__ in blocks:
+                fully_shard(module, mesh=self._mesh["dp"])
+
+    def accumulating(self, last: bool) -> AbstractContextManager[None]:
+        """Surrounds a micro-batch. FSDP reduces after each, or it would hold whole gradients."""
+        copies = isinstance(self.forward, DistributedDataParallel)
+        return self.forward.no_sync() if copies and not last else nullcontext()
+
+    def finish_gradients(self, clip: float) -> torch.Tensor:
+        """Completes and clips the gradients, and gives their norm before clipping."""
+        for module in self._summed:
+            for parameter in module.parameters():
+                assert isinstance(parameter.grad, DTensor)
+                dist.all_reduce(parameter.grad.to_local(), group=self._mesh.get_group("tp"))
+        # No torch operation takes tensors of two meshes, and `--tp` leaves some outside its own.
+        by_mesh = defaultdict(list)
+        for parameter in self.model.parameters():
+            if parameter.grad is not None:
+                by_mesh[getattr(parameter, "device_mesh", None)].append(parameter)
+        parts = [torch.nn.utils.get_total_norm([p.grad for p in part]) for part in by_mesh.values()]
+        whole = [part.full_tensor() if isinstance(part, DTensor) else part for part in parts]
+        norm: torch.Tensor = torch.linalg.vector_norm(torch.stack(whole))
+        if clip:
+            for parameters in by_mesh.values():
+                torch.nn.utils.clip_grads_with_norm_(parameters, clip, norm)
+        return norm

@@ -1,0 +1,292 @@
+"""`shardmill train` as users run it: alone, under torchrun, killed, and on a bucket."""
+
+import json
+import random
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import tokenizers
+import torch
+import transformers
+
+from support import run, shardmill, shardmill_json, torchrun
+from train_jobs import Job, refusal, train, train_until_killed
+
+WORDS = [f"w{number}" for number in range(1, 200)]
+ENDLESS = 10**9
+# With these no step depends on --steps, so a job that is to be killed need not be near its end.
+STEADY = ("--warmup-steps", 3, "--decay", "none")
+
+
+def write_text(path, words):
+    """Documents of many lengths, in which each word mostly decides the next."""
+    draw = random.Random(0)
+    with path.open("w") as file:
+        for _ in range(400):
+            at = draw.randrange(len(words))
+            places = [at := (at + draw.choice([1, 1, 1, 2])) % len(words) for _ in range(60)]
+            text = " ".join(words[place] for place in places[: draw.randrange(3, 60)])
+            print(json.dumps({"text": text}), file=file)
+    return path
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """Holds `tokenizer.json`, and two texts that share no word."""
+    folder = tmp_path_factory.mktemp("train")
+    vocabulary = {word: number for number, word in enumerate(["<|endoftext|>", *WORDS])}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="w1"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    tokenizer.add_special_tokens(["<|endoftext|>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    write_text(folder / "first.jsonl", WORDS[:30])
+    write_text(folder / "second.jsonl", WORDS[30:60])
+    return folder
+
+
+def ingest(folder, out, text="first.jsonl", tokenizer=None):
+    tokenizer = tokenizer or folder / "tokenizer.json"
+    shardmill("ingest", folder / text, "--tokenizer", tokenizer, "--out", out)
+    return out
+
+
+@pytest.fixture(scope="module")
+def data(folder):
+    return ingest(folder, folder / "data")
+
+
+def flags(data, run_dir, *more, model="tiny", steps=8, seq_len=32):
+    return [
+        *("--data", data, "--model", model, "--run-dir", run_dir, "--steps", steps),
+        *("--seq-len", seq_len, *more),
+    ]
+
+
+def small(kind, place, **changes):
+    """A folder with the config of a small model."""
+    sizes = {"vocab_size": 256, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+    ids = dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"], 0)
+    transformers.AutoConfig.for_model(kind, **sizes | ids | changes).save_pretrained(place)
+    return place
+
+
+def figures(lines, steps=None):
+    return [lines[step][name] for step in steps or lines for name in ("loss", "grad_norm")]
+
+
+def assert_same_to_rounding(lines, reference):
+    assert max(lines) == max(reference)
+    assert figures(lines) == pytest.approx(figures(reference, lines), rel=1e-4)
+
+
+def assert_loss_falls(lines, share):
+    losses = [line["loss"] for line in lines.values()]
+    assert sum(losses[-3:]) < share * sum(losses[:3]), losses
+
+
+def killed_run(data, run_dir, *more, ranks=1):
+    """Gives the step of the latest checkpoint of a run that was killed."""
+    given = flags(data, run_dir, *STEADY, "--save-every", 4, *more, steps=ENDLESS)
+    acknowledged = train_until_killed(given, ranks)
+    [*_, latest] = shardmill_json("ckpt", "ls", f"{run_dir}/checkpoints")
+    assert latest["step"] >= acknowledged
+    return latest["step"]
+
+
+def test_the_loss_falls_and_each_step_is_accounted_for(data, tmp_path):
+    lines = train(flags(data, tmp_path, "--save-every", 25, "--lr", 0.01, steps=60))
+    assert list(lines) == list(range(1, 61))
+    assert_loss_falls(lines, 0.4)
+    for line in lines.values():
+        assert line["tokens"] == line["loss_tokens"] == 8 * 32
+        assert line["tokens_per_second"] == pytest.approx(8 * 32 / line["seconds"])
+        assert line["data_wait_seconds"] + line["save_blocked_seconds"] < line["seconds"]
+        assert (line["save_blocked_seconds"] > 0) == (line["step"] in (26, 51))
+    listed = shardmill_json("ckpt", "ls", tmp_path / "checkpoints")
+    assert [line["step"] for line in listed] == [25, 50, 60]
+
+
+@pytest.mark.parametrize(
+    ("ranks", "layout"), [(1, []), (4, []), (2, ["--fsdp"]), (4, ["--tp", 2])], ids=str
+)
+def test_a_killed_run_goes_on_bit_for_bit(data, tmp_path, ranks, layout):
+    more = [*layout, "--dropout", 0.1]
+    saved = killed_run(data, tmp_path / "killed", *more, ranks=ranks)
+    rest, whole = (
+        train(flags(data, tmp_path / name, *STEADY, *more, steps=saved + 4), ranks)
+        for name in ("killed", "whole")
+    )
+    assert min(rest) == saved + 1
+    assert figures(rest) == figures(whole, rest)
+
+
+def test_dropout_and_the_seed_change_the_losses(data, tmp_path):
+    changes = [[], ["--dropout", 0.5], ["--seed", 1]]
+    runs = [train(flags(data, tmp_path / str(n), *more, steps=1)) for n, more in enumerate(changes)]
+    assert len({lines[1]["loss"] for lines in runs}) == 3
+
+
+def test_a_killed_run_goes_on_in_any_layout_to_rounding(data, tmp_path):
+    # Ranks and micro-batches then hold different numbers of loss tokens.
+    more = [*STEADY, "--packing", "none"]
+    saved = killed_run(data, tmp_path / "killed", "--packing", "none")
+    whole = train(flags(data, tmp_path / "whole", *more, steps=saved + 15))
+    layouts = [
+        (2, ["--fsdp", "--micro-batch-size", 3]),
+        (4, ["--tp", 2]),
+        (2, ["--micro-batch-size", 3]),
+        (2, ["--tp", 2]),
+        (1, ["--micro-batch-size", 3]),
+    ]
+    rest = {}
+    for ranks, layout in layouts:
+        steps = saved + len(rest) + 3
+        rest |= train(flags(data, tmp_path / "killed", *more, *layout, steps=steps), ranks)
+    assert min(rest) == saved + 1
+    assert_same_to_rounding(rest, whole)
+
+
+def test_the_same_holds_on_a_bucket_under_torchrun(folder, data, bucket, tmp_path):
+    remote = ingest(folder, f"{bucket}/train/data")
+    alone, sharded = f"{bucket}/train/alone", f"{bucket}/train/sharded"
+    saved = {run_dir: killed_run(remote, run_dir) for run_dir in (alone, sharded)}
+    steps = max(saved.values()) + 20
+    whole = train(flags(data, tmp_path, *STEADY, steps=steps))
+    assert_loss_falls(whole, 0.8)
+
+    rest = train(flags(remote, alone, *STEADY, steps=steps))
+    assert min(rest) == saved[alone] + 1
+    assert figures(rest) == figures(whole, rest)
+
+    given = flags(remote, sharded, *STEADY, "--fsdp", "--json", steps=steps)
+    lines = run(torchrun(2, "-m", "shardmill.train", *given)).stdout.splitlines()
+    rest = {line["step"]: line for line in map(json.loads, lines)}
+    assert (min(rest), len(rest)) == (saved[sharded] + 1, len(lines))
+    assert_same_to_rounding(rest, whole)
+
+
+@pytest.mark.parametrize("kind", ["qwen3", "phi3"])
+def test_tensor_parallelism_follows_a_models_own_plan(data, tmp_path, kind):
+    model = small(kind, tmp_path / kind, intermediate_size=64, num_key_value_heads=2, head_dim=8)
+    more = ["--from-scratch", "--document-masks", "--lr", 0.003]
+    alone = train(flags(data, tmp_path / "alone", *more, model=model, steps=4))
+    split = train(flags(data, tmp_path / "split", *more, "--tp", 2, model=model, steps=4), 2)
+    assert_same_to_rounding(split, alone)
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        "--objective prefix_lm",
+        "--objective prefix_lm --packing best_fit --document-masks",
+        "--objective ul2",
+    ],
+)
+def test_a_decoder_learns_with_a_prefix(data, tmp_path, recipe):
+    lines = train(flags(data, tmp_path, *recipe.split(), "--lr", 0.01, steps=40))
+    assert all(0 < line["loss_tokens"] < line["tokens"] for line in lines.values())
+    assert_loss_falls(lines, 0.75)
+
+
+def test_t5_small_learns_to_fill_in_spans(folder, tmp_path):
+    model = "google-t5/t5-small"
+    data = ingest(folder, tmp_path / "data", tokenizer=model)
+    more = ["--global-batch-size", 4, "--lr", 0.001]
+    assert_loss_falls(train(flags(data, tmp_path / "run", *more, model=model, steps=12)), 0.8)
+    shutil.rmtree(tmp_path / "run")
+
+
+def test_a_mixture_follows_its_weights(folder, data, tmp_path):
+    second = ingest(folder, tmp_path / "second", "second.jsonl")
+    mixture = ["--data", second, "--weights", "1,31:0", "0,31:1", "--lr", 0.01]
+    lines = train(flags(data, tmp_path / "run", *mixture, steps=31))
+    assert lines[30]["loss"] < lines[1]["loss"] < lines[31]["loss"]
+
+
+def test_an_exported_checkpoint_is_the_trained_model(data, tmp_path):
+    train(flags(data, tmp_path / "run", "--fsdp", "--lr", 0.01, steps=40), 2)
+    shardmill("ckpt", "export", tmp_path / "run/checkpoints", tmp_path / "model")
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "model")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "model")
+    with torch.no_grad():
+        logits = model(tokenizer("w4 w5 w6", return_tensors="pt").input_ids).logits
+    assert tokenizer.decode(logits[0, -1].argmax()) == "w7"
+    # Its weights are where another run starts.
+    lines = train(flags(data, tmp_path / "next", model=tmp_path / "model", steps=1))
+    assert lines[1]["loss"] < 3
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "more", "expected"),
+    [
+        ("gpt2", {"vocab_size": 100}, "", "has a vocabulary of 200 tokens"),
+        ("gpt2", {"n_positions": 16}, "", "has positions for 16 tokens, not 32"),
+        ("gpt2", {}, "", "--from-scratch starts from random weights"),
+        ("bert", {}, "--from-scratch", "sees the tokens that it should predict"),
+        ("vit", {}, "", "does not predict text"),
+        ("t5", {}, "--objective causal", "use --objective span_corruption or ul2"),
+        ("mamba", {}, "--from-scratch --document-masks", "--document-masks"),
+        ("mistral", {"sliding_window": 8}, "--document-masks", "lower --seq-len to 8"),
+    ],
+)
+def test_a_model_that_does_not_suit_is_refused(data, tmp_path, kind, changes, more, expected):
+    model = small(kind, tmp_path / kind, **changes)
+    assert expected in refusal(flags(data, tmp_path / "run", *more.split(), model=model))
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_wrong_name_or_file_is_named(data, tmp_path):
+    run_dir, model = tmp_path / "run", tmp_path / "model"
+    assert f"there is no dataset at {model}" in refusal(flags(model, run_dir))
+    assert f"there is no model at {model}" in refusal(flags(data, run_dir, model=model))
+    (small("gpt2", model) / "config.json").write_text('{"model_type": "gpt2",')
+    assert f"cannot read the config of {model}" in refusal(flags(data, run_dir, model=model))
+
+
+def test_code_in_a_models_folder_is_never_run(data, tmp_path):
+    (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    config = {"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert "custom code" in refusal(flags(data, tmp_path / "run", model=tmp_path))
+    assert not (tmp_path / "ran").exists()
+
+
+def test_several_ranks_give_one_error(data, tmp_path):
+    uneven = flags(data, tmp_path / "run", "--global-batch-size", 5)
+    assert "5 does not divide among 2 ranks; use 4 or 6" in refusal(uneven, 2)
+    assert "--tp 3 does not divide" in refusal(flags(data, tmp_path / "run", "--tp", 3), 3)
+    gpt2 = small("gpt2", tmp_path / "gpt2")
+    planless = flags(data, tmp_path / "run", "--tp", 2, "--from-scratch", model=gpt2)
+    assert "use --fsdp" in refusal(planless, 2)
+
+
+def test_a_run_that_cannot_go_on_is_left_untouched(data, tmp_path):
+    def contents():
+        return {path: path.read_bytes() for path in run_dir.rglob("*") if path.is_file()}
+
+    run_dir = tmp_path / "run"
+    train(flags(data, run_dir, steps=2))
+    before = contents()
+    other = flags(data, run_dir, "--from-scratch", model=small("gpt2", tmp_path / "gpt2"))
+    assert "holds a run of the model tiny" in refusal(other)
+    assert contents() == before
+
+    pack = max(before, key=lambda path: len(before[path]))
+    before[pack] = bytes([before[pack][0] ^ 1]) + before[pack][1:]
+    pack.write_bytes(before[pack])
+    assert f"{pack} is damaged" in refusal(flags(data, run_dir, "--fsdp"), 2)
+    assert contents() == before
+
+
+def test_a_run_whose_reader_has_gone_is_not_reported_as_done(data, tmp_path):
+    with Job(flags(data, tmp_path, steps=ENDLESS)) as job:
+        job.stdout.close()
+        assert "error: stopped at step 1: standard output was closed" in job.wait(1)
+
+
+def test_the_demo_runs_on_a_users_own_text(folder, tmp_path):
+    demo = Path(__file__).parents[1] / "examples/demo.py"
+    given = [folder / "first.jsonl", "--tokenizer", folder / "tokenizer.json", "--folder", tmp_path]
+    assert "== What happened" in run([sys.executable, demo, *given]).stdout

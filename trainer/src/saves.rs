@@ -1,0 +1,137 @@
+//! A run's checkpoints: what they hold, and which of them are durable.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use serde_json::{Map, Value};
+use shardmill_ckpt::{Checkpoint, Checkpointer, DatasetRef, LoadOptions, Saved, Saving, State};
+use shardmill_loader::{DatasetId, Loader};
+use shardmill_store::{Bytes, Error, ErrorKind, Result};
+
+use crate::{Backend, Model, Options};
+
+/// The key of the loader's state, beside the back end's `model` and `optimizer`.
+const LOADER: &str = "loader";
+/// Where an optimizer's settings are stored. A resume takes them from the options instead.
+const HYPERPARAMETERS: &str = "optimizer/groups";
+/// The key of the options in a checkpoint's metadata.
+const OPTIONS: &str = "train";
+
+pub(crate) struct Saves {
+    checkpointer: Checkpointer,
+    /// The model's config and the tokenizer, which make a checkpoint enough for an export.
+    files: BTreeMap<String, Bytes>,
+    metadata: Map<String, Value>,
+    /// Oldest first.
+    pending: VecDeque<Saving>,
+    durable: Option<u64>,
+}
+
+impl Saves {
+    pub fn open(
+        options: &Options,
+        backend: &dyn Backend,
+        loader: &Loader,
+        model: &Model,
+    ) -> Result<Self> {
+        let (group, dataset) = (backend.group()?, &loader.datasets()[0]);
+        let mut files = BTreeMap::new();
+        if group.rank() == 0 {
+            for name in dataset.manifest().tokenizer.files.keys() {
+                files.insert(name.clone(), dataset.tokenizer_file(name)?);
+            }
+            files.insert("config.json".into(), model.config.clone().into());
+        }
+        let store = shardmill_store::open(&options.in_run("checkpoints"))?;
+        let settings = shardmill_ckpt::Options { keep_last: options.keep_last, ..<_>::default() };
+        Ok(Self {
+            checkpointer: Checkpointer::new(store, settings, group)?,
+            files,
+            metadata: Map::from_iter([(OPTIONS.into(), options.to_json()?)]),
+            pending: VecDeque::new(),
+            durable: None,
+        })
+    }
+
+    /// The newest step that is known to be durable.
+    pub fn durable(&self) -> Option<u64> {
+        self.durable
+    }
+
+    /// Loads the latest whole checkpoint, and gives its step, or 0 if the run has none.
+    pub fn resume(
+        &mut self,
+        options: &Options,
+        backend: &mut dyn Backend,
+        loader: &mut Loader,
+    ) -> Result<u64> {
+        // A rank that cannot receive still takes part in the load, which then fails on all.
+        let receiver = backend.receive();
+        let receiver = receiver.as_ref().map_err(Error::clone);
+        let mut other_model = None;
+        let settings = LoadOptions { exclude: vec![HYPERPARAMETERS.into()], ..<_>::default() };
+        let loaded = self.checkpointer.load(&settings, |contents| {
+            other_model = model_of(contents.checkpoint()).filter(|name| *name != options.model);
+            let mut wanted = receiver.clone()?.wanted(contents)?;
+            wanted.values.push(LOADER.into());
+            Ok(wanted)
+        });
+        let loaded = loaded.map_err(|error| match other_model {
+            Some(other) if error.kind() == ErrorKind::Invalid => Error::invalid(format!(
+                "{} holds a run of the model {other}, whose weights do not fit {}; give that \
+                 model, or another --run-dir",
+                options.run_dir, options.model
+            )),
+            _ => error,
+        });
+        let Some(checkpoint) = loaded? else { return Ok(0) };
+        receiver?.finish()?;
+        let state = serde_json::from_str(checkpoint.value(LOADER).unwrap_or_default());
+        shardmill_loader::State::from_json(state.unwrap_or_default())
+            .and_then(|state| loader.load_state(state))
+            .map_err(|error| error.context(format!("cannot resume {}", options.run_dir)))?;
+        self.durable = Some(checkpoint.description().step);
+        Ok(checkpoint.description().step)
+    }
+
+    /// Starts a save, and returns once training may go on.
+    pub fn start(&mut self, step: u64, backend: &mut dyn Backend, loader: &Loader) -> Result<()> {
+        let position = serde_json::to_string(&loader.state());
+        let position = position.map_err(|error| Error::invalid(error.to_string()));
+        let lent = backend.lend().and_then(|loan| Ok((loan, position?)));
+        let (loan, position) = lent.map_err(|error| self.checkpointer.fail_save(error))?;
+        let reference = |DatasetId { location, content_hash, .. }| DatasetRef {
+            location,
+            content_hash: content_hash.to_string(),
+        };
+        let mut state = State {
+            datasets: loader.dataset_ids().into_iter().map(reference).collect(),
+            metadata: self.metadata.clone(),
+            files: self.files.clone(),
+            ..loan.state()
+        };
+        state.values.insert(LOADER.into(), position);
+        let saving = self.checkpointer.save(step, state)?;
+        saving.wait_copied()?;
+        self.pending.push_back(saving);
+        Ok(())
+    }
+
+    /// The oldest save that has become durable since the last call. It never waits.
+    pub fn poll(&mut self) -> Result<Option<Saved>> {
+        let Some(saving) = self.pending.pop_front_if(|saving| saving.is_done()) else {
+            return Ok(None);
+        };
+        let saved = saving.wait()?;
+        self.durable = Some(saved.step);
+        Ok(Some(saved))
+    }
+
+    /// Waits until every save has ended, and the pruning after it.
+    pub fn settle(&mut self) -> Result<()> {
+        self.checkpointer.wait()
+    }
+}
+
+fn model_of(checkpoint: &Checkpoint) -> Option<String> {
+    Some(checkpoint.description().metadata.get(OPTIONS)?["model"].as_str()?.into())
+}

@@ -1,0 +1,143 @@
+//! From the options to a loader and a model that suit each other. The quick checks come first.
+
+use serde_json::Map;
+use shardmill_loader::{Loader, LoaderOptions, Objective, Schedule, Source};
+use shardmill_shards::Dataset;
+use shardmill_store::{Error, Result};
+
+use crate::{
+    Architecture, Backend, Model, Options, Vocabulary,
+    options::require,
+    ranks::{Ranks, Stop},
+};
+
+pub(crate) fn prepare(
+    options: &Options,
+    backend: &mut dyn Backend,
+    ranks: &Ranks,
+) -> Result<(Loader, Model), Stop> {
+    let datasets = ranks.agree(open_datasets(options, ranks))?;
+    check_same_everywhere(options, &datasets, ranks)?;
+    let architecture = ranks.agree(backend.describe(options))?;
+    let loader = loader_options(options, &architecture, ranks)
+        .and_then(|settings| Loader::new(settings, datasets))
+        .and_then(|loader| check_fit(options, &architecture, &loader).map(|()| loader));
+    let loader = ranks.agree(loader)?;
+    let tokenizer = &loader.datasets()[0].manifest().tokenizer;
+    // Models pad their embeddings, but by less than this.
+    if let Some(embeddings) = architecture.vocab_size
+        && embeddings > tokenizer.vocab_size + tokenizer.vocab_size / 16 + 256
+        && !options.from_scratch
+        && ranks.rank() == 0
+    {
+        log::warn!(
+            "{} has {embeddings} embeddings and the data's tokenizer, {}, only {} tokens; its \
+             weights are of use only on text that was ingested with its own tokenizer",
+            options.model,
+            tokenizer.name,
+            tokenizer.vocab_size
+        );
+    }
+    let vocabulary =
+        Vocabulary { size: loader.vocab_size(), bos: tokenizer.bos, eos: tokenizer.eos };
+    let model = ranks.agree(backend.build(&vocabulary))?;
+    backend.distribute().map_err(Stop::Alone)?;
+    Ok((loader, model))
+}
+
+/// Finds a wrong name or batch size before a back end has spent seconds on starting.
+fn open_datasets(options: &Options, ranks: &Ranks) -> Result<Vec<Dataset>> {
+    options.check()?;
+    let (size, tp) = (ranks.size(), options.tp as usize);
+    require(size.is_multiple_of(tp), || {
+        format!("--tp {tp} needs a multiple of {tp} ranks, not {size}; start them with torchrun")
+    })?;
+    // How rows are cut depends on the model, so this loader serves only for its checks.
+    let plain = LoaderOptions {
+        sources: sources(options),
+        seq_len: 1,
+        global_batch_size: options.global_batch_size.clone(),
+        world_size: ranks.data_size(),
+        ..LoaderOptions::default()
+    };
+    Ok(Loader::open(plain)?.datasets().to_vec())
+}
+
+/// Each node is given its own command line, and may keep its own copy of the data and the model.
+/// Any other difference would hang the job or spoil it in silence.
+fn check_same_everywhere(
+    options: &Options,
+    datasets: &[Dataset],
+    ranks: &Ranks,
+) -> Result<(), Stop> {
+    let data = datasets.iter().map(|dataset| dataset.manifest().content_hash.to_string()).collect();
+    let shared = Options { data, model: String::new(), run_dir: String::new(), ..options.clone() };
+    let all = ranks.gather(shared.to_json().map(|keys| keys.to_string()))?;
+    let Some(rank) = all.iter().position(|theirs| *theirs != all[0]) else { return Ok(()) };
+    let [first, other] =
+        [0, rank].map(|rank| serde_json::from_str::<Map<_, _>>(&all[rank]).unwrap_or_default());
+    let differing = first.iter().filter(|(key, value)| other.get(*key) != Some(value));
+    let flags: Vec<_> = differing.map(|(key, _)| format!("--{}", key.replace('_', "-"))).collect();
+    Err(Stop::Together(Error::invalid(format!(
+        "ranks 0 and {rank} differ in {}; give every node the same flags and the same data",
+        flags.join(", ")
+    ))))
+}
+
+fn sources(options: &Options) -> Vec<Source> {
+    let weights = options.weights.iter().cloned().chain([Schedule::Fixed(1.0)]);
+    options.data.iter().zip(weights).map(|(data, weight)| Source::new(data, weight)).collect()
+}
+
+fn loader_options(
+    options: &Options,
+    &Architecture { encoder_decoder, .. }: &Architecture,
+    ranks: &Ranks,
+) -> Result<LoaderOptions> {
+    let usual = if encoder_decoder { Objective::SpanCorruption } else { Objective::Causal };
+    let objective = options.objective.unwrap_or(usual);
+    require(!encoder_decoder || objective == usual || objective == Objective::Ul2, || {
+        format!("{} is an encoder-decoder; use --objective span_corruption or ul2", options.model)
+    })?;
+    Ok(LoaderOptions {
+        sources: sources(options),
+        seq_len: options.seq_len,
+        global_batch_size: options.global_batch_size.clone(),
+        seed: options.seed,
+        rank: ranks.data_rank(),
+        world_size: ranks.data_size(),
+        packing: options.packing,
+        objective,
+        document_masks: options.document_masks,
+        encoder_decoder,
+        noise_density: options.noise_density,
+        mean_span_length: options.mean_span_length,
+        cache_dir: Some(options.in_run("cache")),
+        ..LoaderOptions::default()
+    })
+}
+
+fn check_fit(options: &Options, architecture: &Architecture, loader: &Loader) -> Result<()> {
+    let (Options { model, seq_len, .. }, dataset) = (options, &loader.datasets()[0]);
+    let (location, tokenizer) = (dataset.store().location(), &dataset.manifest().tokenizer);
+    let (own, needed) = (tokenizer.vocab_size, loader.vocab_size());
+    let embeddings = architecture.vocab_size.unwrap_or(needed);
+    require(own <= embeddings, || {
+        format!(
+            "{location} has a vocabulary of {own} tokens, from {}, but {model} has only \
+             {embeddings}; ingest the text with the model's own tokenizer, or choose another model",
+            tokenizer.name
+        )
+    })?;
+    require(needed <= embeddings, || {
+        format!(
+            "the objective adds {} special tokens to the vocabulary of {own} in {location}, but \
+             {model} has only {embeddings}; resize the model's embeddings to {needed}",
+            needed - own
+        )
+    })?;
+    let longest = architecture.max_seq_len.unwrap_or(*seq_len);
+    require(*seq_len <= longest, || {
+        format!("{model} has positions for {longest} tokens, not {seq_len}; lower --seq-len")
+    })
+}
