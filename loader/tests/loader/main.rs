@@ -1,0 +1,9 @@
+//! The loader as a Rust user sees it.
+#![expect(clippy::unwrap_used, reason = "a test's helper should stop where it fails")]
+
+mod faults;
+mod forensics;
+mod objectives;
+mod properties;
+mod resume;
+mod support;

@@ -1,0 +1,190 @@
+//! What may change at a resume, and what may not.
+
+use std::collections::BTreeSet;
+
+use serde_json::{Value, json};
+use shardmill_loader::{Loader, LoaderOptions, Packing, Schedule, Source, State};
+use shardmill_shards::Layout;
+use shardmill_testkit::{scratch, write_dataset};
+
+use crate::support::{Data, open, refusal, resumed, rows, sorted_tokens, stored, take};
+
+#[test]
+fn a_run_goes_on_with_8_then_3_then_12_ranks() {
+    let (a, b) = (Data::new(1..9000, 200), Data::new(10_000..12_000, 50));
+    let options =
+        LoaderOptions { sources: vec![a.source(2.0), b.source(1.0)], ..a.options(16, 24) };
+    let (mut whole, mut last) = (open(&options), open(&options));
+    for world_size in [8, 3, 12] {
+        let part = |rank| LoaderOptions { rank, world_size, ..options.clone() };
+        let mut ranks: Vec<_> = (0..world_size).map(|rank| resumed(&part(rank), &last)).collect();
+        for batch in take(&mut whole, 15) {
+            let joined: Vec<_> = ranks.iter_mut().flat_map(|it| rows(&take(it, 1)[0])).collect();
+            assert_eq!(joined, rows(&batch));
+        }
+        last = ranks.pop().unwrap();
+    }
+}
+
+#[test]
+fn changing_the_batch_size_loses_and_repeats_no_sample() {
+    let data = Data::new(1..8002, 100);
+    let sized = |size| LoaderOptions { epochs: Some(1), ..data.options(8, size) };
+    let ramp = Schedule::Steps(vec![(1, 2), (3, 5), (6, 9)]);
+    let mut loader = open(&LoaderOptions { global_batch_size: ramp, ..sized(1) });
+    let mut batches = take(&mut loader, 7);
+    let sizes: Vec<_> = batches.iter().map(|batch| batch.input_ids.shape()[0]).collect();
+    assert_eq!(sizes, [2, 2, 5, 5, 5, 9, 9]);
+    // 600 rows call for more lanes, which must wait for the next epoch.
+    for (size, steps) in [(600, 1), (7, usize::MAX)] {
+        loader = resumed(&sized(size), &loader);
+        batches.extend(take(&mut loader, steps));
+    }
+    assert_eq!(sorted_tokens(&batches), Vec::from_iter(1..8001));
+    assert_eq!(loader.batch_at(4).unwrap(), batches[3]);
+}
+
+#[test]
+fn sources_go_on_from_where_they_stood_when_weights_change_and_one_is_added() {
+    let [a, b, c] = [1, 5001, 10_001].map(|first| Data::new(first..first + 4001, 100));
+    let mixed = |sources| LoaderOptions { sources, ..a.options(8, 10) };
+    let mut first = open(&mixed(vec![a.source(0.8), b.source(0.2)]));
+    let mut batches = take(&mut first, 20);
+    let sources = vec![c.source(5.0), b.source(4.0), a.source(1.0)];
+    let mut second = resumed(&LoaderOptions { epochs: Some(1), ..mixed(sources) }, &first);
+    batches.extend(take(&mut second, usize::MAX));
+
+    let samples: Vec<u64> = second.summary(None).iter().map(|source| source.samples).collect();
+    assert!(
+        samples[0] == 500 && samples[1].abs_diff(40 + 400) + samples[2].abs_diff(160 + 100) <= 2
+    );
+    let tokens = sorted_tokens(&batches);
+    assert_eq!(BTreeSet::from_iter(&tokens).len() as u64, 8 * samples.iter().sum::<u64>());
+    assert_eq!(second.batch_at(20).unwrap(), batches[19]);
+}
+
+#[test]
+fn a_finite_mixture_ends_with_its_first_source_and_the_summary_says_so() {
+    let (a, b) = (Data::new(1..802, 30), Data::new(1001..5002, 30));
+    let sources = vec![a.source(1.0), b.source(1.0)];
+    let options = LoaderOptions { sources, epochs: Some(2), ..a.options(8, 16) };
+    let mut loader = open(&options);
+    let epochs: Vec<f64> = loader.summary(None).iter().map(|source| source.epochs).collect();
+    assert!(epochs[0] == 2.0 && (epochs[1] - 0.4).abs() < 0.003, "{epochs:?}");
+    assert_eq!(loader.last_step(), Some(take(&mut loader, usize::MAX).len() as u64));
+    assert!(loader.next().is_none() && resumed(&options, &loader).next().is_none());
+
+    let mut longer = resumed(&LoaderOptions { epochs: Some(3), ..options }, &loader);
+    take(&mut longer, usize::MAX);
+    assert_eq!(longer.summary(None)[0].samples, 300);
+}
+
+#[test]
+fn changing_the_length_repeats_no_token_and_reports_those_it_skips() {
+    // The larger dataset has extents of several rows, of which the begun ones are skipped.
+    for (tokens, lengths) in [(6000, [8, 24, 5]), (200_000, [4, 16, 8])] {
+        let data = Data::new(1..tokens + 2, 40);
+        for packing in [Packing::Concat, Packing::BestFit] {
+            let size = tokens as u64 / 800;
+            let sized = |len| LoaderOptions { packing, epochs: Some(1), ..data.options(len, size) };
+            let (mut loader, mut batches) = (open(&sized(lengths[0])), Vec::new());
+            for (len, steps) in lengths.into_iter().zip([20, 5, usize::MAX]) {
+                loader = resumed(&sized(len), &loader);
+                batches.extend(take(&mut loader, steps));
+            }
+            let seen = sorted_tokens(&batches);
+            assert_eq!(BTreeSet::from_iter(&seen).len(), seen.len());
+            let skipped = loader.summary(None)[0].skipped_tokens as i64;
+            if packing == Packing::Concat {
+                assert_eq!(seen.len() as i64 + skipped, tokens);
+                assert!(skipped < tokens / 5, "{skipped}");
+            } else {
+                assert_eq!((seen.len() as i64, skipped), (tokens + 1, 0));
+            }
+            for step in [3, 22] {
+                assert_eq!(loader.batch_at(step).unwrap(), batches[step as usize - 1]);
+            }
+        }
+    }
+}
+
+#[test]
+fn data_may_move_and_be_listed_in_another_order() {
+    let [a, b, copy] = [1, 5001, 1].map(|first| Data::new(first..first + 900, 50));
+    let mixed = |sources| LoaderOptions { sources, ..a.options(8, 4) };
+    let mut loader = open(&mixed(vec![a.source(1.0), b.source(1.0)]));
+    take(&mut loader, 5);
+    let mut moved = resumed(&mixed(vec![b.source(1.0), copy.source(1.0)]), &loader);
+    assert_eq!(take(&mut moved, 5), take(&mut loader, 5));
+}
+
+#[test]
+fn a_resume_against_changed_data_or_settings_says_what_changed() {
+    let (old, new) = (Data::new(1..900, 50), Data::new(1..950, 50));
+    let mut loader = open(&old.options(8, 4));
+    take(&mut loader, 3);
+    let refused = |options: LoaderOptions| {
+        let mut other = open(&options);
+        let (before, message) = (other.state(), refusal(other.load_state(stored(&loader))));
+        assert_eq!(other.state(), before);
+        message
+    };
+    let message = refused(new.options(8, 4));
+    assert!(message.contains("899 tokens") && message.contains("949 tokens"), "{message}");
+    assert!(message.contains(new.location()), "{message}");
+    let message = refused(LoaderOptions { packing: Packing::BestFit, ..old.options(8, 4) });
+    assert!(message.contains(r#"packing "concat", not "best_fit""#), "{message}");
+
+    let (_folder, store) = scratch();
+    write_dataset(&store, 10, &[vec![3; 99]], Layout::default());
+    let other = Source::new(store.location(), 1.0);
+    let alone = LoaderOptions { sources: vec![other.clone()], ..old.options(8, 4) };
+    assert!(refused(alone).contains("has another tokenizer"));
+    let both = LoaderOptions { sources: vec![old.source(1.0), other], ..old.options(8, 4) };
+    assert!(refusal(Loader::open(both)).contains("ingest them with the same one"));
+}
+
+/// Every number in a JSON value, by its pointer.
+fn numbers(value: &Value, pointer: &str) -> Vec<String> {
+    match value {
+        Value::Number(_) => vec![pointer.into()],
+        Value::Array(items) => items
+            .iter()
+            .zip(0..)
+            .flat_map(|(v, at)| numbers(v, &format!("{pointer}/{at}")))
+            .collect(),
+        Value::Object(map) => {
+            map.iter().flat_map(|(key, v)| numbers(v, &format!("{pointer}/{key}"))).collect()
+        }
+        _ => Vec::new(),
+    }
+}
+
+#[test]
+fn a_state_with_any_number_changed_is_refused_or_gives_batches() {
+    let (a, b) = (Data::new(1..900, 50), Data::new(1000..1500, 50));
+    for packing in [Packing::Concat, Packing::BestFit, Packing::None] {
+        let sources = vec![a.source(1.0), b.source(2.0)];
+        let options = LoaderOptions { sources, packing, ..a.options(8, 4) };
+        let mut loader = open(&LoaderOptions { seq_len: 12, ..options.clone() });
+        take(&mut loader, 3);
+        let mut loader = resumed(&options, &loader);
+        loader.skip_steps(5, 6).unwrap();
+        loader.mask_documents(Some(a.location()), &[2], None).unwrap();
+        take(&mut loader, 1);
+        let state = serde_json::to_value(loader.state()).unwrap();
+        for pointer in numbers(&state, "") {
+            for number in [0, 1, 7, 1 << 22, 1 << 40, u64::MAX] {
+                let mut state = state.clone();
+                *state.pointer_mut(&pointer).unwrap() = json!(number);
+                println!("{packing:?}: {pointer} = {number}");
+                if State::from_json(state).and_then(|state| loader.load_state(state)).is_ok() {
+                    assert!(loader.next().is_none_or(|batch| batch.unwrap().input_ids.len() == 32));
+                    loader.summary(None);
+                }
+            }
+        }
+    }
+    assert!(refusal(State::from_json(json!({"version": 2}))).contains("upgrade Shardmill"));
+    assert!(refusal(State::from_json(json!({"step": 2}))).contains("not a loader's state"));
+}
