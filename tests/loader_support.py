@@ -25,7 +25,7 @@ def counting_dataset(folder, ids, out=None, longest=40):
     with text.open("w") as file:
         while ids:
             length = rng.randint(1, longest)
-            print(json.dumps({"text": " ".join(f"w{n}" for n in ids[:length])}), file=file)
+            print(json.dumps({"text": " ".join(f"w{n % VOCAB}" for n in ids[:length])}), file=file)
             ids = ids[length:]
     tokenizer = ("--tokenizer", folder / "tokenizer.json")
     shardmill("ingest", text, *tokenizer, "--out", out, "--shard-tokens", 700)
