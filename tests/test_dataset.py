@@ -52,6 +52,7 @@ def test_mistakes_raise_errors_that_can_be_pickled(made, tmp_path):
         (lambda: dataset.decode([70_000]), ValueError, "outside a vocabulary"),
         (lambda: shardmill.Dataset(tmp_path), shardmill.NotFoundError, "there is no dataset"),
         (lambda: shardmill.Dataset(made, 2), shardmill.NotFoundError, "no version 2"),
+        (lambda: shardmill.Dataset(made, -1), ValueError, "count from 1"),
     ]:
         with pytest.raises(kind, match=message) as raised:
             mistake()

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
+from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
 
 from shardmill import Dataset
 from support import shardmill_json
@@ -60,3 +60,49 @@ def test_ids_are_the_references_and_text_is_never_a_special_token(name, tmp_path
     assert not (set(harmless[:-1]) - unknown) & set(added)
     assert summary["engine"].startswith("tokenizers 1.0")
     assert summary["slow_documents"] < len(texts) / 4
+
+
+def bytes_after(normalizer):
+    """Its ids show what the normalizer made of a text."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({byte: id for id, byte in enumerate(alphabet)}, []))
+    tokenizer.normalizer = normalizer
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    return tokenizer
+
+
+def pieces_of(pre_tokenizer):
+    """Its ids show where a text was split."""
+    tokenizer = Tokenizer(models.WordLevel({"?": 0, "a": 1, "1": 2, ".": 3}, "?"))
+    tokenizer.pre_tokenizer = pre_tokenizer
+    return tokenizer
+
+
+GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+# One for each table of Unicode that the engines hold.
+TABLES = {
+    "compositions": bytes_after(normalizers.NFKC()),
+    "decompositions": bytes_after(
+        normalizers.Sequence([normalizers.NFD(), normalizers.Lowercase()])
+    ),
+    "letters": pieces_of(pre_tokenizers.Split(Regex(GPT2_WORDS), "isolated")),
+    "marks": pieces_of(pre_tokenizers.Whitespace()),
+    "punctuation": pieces_of(pre_tokenizers.BertPreTokenizer()),
+}
+
+
+@pytest.mark.parametrize("table", TABLES)
+def test_ids_are_the_references_for_code_points_of_every_age(table, tmp_path):
+    # Unassigned ones too, but few of the CJK ideographs, which are all alike.
+    points = [*range(0x3400), *range(0xA000, 0xAC00), *range(0xF900, 0x20000)]
+    points += range(0x20000, 0x34000, 7)
+    texts = [f"a{c}1{c}.{c}\u0334\u0345{c}{c}" for c in map(chr, points)]
+    (tmp_path / "in.jsonl").write_text("\n".join(json.dumps({"text": text}) for text in texts))
+    TABLES[table].save(str(tmp_path / "tokenizer.json"))
+    flags = ["--tokenizer", tmp_path, "--eos", "none", "--out", tmp_path / "out"]
+    [summary] = shardmill_json("ingest", tmp_path / "in.jsonl", *flags)
+    found = zip(
+        points, Dataset(tmp_path / "out"), TABLES[table].encode_batch_fast(texts), strict=True
+    )
+    assert [f"U+{point:X}" for point, ids, wanted in found if ids.tolist() != wanted.ids] == []
+    assert summary["slow_documents"] < len(texts) / 3

@@ -42,9 +42,10 @@ impl<'de> Visitor<'de> for Fields<'_> {
             } else if key == self.0.id_field {
                 id = match map.next_value::<&RawValue>()?.get() {
                     "null" => None,
-                    raw => Some(
-                        serde_json::from_str(raw).map_or_else(|_| raw.into(), |Text(id, _)| id),
-                    ),
+                    raw if raw.starts_with('"') => {
+                        Some(serde_json::from_str::<Text>(raw).map_err(de::Error::custom)?.0)
+                    }
+                    raw => Some(raw.into()),
                 };
             } else {
                 map.next_value::<IgnoredAny>()?;
@@ -127,7 +128,10 @@ fn fault(line: &str, field: &str) -> String {
         Err(_) if line.trim().contains("}\r{") => {
             return "its lines end in a bare carriage return; save the file with LF or CRLF".into();
         }
-        Err(error) if error.is_data() => return "it is not a JSON object".into(),
+        Err(_) if !line.trim_start().starts_with('{') => {
+            let start: String = line.chars().take(40).collect();
+            return format!("it is not a JSON object, but starts with {start:?}");
+        }
         Err(error) => {
             let cause = error.to_string().replace(" at line 1 column ", " at byte ");
             return format!("it is not one whole JSON object: {cause}");

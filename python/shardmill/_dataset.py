@@ -29,6 +29,8 @@ class Dataset:
 
     def __init__(self, location: str | os.PathLike[str], version: int | None = None) -> None:
         self.location = os.fspath(location)
+        if version is not None and not 0 < version < 2**64:
+            raise InvalidError(f"a dataset's versions count from 1, so there is no {version}")
         self._native = _native.Dataset(self.location, version)
         # A pickle may be loaded in another working directory.
         self._absolute = self.location if "://" in self.location else os.path.abspath(self.location)

@@ -39,6 +39,13 @@ fn unreadable(source: &Source, error: &io::Error) -> Error {
     source.failed(format!("the archive is cut short or damaged ({error}); fetch it again"))
 }
 
+/// In a whole file without one line feed, carriage returns end the lines, as old Macs save them.
+fn mend_line_ends(file: &mut [u8]) {
+    if memchr::memchr(b'\n', file).is_none() {
+        file.iter_mut().filter(|byte| **byte == b'\r').for_each(|byte| *byte = b'\n');
+    }
+}
+
 pub(super) fn read_whole(source: &Arc<Source>, emit: Emit) -> Result<()> {
     let mut data = Vec::with_capacity(MAX_RECORD_BYTES.min(source.input.size as usize));
     open(source)
@@ -47,6 +54,7 @@ pub(super) fn read_whole(source: &Arc<Source>, emit: Emit) -> Result<()> {
     if data.len() > MAX_RECORD_BYTES {
         return emit(1, too_large("split this file, or give --format lines or --format jsonl"));
     }
+    mend_line_ends(&mut data);
     emit(1, Content::File(data))
 }
 
@@ -61,7 +69,7 @@ pub(super) fn read_lines(source: &Arc<Source>, emit: Emit) -> Result<()> {
         let ended = read.map_err(|error| unreadable(source, &error))? < JOB_BYTES;
         let first_end = memchr::memchr(b'\n', &data[old..]).map(|at| old + at);
         if !dropping && first_end.unwrap_or(data.len()) > MAX_RECORD_BYTES {
-            emit(row, too_large("each line must hold one document"))?;
+            emit(row, too_large("each line must hold one document, and end in LF or CRLF"))?;
             dropping = true;
         }
         if dropping {
@@ -70,6 +78,9 @@ pub(super) fn read_lines(source: &Arc<Source>, emit: Emit) -> Result<()> {
             row += u64::from(!dropping);
         }
         if ended {
+            if row == 1 {
+                mend_line_ends(&mut data);
+            }
             data.shrink_to_fit();
             return if data.is_empty() { Ok(()) } else { emit(row, Content::Lines(data)) };
         }

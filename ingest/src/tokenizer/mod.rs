@@ -15,6 +15,7 @@ use std::{
 use serde_json::Value;
 use shardmill_shards::TokenizerInfo;
 use shardmill_store::{Error, Result, unique_id};
+use tokenizers::Tokenizer as Reference;
 use tokenizers_fast::pipeline::{EncodeOptions, PipelineToken, PipelineTokenizer};
 
 pub(crate) use self::files::Files;
@@ -48,31 +49,30 @@ impl Tokenizer {
         if !options.parse_special_tokens {
             prepare::hide_special_tokens(&mut file, &hidden);
         }
-        let engines = Engines::load(file, options.parse_special_tokens).map_err(|error| {
-            Error::invalid(format!(
-                "tokenizer {} is not a valid tokenizer.json: {error}",
-                files.name
-            ))
-        })?;
-        if let Err(cause) = &engines.fast {
-            log::warn!("tokenizer {} runs on the slow engine, {REFERENCE}: {cause}", files.name);
-        }
-        let vocabulary = engines.reference.get_vocab(true);
-        let vocabulary: HashMap<&str, u32> = vocabulary
-            .iter()
-            .map(|(token, id)| (token.strip_prefix(&hidden).unwrap_or(token), *id))
-            .collect();
-        let specials = Specials::new(files, &vocabulary)?;
-        let eos = specials.eos(options.eos.as_deref())?;
-        let bos = specials.given("--bos", options.bos.as_deref())?;
-        let engine = if engines.fast.is_ok() { FAST } else { REFERENCE };
-        let info = TokenizerInfo {
-            eos: eos.as_ref().map(|eos| eos.id),
-            bos: bos.as_ref().map(|bos| bos.id),
-            pad: specials.named("pad").and_then(Result::ok).map(|pad| pad.id),
-            ..TokenizerInfo::new(&files.name, engine, vocabulary.iter().map(|(t, id)| (*id, *t)))
+        let parse = options.parse_special_tokens;
+        let invalid = |error| {
+            let name = &files.name;
+            Error::invalid(format!("tokenizer {name} is not a valid tokenizer.json: {error}"))
         };
-        Ok(Self { info, eos, bos, engines })
+        let cuttable = !file["pre_tokenizer"].to_string().contains("FixedLength");
+        let text = serde_json::to_string(&file).map_err(|error| invalid(error.to_string()))?;
+        // The fast engine takes as long to load as all the rest.
+        thread::scope(|scope| {
+            let fast = scope.spawn(|| guarded(|| Fast::load(file, parse)));
+            let mut reference = guarded(move || text.parse::<Reference>()).map_err(invalid)?;
+            reference.set_encode_special_tokens(!parse);
+            let (mut info, eos, bos) = describe(&reference, &hidden, files, options)?;
+            let fast = fast.join().unwrap_or_else(|_| Err("its thread failed".into()));
+            let fast = fast.map_err(|cause| format!("the fast one refuses it ({cause})"));
+            let fast = fast.and_then(|fast| fast.checked(&reference)).inspect_err(|cause| {
+                log::warn!(
+                    "tokenizer {} runs on the slow engine, {REFERENCE}: {cause}",
+                    files.name
+                );
+                info.engine = REFERENCE.into();
+            });
+            Ok(Self { info, eos, bos, engines: Engines { reference, fast: fast.ok(), cuttable } })
+        })
     }
 
     /// A document's ids with its start and end tokens, and whether the slow engine made them.
@@ -94,40 +94,38 @@ impl Tokenizer {
     }
 }
 
+/// What the manifest says of a tokenizer, and the tokens that end and start a document.
+fn describe(
+    reference: &Reference,
+    hidden: &str,
+    files: &Files,
+    options: &Options,
+) -> Result<(TokenizerInfo, Option<Special>, Option<Special>)> {
+    let vocabulary = reference.get_vocab(true);
+    let vocabulary: HashMap<&str, u32> = vocabulary
+        .iter()
+        .map(|(token, id)| (token.strip_prefix(hidden).unwrap_or(token), *id))
+        .collect();
+    let specials = Specials::new(files, &vocabulary)?;
+    let eos = specials.eos(options.eos.as_deref())?;
+    let bos = specials.given("--bos", options.bos.as_deref())?;
+    let info = TokenizerInfo {
+        eos: eos.as_ref().map(|eos| eos.id),
+        bos: bos.as_ref().map(|bos| bos.id),
+        pad: specials.named("pad").and_then(Result::ok).map(|pad| pad.id),
+        ..TokenizerInfo::new(&files.name, FAST, vocabulary.iter().map(|(token, id)| (*id, *token)))
+    };
+    Ok((info, eos, bos))
+}
+
 struct Engines {
-    reference: tokenizers::Tokenizer,
-    /// Or why it cannot be used.
-    fast: Result<Fast, String>,
+    reference: Reference,
+    fast: Option<Fast>,
     /// False if the tokenizer counts off characters from a text's start.
     cuttable: bool,
 }
 
 impl Engines {
-    fn load(file: Value, parse_special_tokens: bool) -> Result<Self, String> {
-        let text = file.to_string();
-        let cuttable = !file["pre_tokenizer"].to_string().contains("FixedLength");
-        let (reference, fast) = thread::scope(|scope| {
-            let fast = scope.spawn(|| guarded(|| Fast::load(file, parse_special_tokens)));
-            let reference = guarded(|| text.parse::<tokenizers::Tokenizer>());
-            (reference, fast.join().unwrap_or_else(|_| Err("its thread failed".into())))
-        });
-        let mut reference = reference?;
-        reference.set_encode_special_tokens(!parse_special_tokens);
-        let added = reference.get_added_tokens_decoder();
-        let added: String = added.values().map(|token| format!("a {}b", token.content)).collect();
-        let agrees = |fast: &Fast, text: &str| {
-            let (mut ids, expected) = (Ids::new(), guarded(|| reference.encode_fast(text, false)));
-            !fast.encode(text, &mut ids) || expected.is_ok_and(|expected| ids == expected.get_ids())
-        };
-        let fast = fast.map_err(|cause| format!("the fast one refuses it ({cause})"));
-        let fast =
-            fast.and_then(|fast| match PROBES.iter().chain([&&*added]).all(|t| agrees(&fast, t)) {
-                true => Ok(fast),
-                false => Err("the fast one gives other ids".into()),
-            });
-        Ok(Self { reference, fast, cuttable })
-    }
-
     /// Appends the ids of `text`, and says whether the reference engine had a part in them.
     fn encode(&self, text: &str, ids: &mut Ids) -> Result<bool, String> {
         if self.encode_fast(text, ids) {
@@ -148,7 +146,7 @@ impl Engines {
 
     /// Appends the ids of `text`, if the fast engine can be trusted with it.
     fn encode_fast(&self, text: &str, ids: &mut Ids) -> bool {
-        self.fast.as_ref().is_ok_and(|fast| !disputed::within(text) && fast.encode(text, ids))
+        self.fast.as_ref().is_some_and(|fast| !disputed::within(text) && fast.encode(text, ids))
     }
 
     fn encode_slowly(&self, text: &str) -> Result<Vec<u32>, String> {
@@ -170,9 +168,23 @@ impl Fast {
         let placeholders = prepare::fill_in_bytes(&mut file);
         let encode_special_tokens = !parse_special_tokens;
         let options = EncodeOptions { encode_special_tokens, ..EncodeOptions::no_specials() };
-        let text = file.to_string();
+        let text = serde_json::to_string(&file)?;
         drop(file);
         Ok(Self { engine: tokenizers_fast::from_json(&text)?, options, placeholders })
+    }
+
+    /// Itself, if it gives the ids of `reference` for the probes.
+    fn checked(self, reference: &Reference) -> Result<Self, String> {
+        let added = reference.get_added_tokens_decoder();
+        let added: String = added.values().map(|token| format!("a {}b", token.content)).collect();
+        let agrees = |text: &&str| {
+            let (mut ids, expected) = (Ids::new(), guarded(|| reference.encode_fast(*text, false)));
+            !self.encode(text, &mut ids) || expected.is_ok_and(|expected| ids == expected.get_ids())
+        };
+        match PROBES.iter().chain([&&*added]).all(agrees) {
+            true => Ok(self),
+            false => Err("the fast one gives other ids".into()),
+        }
     }
 
     /// Appends the ids of `text` and says so, or appends nothing.

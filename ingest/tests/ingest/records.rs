@@ -50,7 +50,8 @@ fn json_lines_are_read_however_they_were_saved() {
     };
     let python = r#"{"score": NaN, "text": "na\u00efve\r\n\u2028", "a": {"text": -Infinity}}
         {"id": [1], "t\u0065xt": "two \ud83d\ude42"}"#;
-    let files: [(&str, Vec<u8>); 10] = [
+    let files: [(&str, Vec<u8>); 11] = [
+        ("mac.jsonl", plain.replace('\n', "\r").into()),
         ("unended.jsonl", plain.trim_end().into()),
         ("windows.JSONL", format!("\u{feff}{}", plain.replace('\n', "\r\n")).into()),
         ("joined.ndjson", format!("\u{feff}{one}\u{feff}{two}").into()),
@@ -70,11 +71,14 @@ fn json_lines_are_read_however_they_were_saved() {
 #[test]
 fn a_text_file_is_one_document_or_one_a_line() {
     let desk = Desk::new();
-    let mut options = desk.file("notes.txt.gz", gzip("\u{feff}one\r\n\r\ntwo"));
-    assert_eq!(texts(&options).1, ["one\n\ntwo"]);
-    options.format = Some(Format::Lines);
-    let (summary, found) = texts(&options);
-    assert_eq!((found, summary.counts.empty), (vec!["one".into(), "two".into()], 1));
+    for text in ["one\n\ntwo", "\u{feff}one\r\n\r\ntwo", "one\r\rtwo"] {
+        let mut options = desk.file("notes.txt.gz", gzip(text));
+        assert_eq!(texts(&options).1, ["one\n\ntwo"]);
+        options.format = Some(Format::Lines);
+        let (summary, found) = texts(&options);
+        assert_eq!((found, summary.counts.empty), (vec!["one".into(), "two".into()], 1));
+    }
+    assert_eq!(texts(&desk.file("log.txt", "1%\r2%\n")).1, ["1%\r2%\n"]);
 }
 
 #[test]
@@ -101,7 +105,7 @@ fn a_bad_record_is_named_or_skipped_and_its_neighbours_are_kept() {
         (br#"{"text":"cut"#, "it is not one whole JSON object"),
         (br#"{"text":"a"}{"text":"b"}"#, "it is not one whole JSON object"),
         (b"{\"text\":\"a\"}\r{\"text\":\"b\"}", "its lines end in a bare carriage return"),
-        (br#""text""#, "it is not a JSON object"),
+        (b"```json", "it is not a JSON object, but starts with \"```json\""),
         (br#"[{"text":"a"}]"#, "this is a JSON array"),
         (deep.as_bytes(), "this is a JSON array"),
         (b"{", "this object goes on over several lines"),
