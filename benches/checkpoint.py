@@ -1,0 +1,58 @@
+"""Saves and loads of GPT-2's training state, beside PyTorch DCP and safetensors."""
+
+import subprocess
+import sys
+
+from .harness import CACHE, ROOT, Row, corpus, measure, note, scratch
+
+STATE = CACHE / "gpt2-state.safetensors"
+CASES = (sys.executable, "-m", "benches.checkpoint_cases")
+
+
+def seconds(name: str, ours: float, peer_name: str, peer: float, target: float | None) -> Row:
+    return Row(name, "s", ours, peer_name, peer, target, lower_is_better=True)
+
+
+def case(name: str) -> dict[str, float]:
+    note(f"  {name}")
+    with scratch("checkpoint") as folder:
+        return measure(*CASES, name, STATE, folder, env={"OMP_NUM_THREADS": "1"}).json()
+
+
+def plan() -> dict[str, float]:
+    build = ["cargo", "build", "--quiet", "--release", "--workspace", "--example", "plan_405b"]
+    subprocess.run(build, cwd=ROOT, check=True)
+    with scratch("plan") as folder:
+        return measure(ROOT / "target/release/examples/plan_405b", folder).json()
+
+
+def run() -> list[Row]:
+    if not STATE.exists():
+        note("Training GPT-2 for a few steps")
+        measure(*CASES, "train", STATE, *corpus())
+    disk, columns, pause = case("save_and_load"), case("rows_to_columns"), case("pause")
+    size, memory, planned = case("size"), case("memory"), plan()
+    return [
+        seconds("Durable save", disk["save"], "DCP", disk["dcp_save"], 3),
+        seconds("Durable save", disk["save"], "safetensors", disk["safetensors_save"], 1.3),
+        seconds("A job's first save", disk["first_save"], "DCP", disk["dcp_save"], None),
+        seconds("Durable save", disk["save"], "the bare disk", disk["disk_write"], None),
+        seconds("Cold load", disk["load"], "DCP", disk["dcp_load"], 2.5),
+        seconds("Cold load", disk["load"], "the bare disk", disk["disk_read"], None),
+        seconds("Rows to columns, 2 ranks", columns["load"], "DCP", columns["dcp_load"], 2.5),
+        Row("Rows to columns, bytes read", "of those wanted", columns["read"], limit=1.15),
+        Row("Training blocked", "memcpys", pause["blocked"] / pause["memcpy"], limit=1.2),
+        seconds("Training blocked", pause["blocked"], "DCP", pause["dcp_blocked"], None),
+        seconds("Blocked, overlapped", pause["overlapped"], "DCP", pause["dcp_blocked"], 10),
+        Row("Save beside a busy Python loop", "of idle", pause["busy"] / pause["idle"], limit=2),
+        Row("bf16 weights", "of their size", size["bfloat16"], limit=0.68),
+        Row("The whole state", "of its size", size["all"]),
+        Row("A save with 5% changed", "% written", 100 * size["second"], limit=5.5),
+        Row("Memory beyond the snapshot", "MiB", memory["beyond"], limit=256),
+        Row("Memory growth from save 10 to 100", "MiB", memory["growth"], limit=16),
+        Row("405B: planning a save", "s a rank", planned["save_plan_seconds"], limit=1),
+        Row("405B: planning a load", "s a rank", planned["load_plan_seconds"], limit=1),
+        Row("405B: merging the catalog", "s, in the background", planned["merge_seconds"]),
+        Row("405B: files opened in a load", "a rank, at most", planned["files_opened"]),
+        Row("405B: bytes read in a load", "of those wanted, at most", planned["read_ratio"]),
+    ]
