@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use shardmill_store::{
     Bytes, Error, ErrorKind, FileRef, Result, Store, block_on, get, read_exact, sealed::Sealed,
+    twice,
 };
 
 use crate::{Description, Header, Target, catalog::Directory, load::Reader};
@@ -13,14 +14,6 @@ pub struct Checkpoint {
     pub(crate) store: Arc<dyn Store>,
     pub(crate) description: Description,
     pub(crate) directory: Directory,
-}
-
-/// Runs `read` again if it finds damage, since one bad transfer proves nothing about the file.
-pub(crate) async fn twice<T, F: Future<Output = Result<T>>>(read: impl Fn() -> F) -> Result<T> {
-    match read().await {
-        Err(error) if error.kind() == ErrorKind::Damaged => read().await,
-        result => result,
-    }
 }
 
 pub(crate) async fn read_description(store: &dyn Store, root: &FileRef) -> Result<Description> {

@@ -38,7 +38,7 @@ pub use file::{FileRef, FileWriter, check_path, get, put, read_exact, verify};
 pub use hash::{Hash, Hasher, checksum, unique_id};
 pub use local::{Engine, Local};
 pub use remote::Remote;
-pub use retry::Retrying;
+pub use retry::{Retrying, twice};
 pub use runtime::{block_on, compute, cpu_pool, interruptible, spawn};
 
 /// A place that holds files. Paths are relative, with `/` between their parts.

@@ -35,6 +35,14 @@ where
     }
 }
 
+/// Runs `read` again if it finds damage, since one bad transfer proves nothing about the file.
+pub async fn twice<T, F: Future<Output = Result<T>>>(read: impl Fn() -> F) -> Result<T> {
+    match read().await {
+        Err(error) if error.kind() == ErrorKind::Damaged => read().await,
+        result => result,
+    }
+}
+
 /// A store whose passing failures are retried. A write that fails halfway is not: after a failed
 /// sync only a new file can be trusted, and its data is the caller's.
 pub struct Retrying(Arc<dyn Store>);

@@ -5,11 +5,11 @@ use std::{collections::BTreeMap, sync::Arc};
 use flate2::Crc;
 use futures::{StreamExt, stream, stream::BoxStream};
 use shardmill_store::{
-    Bytes, Error, ErrorKind, Result, Store, block_on, compute, read_exact, spawn,
+    Bytes, Error, ErrorKind, Result, Store, block_on, compute, read_exact, spawn, twice,
 };
 
 use super::Skipped;
-use crate::{Header, Layout, Part, Region, checkpoint::twice, copy::copy};
+use crate::{Header, Layout, Part, Region, copy::copy};
 
 const PIECE_BYTES: u64 = 16 << 20;
 const PIECES_AHEAD: usize = 8;

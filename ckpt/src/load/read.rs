@@ -3,14 +3,15 @@
 use std::{cell::RefCell, collections::BTreeMap, marker::PhantomData, ops::Range};
 
 use futures::{StreamExt, TryStreamExt, stream};
-use shardmill_store::{Bytes, Error, ErrorKind, Hash, Result, block_on, cpu_pool, read_exact};
+use shardmill_store::{
+    Bytes, Error, ErrorKind, Hash, Result, block_on, cpu_pool, read_exact, twice,
+};
 use tokio::sync::oneshot;
 
 use crate::{
     Checkpoint, Header, Layout, Part, Region,
     cast::Float,
     catalog::{Page, Tile},
-    checkpoint::twice,
     copy::copy,
     save::Known,
 };

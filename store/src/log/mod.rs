@@ -17,7 +17,7 @@ pub use self::{
 use crate::{
     Error, ErrorKind, Result, Store, put,
     sealed::{MAX_BYTES, Sealed},
-    unique_id,
+    twice, unique_id,
 };
 
 const FOLDER: &str = "log";
@@ -183,7 +183,7 @@ impl Log {
 }
 
 async fn read<T: Sealed>(store: &dyn Store, path: &str) -> Result<T> {
-    T::unseal(&store.read(path, 0..MAX_BYTES).await?, &store.url(path))
+    twice(|| async { T::unseal(&store.read(path, 0..MAX_BYTES).await?, &store.url(path)) }).await
 }
 
 async fn read_entry(store: &dyn Store, number: u64) -> Result<Entry> {

@@ -3,10 +3,9 @@
 
 use std::{ops::Range, sync::Arc};
 
-use shardmill_store::{Bytes, Error, Result, Store, read_exact};
+use shardmill_store::{Bytes, Error, Result, Store, read_exact, twice};
 
 use super::pickle::little_endian;
-use crate::checkpoint::twice;
 
 /// This much at each end holds all of a tensor's archive but the data.
 const EDGE_BYTES: u64 = 4 << 10;
