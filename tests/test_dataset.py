@@ -10,7 +10,6 @@ import sys
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
-
 import shardmill
 from support import shardmill as command
 from support import shardmill_json
