@@ -88,7 +88,7 @@ pub fn texts(options: &Options) -> (Summary, Vec<String>) {
 /// Checks that the ingest fails with `cause` in its message, and that it leaves no file.
 #[track_caller]
 pub fn refused(options: &Options, cause: &str) {
-    let error = ingest(options, drop).map(drop).expect_err(cause).to_string();
+    let error = ingest(options, drop).map(drop).unwrap_err().to_string();
     assert!(error.contains(cause), "{error}");
     let store = shardmill_store::open(&options.out).unwrap();
     assert_eq!(shardmill_store::block_on(store.list("data")).unwrap(), []);

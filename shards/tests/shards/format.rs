@@ -52,7 +52,7 @@ fn with_shard(store: &Arc<dyn Store>, data: Vec<u8>) -> Dataset {
 }
 
 fn assert_damaged<T>(result: Result<T>, cause: &str) {
-    let error = result.map(drop).expect_err(cause);
+    let error = result.map(drop).unwrap_err();
     assert!(error.kind() == ErrorKind::Damaged && error.to_string().contains(cause), "{error}");
 }
 
