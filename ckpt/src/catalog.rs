@@ -32,9 +32,11 @@ impl Header {
     }
 
     pub(crate) fn check(&self) -> Result<(), String> {
+        // An empty tensor's other sides count too, as they do in its strides.
+        let grow = |bytes: u64, &n: &u64| bytes.saturating_mul(n.max(1));
         if self.dtype.size == 0
             || self.shape.len() > MAX_DIMENSIONS
-            || self.bytes() > MAX_TENSOR_BYTES
+            || self.shape.iter().fold(self.dtype.size.into(), grow) > MAX_TENSOR_BYTES
         {
             return Err(format!(
                 "{} {:?} is past the limits of {MAX_DIMENSIONS} dimensions and 2^60 bytes",
