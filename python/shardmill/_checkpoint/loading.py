@@ -3,8 +3,9 @@
 import bisect
 import importlib.util
 import logging
+import re
 from collections import deque
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, Iterable, MutableMapping
 from typing import Any
 
 from .. import _native
@@ -65,6 +66,14 @@ class Receiver(Walk):
 
     def has(self, key: str) -> bool:
         return key in self.tensors or key in self.texts or bool(self._under(key))
+
+    def stored_as(self, key: str, other: str) -> str:
+        return other if self.selects(key) and not self.has(key) and self.has(other) else key
+
+    def pass_over(self, key: str, patterns: Iterable[str]) -> None:
+        for pattern in patterns:
+            found = (level for level in self.levels(key) if re.search(pattern, level))
+            self.ignored += [keys.below(key, level) for level in found]
 
     def levels(self, key: str) -> list[str]:
         """The stored levels right below `key`."""

@@ -36,13 +36,31 @@ def visit_module(walk: Walk, key: str, module: torch.nn.Module) -> Finish:
             norms.add(path)
         parameters.update({(*path, n): p for n, p in inner._parameters.items() if p is not None})
 
+    # On the Hub, a transformers model may lack its base's prefix and hold buffers long since gone.
+    declaring = next((m for m in module.modules() if hasattr(m, "base_model_prefix")), None)
+    base = getattr(declaring, "base_model_prefix", None)
+    walk.pass_over(key, getattr(declaring, "_keys_to_ignore_on_load_unexpected", None) or ())
+    paths: dict[int, list[tuple[str, ...]]] = {}
+    for path, parameter in parameters.items():
+        paths.setdefault(id(parameter), []).append(path)
+
+    def key_of(path: tuple[str, ...]) -> str:
+        if parallel:
+            path = tuple(level for n, level in enumerate(path, 1) if path[:n] not in parallel)
+        own_key = keys.of_name(key, ".".join(path))
+        if len(path) > 1 and path[0] == base:
+            return walk.stored_as(own_key, keys.of_name(key, ".".join(path[1:])))
+        return own_key
+
+    def stored_twin(parameter: torch.Tensor) -> Any:
+        """The entry under another name of a tied weight, if the checkpoint has that name."""
+        twins = [path for path in paths[id(parameter)] if walk.has(key_of(path))]
+        entries = state.items() if twins else ()
+        return next((value for name, value in entries if tuple(_levels(name)) in twins), None)
+
     def visit_entry(name: str, value: Any) -> Finish:
         path = tuple(_levels(name))
-        if parallel:
-            name = ".".join(level for n, level in enumerate(path, 1) if path[:n] not in parallel)
-        else:
-            name = ".".join(path)
-        own_key = keys.of_name(key, name)
+        own_key = key_of(path)
         parameter = parameters.get(path)
         if parameter is None:
             # Running statistics differ between ranks, and DDP too keeps the first rank's.
@@ -52,6 +70,9 @@ def visit_module(walk: Walk, key: str, module: torch.nn.Module) -> Finish:
         hint = Hint("trust" if trusted else "compare", later=walk.is_later(parameter))
         if parameter is not value:
             walk.name(parameter, own_key, hint)
+        # Files from the Hub hold a tied weight under one of its names.
+        if not walk.has(own_key) and (twin := stored_twin(parameter)) is not None:
+            return lambda: twin
         return walk.visit(own_key, value, hint)
 
     def visit() -> Finish:

@@ -4,6 +4,7 @@
 so neither the order of the parameters nor their ranks are stored.
 """
 
+import itertools
 import logging
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -118,24 +119,42 @@ def save_optimizer(walk: Walk, key: str, optimizer: Any, later: bool) -> None:
                     walk.visit(own_key, value, _hint(view, parameter, field, value, later))
 
 
+def _listed_settings(walk: "Receiver", key: str) -> dict[str, str]:
+    """Each parameter's settings, if they came through DCP, which stores a list of groups."""
+    by_name: dict[str, str] = {}
+    for index in walk.levels(f"{key}/param_groups"):
+        folder, group = f"{key}/param_groups/{index}", {}
+        for level in walk.levels(folder):
+            if text := walk.text(f"{folder}/{level}"):
+                group[keys.parse(level)[1]] = values.decode(folder, text)
+        if settings := values.encode(key, _settings(group)):
+            by_name |= {keys.of_name("", str(name)): settings for name in group.get("params", ())}
+    return by_name
+
+
 def load_optimizer(walk: "Receiver", key: str, optimizer: Any) -> Finish:
     stepping = _stepping(optimizer)
     stepped_here = set(map(id, parameters(stepping)))
+    listed, positions = _listed_settings(walk, key), map(str, itertools.count())
     finishes = []
     for number, (group, members) in enumerate(_groups(walk, key, optimizer)):
         texts: dict[str, str] = {}
         for parameter, views in members:
+            # An optimizer's own `state_dict` knows its parameters by position.
+            if (position := next(positions)) in listed:
+                views = [views[0]._replace(name=position)]
             if not _is_flat(views):
                 # Tied weights were stored under the first name that some rank had for them.
                 found = [view for view in views if walk.has(f"{key}/state/{view.name}")]
                 found += [view for view in views if walk.has(f"{key}/groups/{view.name}")]
+                found += [view for view in views if view.name in listed]
                 chosen = (found or views)[0]
                 for other in (view.name for view in views if view is not chosen):
                     walk.ignored += [f"{key}/state/{other}/", f"{key}/groups/{other}"]
                 views = [chosen]
             known = False
             for view in views:
-                if (text := walk.text(f"{key}/groups/{view.name}")) is not None:
+                if text := listed.get(view.name) or walk.text(f"{key}/groups/{view.name}"):
                     texts.setdefault(text, view.name)
                     known = True
             if id(parameter) in stepped_here:

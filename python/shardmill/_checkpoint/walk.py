@@ -3,7 +3,7 @@
 import sys
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -64,6 +64,17 @@ class Walk(ABC):
 
     def branch(self, key: str) -> None:  # noqa: B027
         """Notes that the entries under `key` have keys of their own."""
+
+    def has(self, key: str) -> bool:
+        """Whether the checkpoint has, or will have, anything at `key`."""
+        return True
+
+    def stored_as(self, key: str, other: str) -> str:
+        """`key`, unless the checkpoint lacks it and has the `other` spelling."""
+        return key
+
+    def pass_over(self, key: str, patterns: Iterable[str]) -> None:  # noqa: B027
+        """Notes that stored names below `key` are not needed if a regular expression finds them."""
 
     def is_later(self, tensor: object) -> bool:
         return False
