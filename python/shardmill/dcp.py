@@ -89,7 +89,7 @@ def _take_seat(ticket: dict[str, Any], rank: int) -> None:
 
 
 class Writer(_Located, StorageWriter):
-    """Saves to `STORE@STEP` or `STORE@RUN:STEP`, or with `STORE` alone to the step after its latest.
+    """Saves to `STORE@STEP` or `STORE@RUN:STEP`, or given `STORE`, to the step after its latest.
 
     A call's `checkpoint_id` replaces that location. The keywords are `shardmill.Checkpointer`'s.
     """
