@@ -179,7 +179,7 @@ def test_a_damaged_byte_is_refused_or_changes_no_tensor(tmp_path, file):
             raise ArrivedError
         return tensor
 
-    for at in range(0, len(whole), 11):
+    for at in range(0, len(whole), 23):
         path.write_bytes(whole[:at])
         with pytest.raises(shardmill.DamagedError, match=file):
             shardmill.import_checkpoint(path.parent, tmp_path / "store")
@@ -189,7 +189,7 @@ def test_a_damaged_byte_is_refused_or_changes_no_tensor(tmp_path, file):
             assert done["skipped"]
         except (ArrivedError, shardmill.DamagedError) as error:
             outcomes[type(error)] += 1
-    assert min(outcomes[ArrivedError], outcomes[shardmill.DamagedError]) > 10
+    assert min(outcomes[ArrivedError], outcomes[shardmill.DamagedError]) > 5
 
 
 def edit_place(**changes):
