@@ -10,7 +10,6 @@ import pytest
 import tokenizers
 import torch
 import transformers
-
 from support import run, shardmill, shardmill_json, torchrun
 from train_jobs import Job, refusal, train, train_until_killed
 
@@ -86,13 +85,18 @@ def assert_loss_falls(lines, share):
     assert sum(losses[-3:]) < share * sum(losses[:3]), losses
 
 
+def saved_steps(run_dir):
+    [listed] = shardmill_json("ckpt", "ls", f"{run_dir}/checkpoints")
+    return [checkpoint["step"] for checkpoint in listed]
+
+
 def killed_run(data, run_dir, *more, ranks=1):
     """Gives the step of the latest checkpoint of a run that was killed."""
     given = flags(data, run_dir, *STEADY, "--save-every", 4, *more, steps=ENDLESS)
     acknowledged = train_until_killed(given, ranks)
-    [*_, latest] = shardmill_json("ckpt", "ls", f"{run_dir}/checkpoints")
-    assert latest["step"] >= acknowledged
-    return latest["step"]
+    latest = saved_steps(run_dir)[-1]
+    assert latest >= acknowledged
+    return latest
 
 
 def test_the_loss_falls_and_each_step_is_accounted_for(data, tmp_path):
@@ -104,8 +108,7 @@ def test_the_loss_falls_and_each_step_is_accounted_for(data, tmp_path):
         assert line["tokens_per_second"] == pytest.approx(8 * 32 / line["seconds"])
         assert line["data_wait_seconds"] + line["save_blocked_seconds"] < line["seconds"]
         assert (line["save_blocked_seconds"] > 0) == (line["step"] in (26, 51))
-    listed = shardmill_json("ckpt", "ls", tmp_path / "checkpoints")
-    assert [line["step"] for line in listed] == [25, 50, 60]
+    assert saved_steps(tmp_path) == [25, 50, 60]
 
 
 @pytest.mark.parametrize(
@@ -169,7 +172,8 @@ def test_the_same_holds_on_a_bucket_under_torchrun(folder, data, bucket, tmp_pat
 
 @pytest.mark.parametrize("kind", ["qwen3", "phi3"])
 def test_tensor_parallelism_follows_a_models_own_plan(data, tmp_path, kind):
-    model = small(kind, tmp_path / kind, intermediate_size=64, num_key_value_heads=2, head_dim=8)
+    sizes = {"intermediate_size": 64, "num_key_value_heads": 2, "head_dim": 8}
+    model = small(kind, tmp_path / kind, attention_bias=True, **sizes)
     more = ["--from-scratch", "--document-masks", "--lr", 0.003]
     alone = train(flags(data, tmp_path / "alone", *more, model=model, steps=4))
     split = train(flags(data, tmp_path / "split", *more, "--tp", 2, model=model, steps=4), 2)
@@ -190,11 +194,13 @@ def test_a_decoder_learns_with_a_prefix(data, tmp_path, recipe):
     assert_loss_falls(lines, 0.75)
 
 
-def test_t5_small_learns_to_fill_in_spans(folder, tmp_path):
-    model = "google-t5/t5-small"
-    data = ingest(folder, tmp_path / "data", tokenizer=model)
-    more = ["--global-batch-size", 4, "--lr", 0.001]
-    assert_loss_falls(train(flags(data, tmp_path / "run", *more, model=model, steps=12)), 0.8)
+def test_t5_small_learns_to_fill_in_spans(tmp_path):
+    model, sentence = "google-t5/t5-small", "the tall farmer sells gold bread behind a red river "
+    (tmp_path / "text.txt").write_text(sentence * 500)
+    data = ingest(tmp_path, tmp_path / "data", "text.txt", tokenizer=model)
+    more = ["--global-batch-size", 4, "--decay", "none"]
+    lines = train(flags(data, tmp_path / "run", *more, model=model, steps=10, seq_len=16))
+    assert_loss_falls(lines, 0.6)
     shutil.rmtree(tmp_path / "run")
 
 

@@ -37,8 +37,9 @@ class Backend:
         parameters = list(self._model.parameters())
         matrices = [parameter for parameter in parameters if parameter.ndim > 1]
         vectors = [parameter for parameter in parameters if parameter.ndim <= 1]
+        groups: list[Any] = [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}]
         self._optimizer = torch.optim.AdamW(
-            [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}],
+            groups,
             betas=(options.beta1, options.beta2),
             weight_decay=options.weight_decay,
             # Under --tp a group holds tensors of two meshes, which no one operation takes.

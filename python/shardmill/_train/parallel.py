@@ -1,5 +1,6 @@
 """Spreading a model among ranks: DDP, FSDP2, or FSDP2 with tensor parallelism."""
 
+import math
 import os
 import warnings
 from collections import defaultdict
@@ -16,11 +17,12 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils import get_total_norm
 
 from .._errors import InvalidError
 
 # The styles of transformers' plans, in torch's terms.
-SPLITS = {
+SPLITS: dict[str, Any] = {
     "colwise": ColwiseParallel,
     "colwise_gather_output": partial(ColwiseParallel, output_layouts=Replicate()),
     "colwise_rep": partial(ColwiseParallel, output_layouts=Replicate()),
@@ -116,21 +118,33 @@ class Spread:
         copies = isinstance(self.forward, DistributedDataParallel)
         return self.forward.no_sync() if copies and not last else nullcontext()
 
+    @torch.no_grad()
     def finish_gradients(self, clip: float) -> torch.Tensor:
         """Completes and clips the gradients, and gives their norm before clipping."""
         for module in self._summed:
             for parameter in module.parameters():
-                assert isinstance(parameter.grad, DTensor)
-                dist.all_reduce(parameter.grad.to_local(), group=self._mesh.get_group("tp"))
-        # No torch operation takes tensors of two meshes, and `--tp` leaves some outside its own.
-        by_mesh = defaultdict(list)
-        for parameter in self.model.parameters():
-            if parameter.grad is not None:
-                by_mesh[getattr(parameter, "device_mesh", None)].append(parameter)
-        parts = [torch.nn.utils.get_total_norm([p.grad for p in part]) for part in by_mesh.values()]
-        whole = [part.full_tensor() if isinstance(part, DTensor) else part for part in parts]
-        norm: torch.Tensor = torch.linalg.vector_norm(torch.stack(whole))
+                dist.all_reduce(_local(parameter.grad)[0], group=self._mesh.get_group("tp"))
+        # torch's own clipping takes tensors of one mesh, and `--tp` leaves some outside its own.
+        gradients = [p.grad for p in self.model.parameters() if p.grad is not None]
+        by_copies = defaultdict(list)
+        for part, copies in map(_local, gradients):
+            by_copies[copies].append(part)
+        squares = [get_total_norm(parts).double() ** 2 / n for n, parts in by_copies.items()]
+        square = torch.stack(squares).sum()
+        if isinstance(gradients[0], DTensor):
+            dist.all_reduce(square)
+        norm = square.sqrt()
         if clip:
-            for parameters in by_mesh.values():
-                torch.nn.utils.clip_grads_with_norm_(parameters, clip, norm)
+            scale = (clip / norm).clamp(max=1).float()
+            for parts in by_copies.values():
+                torch._foreach_mul_(parts, scale)
         return norm
+
+
+def _local(tensor: Any) -> tuple[torch.Tensor, int]:
+    """This rank's part of a tensor, and how many times a sum over the ranks' parts counts it."""
+    if not isinstance(tensor, DTensor):
+        return tensor, 1
+    dimensions = zip(tensor.device_mesh.shape, tensor.placements, strict=True)
+    parts = math.prod(size for size, placement in dimensions if not placement.is_replicate())
+    return tensor.to_local(), dist.get_world_size() // parts
