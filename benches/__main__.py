@@ -10,7 +10,7 @@ from pathlib import Path
 
 from .harness import CACHE, CORES, Row, note
 
-PARTS = ("ingest", "loader", "checkpoint")
+PARTS = ("ingest", "loader", "checkpoint", "convert")
 
 
 def machine() -> str:
