@@ -89,7 +89,7 @@ def _options(
         "rename": list((rename or {}).items()),
         "exclude": [exclude] if isinstance(exclude, str) else list(exclude),
     }
-    return {"prefix": prefix, "assets": list(map(os.fspath, folders)), "names": names}
+    return {"prefix": prefix, "assets": [os.fspath(folder) for folder in folders], "names": names}
 
 
 class Adapter:

@@ -15,25 +15,25 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import torch
-from torch.distributed.checkpoint import (
+from torch.distributed.checkpoint._traverse import traverse_state_dict
+from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
+from torch.distributed.checkpoint.metadata import (
     BytesStorageMetadata,
     ChunkStorageMetadata,
-    DefaultLoadPlanner,
+    Metadata,
+    TensorProperties,
+    TensorStorageMetadata,
+)
+from torch.distributed.checkpoint.planner import (
+    LoadItemType,
     LoadPlan,
     LoadPlanner,
-    Metadata,
     ReadItem,
     SavePlan,
     SavePlanner,
-    StorageReader,
-    StorageWriter,
-    TensorStorageMetadata,
     WriteItem,
 )
-from torch.distributed.checkpoint._traverse import traverse_state_dict
-from torch.distributed.checkpoint.metadata import TensorProperties
-from torch.distributed.checkpoint.planner import LoadItemType
-from torch.distributed.checkpoint.storage import WriteResult
+from torch.distributed.checkpoint.storage import StorageReader, StorageWriter, WriteResult
 from torch.futures import Future
 
 from . import _native
@@ -192,7 +192,7 @@ class Reader(_Located, StorageReader):
         super().__init__(checkpoint)
         self._cast = cast
 
-    def read_metadata(self) -> Metadata:  # type: ignore[override]
+    def read_metadata(self) -> Metadata:
         self._checkpoint = _native.Checkpoint(self._where())
         # By DCP's name for each.
         self._tensors: dict[str, tuple[str, torch.dtype, list[int]]] = {}

@@ -71,7 +71,10 @@ impl Encoder {
     fn object(&mut self, item: Item<'_>) -> Option<Written> {
         let (name, arguments) = item.call()?;
         let first = arguments.element(0);
-        let mut text = |tag, text: &str| Some(Ok(self.tagged_text(tag, text)));
+        let mut text = |tag, text: &str| {
+            self.tagged_text(tag, text);
+            Some(Ok(()))
+        };
         let encoded = |item| bytes(item).map(|bytes| BASE64_STANDARD.encode(bytes));
         match name {
             ("_codecs", "encode") | ("__builtin__", "bytes") => text("bytes", &encoded(item)?),
