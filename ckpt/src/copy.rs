@@ -41,6 +41,8 @@ pub(crate) unsafe fn copy(
         match run {
             2 => walk(&axes, source, target, &|s, t| t.copy_from_nonoverlapping(s, 2)),
             4 => walk(&axes, source, target, &|s, t| t.copy_from_nonoverlapping(s, 4)),
+            #[cfg(target_arch = "x86_64")]
+            streaming::MIN_RUN.. => streaming::copy(&axes, run, source, target),
             _ => walk(&axes, source, target, &|s, t| t.copy_from_nonoverlapping(s, run)),
         }
     }
@@ -54,5 +56,50 @@ fn walk(axes: &[Axis], source: *const u8, target: *mut u8, run: &impl Fn(*const 
         starts.for_each(|(source, target)| run(source, target));
     } else {
         starts.for_each(|(source, target)| walk(inner, source, target, run));
+    }
+}
+
+/// Stores that bypass the cache, which saves reading the target before it is overwritten. `memcpy`
+/// makes them only in far longer runs than a tile's rows.
+#[cfg(target_arch = "x86_64")]
+mod streaming {
+    use std::arch::x86_64::{
+        _MM_HINT_T0, _mm_loadu_si128, _mm_prefetch, _mm_sfence, _mm_stream_si128,
+    };
+
+    use super::{Axis, walk};
+
+    const LINE: usize = 64;
+    pub(super) const MIN_RUN: usize = 8 * LINE;
+    /// The processor cannot foresee the jump from row to row, so it is told this far ahead.
+    const AHEAD: usize = 4096;
+
+    /// # Safety
+    ///
+    /// `run` is at least [`MIN_RUN`], and that many bytes are valid at each place that `walk` gives.
+    pub(super) unsafe fn copy(axes: &[Axis], run: usize, source: *const u8, target: *mut u8) {
+        let rows = axes.last().filter(|_| run <= 4 * AHEAD);
+        let ahead = rows.map_or(AHEAD, |rows| rows.from * AHEAD.div_ceil(run));
+        walk(axes, source, target, &|source, target| {
+            let head = target.addr().wrapping_neg() % LINE;
+            let end = run - (run - head) % LINE;
+            // SAFETY: all offsets are below `run`, the streamed ones are aligned, and a prefetch
+            // may name any address.
+            unsafe {
+                target.copy_from_nonoverlapping(source, head);
+                for line in (head..end).step_by(LINE) {
+                    _mm_prefetch::<_MM_HINT_T0>(source.wrapping_add(line + ahead).cast());
+                    for at in [line, line + 16, line + 32, line + 48] {
+                        _mm_stream_si128(
+                            target.add(at).cast(),
+                            _mm_loadu_si128(source.add(at).cast()),
+                        );
+                    }
+                }
+                target.add(end).copy_from_nonoverlapping(source.add(end), run - end);
+            }
+        });
+        // SAFETY: every x86-64 has it. It orders those stores before any other use of the memory.
+        unsafe { _mm_sfence() };
     }
 }

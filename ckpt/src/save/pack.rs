@@ -14,10 +14,7 @@ use shardmill_store::{
 };
 use tokio::sync::mpsc;
 
-use super::{
-    plan::Plan,
-    snapshot::{Copied, Pending},
-};
+use super::{plan::Plan, snapshot::Pending};
 use crate::{
     Compression,
     catalog::{Index, Place, Tile},
@@ -26,6 +23,7 @@ use crate::{
 };
 
 const PACKS_IN_FLIGHT: usize = 4;
+const CHUNKS_HASHED_AT_ONCE: usize = 4;
 /// Leaving out a smaller repeat, such as a step count, would cost a copy of its whole chunk.
 const MIN_REPEAT_BYTES: usize = 32 << 10;
 /// Well under what a thread can code, as training needs the cores too.
@@ -98,6 +96,12 @@ impl Drop for Waiting<'_> {
     }
 }
 
+/// A chunk's bytes, and the hash of each of its tiles.
+struct Copied {
+    data: Bytes,
+    hashes: Vec<Hash>,
+}
+
 /// A copied chunk, and which of its tiles are the first of this save with their hash.
 struct Arrival {
     number: usize,
@@ -160,11 +164,12 @@ impl Packer<'_> {
         packs: Vec<mpsc::UnboundedSender<Arrival>>,
     ) -> Result<Vec<Hash>> {
         let (mut all, mut seen) = (Vec::new(), HashSet::new());
-        let mut pending = pending.into_iter().enumerate();
+        let hashing: Vec<_> =
+            (0..).zip(pending).map(|(n, chunk)| hash(Arc::clone(self.plan), n, chunk)).collect();
+        let mut hashed = stream::iter(hashing).buffered(CHUNKS_HASHED_AT_ONCE);
         for pack in packs {
-            for (number, chunk) in pending.by_ref().take(self.plan.chunks_to_a_pack) {
-                let stopped = |_| Error::new(ErrorKind::Interrupted, "the snapshot was stopped");
-                let copied = chunk.await.map_err(stopped)??;
+            let mut own = hashed.by_ref().take(self.plan.chunks_to_a_pack);
+            while let Some((number, copied)) = own.try_next().await? {
                 let tiles = self.plan.chunks[number].slots.iter().zip(&copied.hashes);
                 let first = tiles
                     .map(|(slot, hash)| seen.insert(*hash) || slot.bytes.len() < MIN_REPEAT_BYTES)
@@ -273,6 +278,17 @@ impl Packer<'_> {
         let _waiting = self.speed.waiting(data.len());
         writer.append(data).await
     }
+}
+
+/// The compute threads take work in order, so this holds up no copy that training waits for.
+async fn hash(plan: Arc<Plan>, number: usize, chunk: Pending) -> Result<(usize, Copied)> {
+    let stopped = |_| Error::new(ErrorKind::Interrupted, "the snapshot was stopped");
+    let data = chunk.await.map_err(stopped)??;
+    let hash_tiles = move || {
+        let tiles = plan.chunks[number].slots.iter().map(|slot| &data[slot.bytes.clone()]);
+        Copied { hashes: tiles.map(Hash::of).collect(), data }
+    };
+    Ok((number, compute(hash_tiles).await))
 }
 
 struct Pack {

@@ -1,13 +1,11 @@
-//! Copying a state into reused buffers, hashing each tile while it is still in the cache.
+//! Copying a state into reused buffers. Training waits for this, so it does nothing else.
 
 use std::{
     sync::Arc,
     time::{Duration, Instant},
 };
 
-use shardmill_store::{
-    ALIGN, Buffer, Bytes, Error, Hash, Hasher, Pool, Result, block_on, cpu_pool,
-};
+use shardmill_store::{ALIGN, Buffer, Bytes, Error, Hasher, Pool, Result, block_on, cpu_pool};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 
 use super::{
@@ -15,7 +13,7 @@ use super::{
     plan::{Chunk, Plan},
     saving::Copier,
 };
-use crate::{Layout, Part, Region, copy::copy, tiling};
+use crate::{Layout, Part, Region, copy::copy, tiling::MAX_TILE_BYTES};
 
 pub(super) const CHUNK_BYTES: usize = 16 << 20;
 /// Writers hold a few chunks until more arrive, so fewer buffers than this could stall.
@@ -23,12 +21,7 @@ const MIN_CHUNKS: usize = 16;
 pub(crate) const MIN_MEMORY: u64 = (MIN_CHUNKS * CHUNK_BYTES) as u64;
 
 /// A chunk's copy: its tiles where the plan puts them, and zeros between and after.
-pub(super) struct Copied {
-    pub data: Bytes,
-    pub hashes: Vec<Hash>,
-}
-
-pub(super) type Pending = oneshot::Receiver<Result<Copied>>;
+pub(super) type Pending = oneshot::Receiver<Result<Bytes>>;
 
 /// The memory for one snapshot, or as much of one as the budget allows.
 pub(super) struct Buffers {
@@ -76,7 +69,7 @@ pub(super) struct Snapshot {
     plan: Arc<Plan>,
     pool: Pool,
     free: Arc<Semaphore>,
-    senders: Vec<oneshot::Sender<Result<Copied>>>,
+    senders: Vec<oneshot::Sender<Result<Bytes>>>,
 }
 
 impl Snapshot {
@@ -145,8 +138,7 @@ fn fill(
     sources: &[Data<'_>],
     mut leased: Leased,
     last: &mut Option<(usize, Bytes)>,
-) -> Result<Copied> {
-    let mut hashes = Vec::with_capacity(chunk.slots.len());
+) -> Result<Bytes> {
     let mut end = 0;
     for slot in &chunk.slots {
         let layout = &plan.signature.tensors[slot.source].layout;
@@ -161,12 +153,11 @@ fn fill(
         leased.buffer[end..slot.bytes.start].fill(0);
         let tile = &mut leased.buffer[slot.bytes.clone()];
         gather(layout, slot.part, data, &slot.region, tile);
-        hashes.push(Hash::of(tile));
         end = slot.bytes.end;
     }
     let padded = end.next_multiple_of(ALIGN);
     leased.buffer[end..padded].fill(0);
-    Ok(Copied { data: Bytes::from_owner(leased).slice(..padded), hashes })
+    Ok(Bytes::from_owner(leased).slice(..padded))
 }
 
 fn lend(layout: &Layout, get: &dyn Fn() -> Result<Bytes>) -> Result<Bytes> {
@@ -186,7 +177,7 @@ fn gather(layout: &Layout, part: usize, data: &[u8], region: &Region, tile: &mut
     unsafe { copy(region, item, (data.as_ptr(), part), (tile.as_mut_ptr(), &packed)) };
 }
 
-/// Hashes one box of a source, whatever its strides.
+/// Hashes one box of a source in row-major order, whatever its strides.
 pub(super) fn hash_part(source: &Source<'_>, part: usize, hasher: &mut Hasher) -> Result<()> {
     let layout = &source.layout;
     let lent;
@@ -197,12 +188,21 @@ pub(super) fn hash_part(source: &Source<'_>, part: usize, hasher: &mut Hasher) -
             &lent[..]
         }
     };
-    let item = u64::from(layout.header.dtype.size);
-    let mut tile = Vec::new();
-    for region in tiling::tiles(&layout.parts[part].region, item, tiling::MAX_TILE_BYTES) {
-        tile.resize((region.volume() * item) as usize, 0);
-        gather(layout, part, data, &region, &mut tile);
-        hasher.update(&tile);
+    let (item, held) = (usize::from(layout.header.dtype.size), &layout.parts[part]);
+    let volume = held.region.volume();
+    if *held == Part::packed(held.region.clone(), held.start) {
+        hasher.update(&data[held.start as usize * item..][..volume as usize * item]);
+        return Ok(());
+    }
+    let (sizes, mut slab): (Vec<u64>, _) = (held.region.sizes().collect(), Vec::new());
+    let runs: Vec<_> = held.region.0.iter().map(|side| vec![side.clone()]).collect();
+    let step = MAX_TILE_BYTES / item as u64;
+    let slabs =
+        (0..volume).step_by(step as usize).flat_map(|at| Part::flat(&sizes, at..at + step, 1));
+    for Part { region, .. } in slabs.flat_map(|local| local.spread(&runs)) {
+        slab.resize(region.volume() as usize * item, 0);
+        gather(layout, part, data, &region, &mut slab);
+        hasher.update(&slab);
     }
     Ok(())
 }

@@ -106,7 +106,12 @@ fn distribute(random: &mut Rng, headers: &[Header]) -> Vec<Vec<Block>> {
             let (owner, replicated) = (random.usize(..ranks.len()), random.bool());
             for (rank, blocks) in ranks.iter_mut().enumerate() {
                 if rank == owner || replicated && random.bool() {
-                    blocks.push(Block::new(header, parts.clone()));
+                    // Replicas need not lie alike in memory.
+                    let own = match &parts[..] {
+                        [only] if random.bool() => vec![scattered(random, only.region.clone())],
+                        parts => parts.to_vec(),
+                    };
+                    blocks.push(Block::new(header, own));
                 }
             }
         }
