@@ -10,6 +10,8 @@ use crate::{contents, imported};
 const W: &str = r#""w":{"dtype":"I16","shape":[1,2],"data_offsets":[0,4]}"#;
 const V: &str = r#""v":{"dtype":"U8","shape":[],"data_offsets":[0,1]}"#;
 
+type Files<'a> = &'a [(&'a str, Vec<u8>)];
+
 fn file(entries: &str, data: &[u8]) -> Vec<u8> {
     let table = format!("{{{entries}}}");
     [&(table.len() as u64).to_le_bytes(), table.as_bytes(), data].concat()
@@ -72,7 +74,7 @@ fn a_folder_that_lacks_something_or_holds_another_format_says_so() {
         |home: &str| format!(r#"{{"weight_map":{{"w":"{home}","v":"{home}"}}}}"#).into_bytes();
     let (name, part) = ("model.safetensors.index.json", "model-00001-of-00002.safetensors");
     let piece = r#""__metadata__":{"DCP_SHARDING_INFO":"{\"w\":{\"saved_offsets\":[1,0]}}"}"#;
-    let cases: [(&[(&str, Vec<u8>)], &str); 10] = [
+    let cases: [(Files<'_>, &str); 10] = [
         (&[(name, index("../a.safetensors"))], "is not a path inside"),
         (&[(name, index(part))], part),
         (&[(name, index(part)), (part, file(W, &[0; 4]))], "it lists v, which its files lack"),
