@@ -27,7 +27,7 @@ def standard_library():
 def show(title, command):
     words = [str(word) for word in command]
     if len(words) > 30:
-        words[3:-10] = ["..."]
+        words[3:-8] = ["..."]
     print(f"\n== {title}\n$ {shlex.join(words)}", flush=True)
 
 

@@ -204,6 +204,15 @@ def test_t5_small_learns_to_fill_in_spans(tmp_path):
     shutil.rmtree(tmp_path / "run")
 
 
+def test_an_encoder_decoder_resumes_sharded(data, tmp_path):
+    model = small("t5", tmp_path / "t5", d_kv=8, d_ff=64, num_decoder_layers=2)
+    more = [*STEADY, "--from-scratch", "--objective", "ul2", "--lr", 0.003]
+    whole = train(flags(data, tmp_path / "whole", *more, model=model, steps=6))
+    train(flags(data, tmp_path / "run", *more, model=model, steps=3))
+    rest = train(flags(data, tmp_path / "run", *more, "--fsdp", model=model, steps=6), 2)
+    assert_same_to_rounding(rest, whole)
+
+
 def test_a_mixture_follows_its_weights(folder, data, tmp_path):
     second = ingest(folder, tmp_path / "second", "second.jsonl")
     mixture = ["--data", second, "--weights", "1,31:0", "0,31:1", "--lr", 0.01]
@@ -241,6 +250,14 @@ def test_a_model_that_does_not_suit_is_refused(data, tmp_path, kind, changes, mo
     model = small(kind, tmp_path / kind, **changes)
     assert expected in refusal(flags(data, tmp_path / "run", *more.split(), model=model))
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(("embeddings", "warned"), [(256, False), (1000, True)])
+def test_weights_for_another_tokenizer_get_a_warning(data, tmp_path, embeddings, warned):
+    config = transformers.AutoConfig.from_pretrained(small("gpt2", tmp_path, vocab_size=embeddings))
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    with Job(flags(data, tmp_path / "run", model=tmp_path, steps=1)) as job:
+        assert ("ingested with its own tokenizer" in job.wait(0)) == warned
 
 
 def test_a_wrong_name_or_file_is_named(data, tmp_path):

@@ -218,12 +218,7 @@ impl Options {
                 format!("{flag} must be 1 to {MAX_STEPS}, not {count}")
             })?;
         }
-        let sizes = [
-            ("--lr", self.lr.unwrap_or(0.0)),
-            ("--weight-decay", self.weight_decay),
-            ("--clip", self.clip),
-        ];
-        for (flag, size) in sizes {
+        for (flag, size) in [("--weight-decay", self.weight_decay), ("--clip", self.clip)] {
             require(size.is_finite() && size >= 0.0, || {
                 format!("{flag} must be finite and not negative, not {size}")
             })?;
@@ -235,9 +230,15 @@ impl Options {
                 format!("{flag} must be at least 0 and below 1, not {share}")
             })?;
         }
-        require((0.0..=1.0).contains(&self.final_lr_share), || {
-            format!("--final-lr-share must be 0 to 1, not {}", self.final_lr_share)
-        })
+        // A rate of 3e4 is a slip for 3e-4, and would ruin the weights in one step.
+        for (flag, share) in
+            [("--lr", self.lr.unwrap_or(0.0)), ("--final-lr-share", self.final_lr_share)]
+        {
+            require((0.0..=1.0).contains(&share), || {
+                format!("{flag} must be 0 to 1, not {share}")
+            })?;
+        }
+        Ok(())
     }
 }
 

@@ -183,7 +183,8 @@ fn check_finite(step: u64, Computed { loss, grad_norm }: Computed) -> Result<()>
     }
     Err(Error::invalid(format!(
         "step {step} has diverged, with a loss of {loss} and a gradient norm of {grad_norm}, and \
-         is not saved; start again with a lower --lr"
+         is not saved; go on with a lower --lr or, if the saved weights diverge too, start afresh \
+         in another --run-dir"
     )))
 }
 

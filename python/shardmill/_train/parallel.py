@@ -2,7 +2,6 @@
 
 import math
 import os
-import warnings
 from collections import defaultdict
 from contextlib import AbstractContextManager, nullcontext
 from fnmatch import fnmatchcase
@@ -96,7 +95,6 @@ class Spread:
             # Without this flag DDP regroups its buckets after a job's first step, so that a resumed
             # run adds its gradients in another order than an unbroken one.
             self.forward = DistributedDataParallel(model.to(device), find_unused_parameters=True)
-            warnings.filterwarnings("ignore", "find_unused_parameters=True was specified")
 
     def _shard(self, tp: int, splits: dict[str, str], device: torch.device) -> None:
         shape = (dist.get_world_size() // tp, tp)

@@ -20,12 +20,13 @@ fn shared_error(records: &[Record]) -> String {
 #[test]
 fn settings_that_cannot_work_are_refused_before_anything_is_stored() {
     type Change = fn(&mut Options, &mut Architecture);
-    let cases: [(Change, &str); 11] = [
+    let cases: [(Change, &str); 12] = [
         (|o, _| o.global_batch_size = 5.into(), "5 does not divide among 2 ranks; use 4 or 6"),
         (|o, _| o.tp = 3, "--tp 3 needs a multiple of 3 ranks, not 2"),
         (|o, _| o.data.push("more".into()), "give one weight for each dataset"),
         (|o, _| o.data[0].push('x'), "there is no dataset at"),
-        (|o, _| o.lr = Some(f64::NAN), "--lr must be finite"),
+        (|o, _| o.lr = Some(3e4), "--lr must be 0 to 1, not 30000"),
+        (|o, _| o.clip = f64::NAN, "--clip must be finite"),
         (|o, _| o.dropout = 1.0, "--dropout must be at least 0 and below 1"),
         (|o, _| o.save_every = 0, "--save-every must be 1 to"),
         (

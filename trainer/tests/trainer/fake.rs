@@ -27,7 +27,7 @@ impl Bench {
         let mut bench = Self { folder: tempfile::tempdir().unwrap(), options: Options::default() };
         bench.options = Options::new(&bench.dataset("data", 1), "fake", &bench.place("run"), 12);
         (bench.options.seq_len, bench.options.global_batch_size) = (16, 4.into());
-        (bench.options.save_every, bench.options.lr) = (5, Some(5.0));
+        (bench.options.save_every, bench.options.lr) = (5, Some(0.5));
         bench
     }
 
@@ -204,7 +204,7 @@ impl Backend for Fake<'_> {
                 *mean += f64::from_ne_bytes(*bytes) * step.loss_scale / self.group.size() as f64;
             }
         }
-        self.logits.iter_mut().zip(&mean).for_each(|(logit, mean)| *logit -= step.lr * mean);
+        self.logits.iter_mut().zip(&mean).for_each(|(logit, mean)| *logit -= 10.0 * step.lr * mean);
         if self.quirks.diverges_at == Some(self.given.len()) {
             loss = f64::NAN;
         }
