@@ -3,6 +3,7 @@
 
 mod faults;
 mod forensics;
+mod golden;
 mod objectives;
 mod properties;
 mod resume;

@@ -1,0 +1,173 @@
+"""Batches of 32 rows of 2,048 tokens from a warm page cache, beside LitData, Grain and Mosaic."""
+
+import itertools
+import json
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import shardmill
+
+from .harness import CORES, ROOT, Row, measure, note, peer_python, scratch
+from .loader_data import enlarge, prepare
+
+ROWS, LENGTH = 32, 2048
+TEN_TRILLION = 1e13
+MANY_SOURCES = 2000
+RANKS_A_NODE = 8
+PEERS = {
+    "litdata": ["litdata==0.2.76"],
+    "grain": ["grain~=0.2.0", "array-record", "torch"],
+    "mosaic": ["mosaicml-streaming==0.13.0"],
+}
+
+
+def timed(name: str, folder: Path, **settings: Any) -> dict[str, float]:
+    python = peer_python(name, *PEERS[name]) if name in PEERS else sys.executable
+    script = ROOT / "benches/loader_timed.py"
+    env = {"OMP_NUM_THREADS": "1", "LITDATA_DISABLE_VERSION_CHECK": "1"}
+    figures = measure(python, script, name, folder, json.dumps(settings), env=env).json()
+    note(f"{name} {settings}: {figures}")
+    return figures
+
+
+def best(name: str, folder: Path, setting: str) -> dict[str, float]:
+    """A peer's figures with no workers, and its rate with the number that suits it best."""
+    runs = [timed(name, folder, **{setting: count}) for count in sorted({0, 1, min(CORES, 16)})]
+    return runs[0] | {"rate": max(run["rate"] for run in runs)}
+
+
+def speed(folder: Path) -> list[Row]:
+    litdata = best("litdata", folder, "workers")
+    ours = timed("ours", folder, data="zstd")
+    masks = timed("ours", folder, data="zstd", document_masks=True)
+    mixed = timed("ours", folder, data="part*")
+    raw, gather = timed("ours", folder, data="none"), timed("gather", folder)
+    fitted = timed("ours", folder, data="zstd", packing="best_fit", document_masks=True)
+    grain, mosaic = best("grain", folder, "threads"), best("mosaic", folder, "workers")
+    rates = [
+        ("Compressed shards", ours, "LitData, raw", litdata, 3),
+        ("Compressed shards", ours, "Grain", grain, 6),
+        ("Compressed shards", ours, "Mosaic Streaming, raw", mosaic, 30),
+        ("With document masks", masks, "LitData, raw", litdata, 2),
+        ("A mixture of ten", mixed, "LitData, raw", litdata, 2),
+        ("best_fit, with document masks", fitted, "LitData, raw", litdata, None),
+        ("Uncompressed shards", raw, "numpy gather", gather, 0.5),
+    ]
+    return [
+        Row(name, "M tokens/s", our["rate"], peer, their["rate"], target)
+        for name, our, peer, their, target in rates
+    ] + [
+        Row(name, "ms", ours[key], "LitData", litdata[key], target=1, lower_is_better=True)
+        for name, key in [("First batch", "first"), ("Resume at 90%", "resume")]
+    ]
+
+
+def scale(folder: Path) -> list[Row]:
+    enlarge(folder / "zstd", folder / "huge", TEN_TRILLION)
+    for source in range(MANY_SOURCES):
+        enlarge(folder / "zstd", folder / f"many/{source}", TEN_TRILLION / MANY_SOURCES)
+    rows = []
+    for name, data in [("10T tokens", "huge"), (f"10T in {MANY_SOURCES:,} sources", "many/*")]:
+        starts = timed("ours", folder, data=data, starts_only=True)
+        rows += [
+            Row(f"First batch, {name}", "ms", starts["first"], limit=1000),
+            Row(f"Resume at 90%, {name}", "ms", starts["resume"], limit=1000),
+            Row(f"Peak memory, {name}", "MiB", peak_mib(folder, data), limit=512),
+        ]
+    return rows
+
+
+def peak_mib(folder: Path, data: str) -> float:
+    """Of a whole Python process without torch, over 30,000 steps that are slower than the loader."""
+    script = f"""if True:
+        import pathlib, time, shardmill
+        sources = dict.fromkeys(pathlib.Path({str(folder)!r}).glob({data!r}), 1)
+        for batch in shardmill.Loader(sources, {LENGTH}, {ROWS}, framework="numpy"):
+            if batch["step"] % 1000 == 0:
+                time.sleep(0.1)
+            if batch["step"] == 30_000:
+                break
+    """
+    return measure(sys.executable, "-c", script).peak_mib
+
+
+def amplification(folder: Path) -> list[Row]:
+    """Bytes read over bytes used, at the worst of many layouts, by real reads of 10T tokens.
+
+    One loader with the rows and the memory of eight ranks stands for a node that shares a cache.
+    """
+    weights = {folder / f"mix{n}": weight for n, weight in enumerate([50, 25, 15, 7, 3])}
+    for source in weights:
+        token_bytes = enlarge(folder / "zstd", source, TEN_TRILLION / len(weights))
+    layouts = [(8, 8), (8, 50), (64, 8), (200, 12), (512, 8), (1000, 9), (4096, 8)]
+    rows = []
+    for name, data, limit in [("", min(weights), 1.3), (", five sources", weights, 1.45)]:
+        for sharers, reader, most in [(RANKS_A_NODE, "a node", limit), (1, "a rank", None)]:
+            found = {it: bytes_a_token(data, *it, sharers) / token_bytes for it in layouts}
+            note(f"By (ranks, rows a rank), {reader}{name}: {found}")
+            label = f"Bytes read over bytes used, {reader}{name}"
+            rows.append(Row(label, "worst ratio", max(found.values()), limit=most))
+    return rows
+
+
+def bytes_a_token(data: Any, ranks: int, rows: int, sharers: int) -> float:
+    world_size = ranks // sharers
+    loader = shardmill.Loader(
+        data,
+        LENGTH,
+        ranks * rows,
+        rank=world_size // 3,
+        world_size=world_size,
+        memory_budget=sharers * (256 << 20),
+        framework="numpy",
+    )
+
+    def settled(steps: int) -> dict[str, Any]:
+        """The counts after more steps, once the reads ahead are as far ahead as they go."""
+        next(itertools.islice(loader, steps - 1, None))
+        before = None
+        while before != (before := loader.stats()):
+            time.sleep(0.2)
+        return before
+
+    first, last = settled(64), settled(1024)
+    return (last["bytes_read"] - first["bytes_read"]) / (last["tokens"] - first["tokens"])
+
+
+def quality(folder: Path) -> list[Row]:
+    loader = shardmill.Loader(folder / "part0", packing="best_fit", epochs=1, framework="numpy")
+    room = loader.summary()[0]["rows"] * LENGTH
+    padding = 100 * (1 - shardmill.Dataset(folder / "part0").num_tokens / room)
+    rows = [Row("best_fit padding on the corpus", "%", padding, limit=1)]
+
+    ends = np.array(json.loads((folder / "topics.json").read_text())) // LENGTH
+    ours = []
+    for seed in range(4):
+        loader = shardmill.Loader(folder / "zstd", LENGTH, ROWS, seed, framework="numpy")
+        steps = range(1, ends[-1] // ROWS // 64 * 64 + 1)
+        ours += [sample["row"] for step in steps for sample in loader.samples_at(step)]
+    rng = np.random.default_rng(0)
+    shuffled = np.concatenate([rng.permutation(ends[-1])[: len(ours) // 4] for _ in range(4)])
+    for name, steps in [("a batch", 1), ("64 steps", 64)]:
+        found, ideal = (unevenness(np.array(it), ends, steps * ROWS) for it in (ours, shuffled))
+        label, unit = f"Topics of sorted data in {name}", "chi-squared a degree"
+        rows.append(Row(label, unit, found, "true shuffle", ideal, lower_is_better=True))
+    return rows
+
+
+def unevenness(order: np.ndarray, ends: np.ndarray, window: int) -> float:
+    """How far the topics of each window of samples are from their shares. Chance gives 1."""
+    topics = np.searchsorted(ends[:-1], order, side="right").reshape(-1, window)
+    counts = (topics[..., None] == np.arange(len(ends))).sum(1)
+    expected = window * np.diff(ends, prepend=0) / ends[-1]
+    return float(((counts - expected) ** 2 / expected).sum(1).mean() / (len(ends) - 1))
+
+
+def run() -> list[Row]:
+    with scratch("loader") as folder:
+        prepare(folder)
+        return speed(folder) + scale(folder) + amplification(folder) + quality(folder)

@@ -1,0 +1,76 @@
+//! The order is a stored format. These values MUST NOT change: a failure here means that runs
+//! resumed from existing checkpoints would repeat or lose data.
+
+use shardmill_loader::{LoaderOptions, Objective, Packing, Schedule, Split, State};
+use shardmill_store::Hash;
+
+use crate::support::{Data, open, resumed, rows, take};
+
+fn data(first: i64, documents: i64) -> Data {
+    let mut end = first;
+    let next = |number: i64| {
+        let start = end;
+        end += 1 + number * number % 53;
+        start..end
+    };
+    Data::of((0..documents).map(next).collect(), |_| true)
+}
+
+fn digest(loader: &mut shardmill_loader::Loader, steps: usize) -> String {
+    let values = take(loader, steps).into_iter().flat_map(|batch| rows(&batch)).flatten();
+    Hash::of(&Vec::from_iter(values.flat_map(i64::to_le_bytes))).to_string()[..16].into()
+}
+
+#[test]
+fn the_rows_of_a_source_with_extents() {
+    let data = data(1, 10_000);
+    let loader = open(&LoaderOptions { seed: 7, ..data.options(2, 4) });
+    let rows = |step| Vec::from_iter(loader.samples_at(step).unwrap().iter().map(|it| it.row));
+    let expected = [[31465, 63914, 123731, 30820], [8567, 95020, 72475, 61763], [31456, 63919, 123738, 30830], [119356, 116496, 90218, 2300]];
+ assert_eq!([1, 2, 257, 1_000_000].map(rows), expected);
+}
+
+#[test]
+fn the_batches_of_each_packing_and_objective() {
+    let (a, b) = (data(1, 2000), data(100_000, 40));
+    let mut found = Vec::new();
+    for packing in [Packing::Concat, Packing::BestFit, Packing::None] {
+        for objective in
+            [Objective::Causal, Objective::PrefixLm, Objective::SpanCorruption, Objective::Ul2]
+        {
+            let options = LoaderOptions {
+                sources: vec![a.source(0.7), b.source(Schedule::Steps(vec![(1, 0.3), (9, 1.1)]))],
+                packing,
+                objective,
+                document_masks: objective == Objective::PrefixLm,
+                encoder_decoder: objective == Objective::SpanCorruption,
+                split: Split::Train,
+                ..a.options(32, 6)
+            };
+            let mut loader = open(&options);
+            let before = digest(&mut loader, 20);
+            let mut longer = resumed(&LoaderOptions { seq_len: 48, ..options }, &loader);
+            found.push(format!("{before} {}", digest(&mut longer, 20)));
+        }
+    }
+    let expected = ["b267389ea6354d1f 7aff7b981d658957", "5bfbc926dd6244e7 bfa9c07293ef1e85", "02116cd575044460 182cd27bfe7155e5", "35820d88fcb5bf47 5bfaaa59b866cb8a", "e14aa7cd89dfc9df 88dc45491e40191b", "42e195f3f481da65 774fc9fcade65b4d", "ebdd90f5b1535f28 ff5e4175fbbcdc1e", "16a29b8e03735e98 426cce653aebfaae", "461fc9c8d0ca4224 c2b959e6314c2c2a", "eb366dab23d6c1a2 96448901caca8656", "6290c49734052887 241163eec96630dd", "61dcde511103b5f6 2175c19be0d01014"];
+ assert_eq!(found, expected);
+}
+
+#[test]
+fn a_state_of_version_1() {
+    let (a, b) = (data(1, 10_000), data(300_000, 40));
+    let options = LoaderOptions { sources: vec![a.source(3.0), b.source(1.0)], ..a.options(4, 6) };
+    let mut old = open(&a.options(2, 4));
+    take(&mut old, 3);
+    let mut old = resumed(&options, &old);
+    old.skip_steps(6, 7).unwrap();
+    old.mask_documents(Some(b.location()), &[5, 6, 7], Some(9)).unwrap();
+    take(&mut old, 1);
+
+    let stored: serde_json::Value = serde_json::from_str(include_str!("state-1.json")).unwrap();
+    let mut loader = open(&options);
+    loader.load_state(State::from_json(stored).unwrap()).unwrap();
+    assert_eq!(loader.state(), old.state());
+    assert_eq!(digest(&mut loader, 200), "");
+}
