@@ -2,6 +2,7 @@
 //!
 //! Files are never mapped into memory: on a sick mount a page fault is a hang or a SIGBUS.
 
+mod cached;
 mod direct;
 mod threads;
 #[cfg(target_os = "linux")]
@@ -10,7 +11,7 @@ mod writer;
 
 use std::{
     fs::{self, File},
-    io::{self, Read, Seek},
+    io,
     ops::Range,
     path::{Path, PathBuf},
     sync::Arc,
@@ -105,18 +106,10 @@ impl Store for Local {
         {
             return Ok(data);
         }
-        self.call("read", path, move |full| {
-            let mut file = File::open(full)?;
-            let len = len.min(file.metadata()?.len().saturating_sub(range.start));
-            let mut data = Vec::new();
-            if len > 0 {
-                data.try_reserve_exact(len as usize)?;
-                file.seek(io::SeekFrom::Start(range.start))?;
-                file.take(len).read_to_end(&mut data)?;
-            }
-            Ok(data.into())
-        })
-        .await
+        if let Some(data) = cached::read_at_once(&self.resolve(path)?, range.start, len) {
+            return Ok(data);
+        }
+        self.call("read", path, move |full| cached::read(full, range.start, len)).await
     }
 
     async fn size(&self, path: &str) -> Result<u64> {
