@@ -52,6 +52,11 @@ pub(crate) fn max_bytes(tokens: u64, width: usize) -> u64 {
     HEADER_BYTES as u64 + tokens * (width as u64 + 4)
 }
 
+/// Whether the frame at the start of `data`, not yet checked, says that it is not compressed.
+pub(crate) fn is_raw(data: &[u8]) -> bool {
+    data.get(HEADER_BYTES - 4) == Some(&(Codec::None as u8))
+}
+
 /// Appends to `out` frame `number` of the shard with `salt`.
 pub(crate) fn encode(
     tokens: &Tokens,
@@ -123,21 +128,27 @@ impl<'a> Frame<'a> {
         Ok(Self { documents_before, tokens, starts, flips, codec, payload })
     }
 
-    /// Fills `out`, which is as long as the frame's ids.
-    pub(crate) fn decode(&self, out: &mut [u8]) -> Result<(), String> {
-        let written = match self.codec {
-            Codec::None if self.payload.len() == out.len() => {
-                out.copy_from_slice(self.payload);
-                out.len()
+    /// Its ids, of `width` bytes. Compressed ones are decoded into `scratch`.
+    pub(crate) fn ids<'b>(
+        &'b self,
+        width: usize,
+        scratch: &'b mut Vec<u8>,
+    ) -> Result<&'b [u8], String> {
+        let expected = self.tokens * width;
+        let ids = match self.codec {
+            Codec::None => self.payload,
+            Codec::Zstd => {
+                scratch.clear();
+                scratch.reserve(expected);
+                DECOMPRESSOR
+                    .with_borrow_mut(|zstd| zstd.decompress(scratch, self.payload))
+                    .map_err(|code| format!("zstd says {:?}", get_error_name(code)))?;
+                scratch
             }
-            Codec::None => self.payload.len(),
-            Codec::Zstd => DECOMPRESSOR
-                .with_borrow_mut(|zstd| zstd.decompress(out, self.payload))
-                .map_err(|code| format!("zstd says {:?}", get_error_name(code)))?,
         };
-        if written != out.len() {
-            return Err(format!("it holds {written} bytes of ids, not {}", out.len()));
+        if ids.len() != expected {
+            return Err(format!("it holds {} bytes of ids, not {expected}", ids.len()));
         }
-        Ok(())
+        Ok(ids)
     }
 }

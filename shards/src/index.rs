@@ -1,6 +1,13 @@
 //! The two arrays at the end of a shard, in checksummed pages that are read one by one.
 
-use std::{collections::HashMap, ops::Range, sync::Arc};
+use std::{
+    collections::HashMap,
+    ops::Range,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+};
 
 use bytes::BufMut;
 use parking_lot::Mutex;
@@ -10,8 +17,10 @@ use crate::Shard;
 
 const PAGE_ENTRIES: u64 = 256;
 const PAGE_BYTES: u64 = 8 * PAGE_ENTRIES + 8;
-/// The cache holds up to twice this many pages, 8 MiB: the frame offsets of 17 G tokens.
-const GENERATION: usize = 2048;
+/// The open datasets share twice this many cached pages, 16 MiB.
+const GENERATION: usize = 4096;
+
+static OPEN_DATASETS: AtomicUsize = AtomicUsize::new(0);
 
 /// An array of u64 in a shard.
 #[derive(Clone, Copy, Debug)]
@@ -88,8 +97,20 @@ impl Array {
 type Generation = HashMap<(usize, u64), Arc<[u64]>>;
 
 /// The pages used of late. When the young generation is full, the old one is forgotten.
-#[derive(Default)]
 pub(crate) struct Pages(Mutex<[Generation; 2]>);
+
+impl Default for Pages {
+    fn default() -> Self {
+        OPEN_DATASETS.fetch_add(1, Relaxed);
+        Self(Mutex::default())
+    }
+}
+
+impl Drop for Pages {
+    fn drop(&mut self) {
+        OPEN_DATASETS.fetch_sub(1, Relaxed);
+    }
+}
 
 impl Pages {
     fn get(&self, key: (usize, u64)) -> Option<Arc<[u64]>> {
@@ -102,9 +123,10 @@ impl Pages {
 
     fn insert(&self, key: (usize, u64), page: Arc<[u64]>) {
         let [young, old] = &mut *self.0.lock();
-        if young.len() + old.len() >= 2 * GENERATION || young.len() >= GENERATION {
+        let share = GENERATION.div_ceil(OPEN_DATASETS.load(Relaxed));
+        if young.len() + old.len() >= 2 * share || young.len() >= share {
             *old = std::mem::take(young);
-            if old.len() > GENERATION {
+            if old.len() > share {
                 old.clear();
             }
         }
@@ -125,13 +147,8 @@ impl Pages {
         let count = (wanted.end - wanted.start) as usize;
         let held: Option<Vec<_>> = pages.clone().map(|page| self.get(key(page))).collect();
         if let Some(held) = held {
-            return Ok(held
-                .iter()
-                .flat_map(|p| p.iter())
-                .skip(skip)
-                .take(count)
-                .copied()
-                .collect());
+            let entries = held.iter().flat_map(|page| page.iter());
+            return Ok(entries.skip(skip).take(count).copied().collect());
         }
         let found = array.read(store, shard, pages.clone()).await?;
         // A scan of the whole index would only push out the pages that will be used again.

@@ -14,6 +14,7 @@ use crate::{
 
 /// A wrong checksum may be the fault of the read and not of the file.
 const READS: usize = 3;
+const RAW_BYTES: u64 = 1 << 18;
 const SHARDS_IN_FLIGHT: usize = 8;
 
 /// The stored frames that hold a range of tokens, not yet checked.
@@ -49,6 +50,10 @@ impl Dataset {
     pub async fn read(&self, tokens: Range<u64>) -> Result<Tokens> {
         reread(|| async {
             let fetched = self.fetch(tokens.clone()).await?;
+            if fetched.is_raw() {
+                // A copy costs less than the hand-over, and its source is in this core's cache.
+                return fetched.decode();
+            }
             compute(move || fetched.decode()).await
         })
         .await
@@ -92,6 +97,11 @@ impl Fetched {
         self.pieces.iter().map(|piece| piece.frames.len() as u64).sum()
     }
 
+    /// Whether it is small, and was stored without compression.
+    fn is_raw(&self) -> bool {
+        self.bytes() <= RAW_BYTES && self.pieces.iter().all(|piece| frame::is_raw(&piece.frames))
+    }
+
     /// Checks and decodes the frames. After [`ErrorKind::Damaged`], a new fetch may do better.
     pub fn decode(&self) -> Result<Tokens> {
         let manifest = self.dataset.manifest();
@@ -99,8 +109,8 @@ impl Fetched {
         let total: u64 =
             self.pieces.iter().map(|piece| piece.tokens.end - piece.tokens.start).sum();
         let mut out = Tokens::new(width);
-        out.ids = vec![0; total as usize * width];
-        let (mut at, mut whole) = (0, Vec::new());
+        out.ids.reserve_exact(total as usize * width);
+        let mut whole = Vec::new();
         for Piece { shard: number, tokens, frames } in &self.pieces {
             let (shard, mut data) = (&manifest.shards[*number], &frames[..]);
             for index in tokens.start / size..tokens.end.div_ceil(size) {
@@ -119,19 +129,13 @@ impl Fetched {
                 {
                     return Err(damaged("its counts are not the manifest's".into()));
                 }
+                let at = out.len();
                 if at == 0 {
                     out.first_document = self.dataset.0.document_starts[*number] + started - 1;
                 }
-                let ids = &mut out.ids[at * width..(at + part.len()) * width];
-                if part.len() == frame.tokens {
-                    frame.decode(ids).map_err(damaged)?;
-                } else {
-                    whole.resize(frame.tokens * width, 0);
-                    frame.decode(&mut whole).map_err(damaged)?;
-                    ids.copy_from_slice(&whole[part.start * width..part.end * width]);
-                }
-                out.extend_marks(at, &frame.starts, &frame.flips, part.clone());
-                at += part.len();
+                let ids = frame.ids(width, &mut whole).map_err(damaged)?;
+                out.ids.extend_from_slice(&ids[part.start * width..part.end * width]);
+                out.extend_marks(at, &frame.starts, &frame.flips, part);
             }
         }
         Ok(out)

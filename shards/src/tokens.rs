@@ -34,7 +34,9 @@ impl Tokens {
     }
 
     /// Widens the ids from offset `from` on into `out`, until either ends.
+    #[inline(always)]
     pub fn widen<T: From<u32>>(&self, from: usize, out: &mut [T]) {
+        #[inline(always)]
         fn widen<const W: usize, T: From<u32>>(ids: &[u8], out: &mut [T]) {
             for (id, out) in ids.as_chunks::<W>().0.iter().zip(out) {
                 let mut wide = [0; 4];

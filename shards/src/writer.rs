@@ -34,7 +34,7 @@ pub struct Layout {
 
 impl Default for Layout {
     fn default() -> Self {
-        Self { codec: Codec::Zstd, shard_tokens: 1 << 28, frame_tokens: 1 << 14 }
+        Self { codec: Codec::Zstd, shard_tokens: 1 << 28, frame_tokens: 1 << 13 }
     }
 }
 
