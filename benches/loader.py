@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import statistics
 import sys
 import time
 from pathlib import Path
@@ -15,6 +16,7 @@ from .harness import CORES, ROOT, Row, measure, note, peer_python, scratch
 from .loader_data import enlarge, prepare
 
 ROWS, LENGTH = 32, 2048
+ROUNDS = 3
 TEN_TRILLION = 1e13
 MANY_SOURCES = 2000
 RANKS_A_NODE = 8
@@ -34,35 +36,49 @@ def timed(name: str, folder: Path, **settings: Any) -> dict[str, float]:
     return figures
 
 
-def best(name: str, folder: Path, setting: str) -> dict[str, float]:
-    """A peer's figures with no workers, and its rate with the number that suits it best."""
-    runs = [timed(name, folder, **{setting: count}) for count in sorted({0, 1, min(CORES, 16)})]
-    return runs[0] | {"rate": max(run["rate"] for run in runs)}
+def fastest(name: str, folder: Path, setting: str) -> dict[str, int]:
+    """The number of workers or threads that suits a peer best."""
+    choices = [{setting: count} for count in sorted({0, 1, min(CORES, 16)})]
+    return max(choices, key=lambda settings: timed(name, folder, **settings)["rate"])
 
 
 def speed(folder: Path) -> list[Row]:
-    litdata = best("litdata", folder, "workers")
-    ours = timed("ours", folder, data="zstd")
-    masks = timed("ours", folder, data="zstd", document_masks=True)
-    mixed = timed("ours", folder, data="part*")
-    raw, gather = timed("ours", folder, data="none"), timed("gather", folder)
-    fitted = timed("ours", folder, data="zstd", packing="best_fit", document_masks=True)
-    grain, mosaic = best("grain", folder, "threads"), best("mosaic", folder, "workers")
-    rates = [
-        ("Compressed shards", ours, "LitData, raw", litdata, 3),
-        ("Compressed shards", ours, "Grain", grain, 6),
-        ("Compressed shards", ours, "Mosaic Streaming, raw", mosaic, 30),
-        ("With document masks", masks, "LitData, raw", litdata, 2),
-        ("A mixture of ten", mixed, "LitData, raw", litdata, 2),
-        ("best_fit, with document masks", fitted, "LitData, raw", litdata, None),
-        ("Uncompressed shards", raw, "numpy gather", gather, 0.5),
+    """Medians of rounds in which all take turns, since a shared machine's speed drifts."""
+    cases: dict[str, tuple[str, dict[str, Any]]] = {
+        "LitData, raw": ("litdata", fastest("litdata", folder, "workers")),
+        "LitData, torch's collation": ("litdata", {"workers": 0, "quick_collation": False}),
+        "Compressed shards": ("ours", {"data": "zstd"}),
+        "With document masks": ("ours", {"data": "zstd", "document_masks": True}),
+        "A mixture of ten": ("ours", {"data": "part*"}),
+        "Packed by best_fit": ("ours", {"data": "zstd", "packing": "best_fit"}),
+        "Uncompressed shards": ("ours", {"data": "none"}),
+        "numpy gather": ("gather", {}),
+        "Grain": ("grain", fastest("grain", folder, "threads")),
+        "Mosaic Streaming, raw": ("mosaic", fastest("mosaic", folder, "workers")),
+    }
+    rounds = [
+        {case: timed(name, folder, **settings) for case, (name, settings) in cases.items()}
+        for _ in range(ROUNDS)
     ]
-    return [
-        Row(name, "M tokens/s", our["rate"], peer, their["rate"], target)
-        for name, our, peer, their, target in rates
-    ] + [
-        Row(name, "ms", ours[key], "LitData", litdata[key], target=1, lower_is_better=True)
-        for name, key in [("First batch", "first"), ("Resume at 90%", "resume")]
+
+    def row(name: str, ours: str, peer: str, target: float | None, key: str = "rate") -> Row:
+        our, their = (statistics.median(it[case][key] for it in rounds) for case in (ours, peer))
+        unit = "M tokens/s" if key == "rate" else "ms"
+        return Row(name, unit, our, peer, their, target, lower_is_better=key != "rate")
+
+    targets = [
+        ("Compressed shards", "LitData, raw", 3),
+        ("Compressed shards", "LitData, torch's collation", None),
+        ("Compressed shards", "Grain", 6),
+        ("Compressed shards", "Mosaic Streaming, raw", 30),
+        ("With document masks", "LitData, raw", 2),
+        ("A mixture of ten", "LitData, raw", 2),
+        ("Packed by best_fit", "LitData, raw", None),
+        ("Uncompressed shards", "numpy gather", 0.5),
+    ]
+    return [row(ours, ours, peer, target) for ours, peer, target in targets] + [
+        row("First batch", "Compressed shards", "LitData, raw", 1, "first"),
+        row("Resume at 90%", "Compressed shards", "LitData, raw", 1, "resume"),
     ]
 
 
@@ -103,7 +119,7 @@ def amplification(folder: Path) -> list[Row]:
     weights = {folder / f"mix{n}": weight for n, weight in enumerate([50, 25, 15, 7, 3])}
     for source in weights:
         token_bytes = enlarge(folder / "zstd", source, TEN_TRILLION / len(weights))
-    layouts = [(8, 8), (8, 50), (64, 8), (200, 12), (512, 8), (1000, 9), (4096, 8)]
+    layouts = [(8, 8), (64, 8), (200, 12), (512, 8), (1000, 8), (4096, 8)]
     rows = []
     for name, data, limit in [("", min(weights), 1.3), (", five sources", weights, 1.45)]:
         for sharers, reader, most in [(RANKS_A_NODE, "a node", limit), (1, "a rank", None)]:
@@ -134,7 +150,7 @@ def bytes_a_token(data: Any, ranks: int, rows: int, sharers: int) -> float:
             time.sleep(0.2)
         return before
 
-    first, last = settled(64), settled(1024)
+    first, last = settled(64), settled(512)
     return (last["bytes_read"] - first["bytes_read"]) / (last["tokens"] - first["tokens"])
 
 

@@ -14,24 +14,23 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import DataLoader, default_collate
 
 ROWS, LENGTH = 32, 2048
-WINDOWS, WINDOW_SECONDS = 5, 1.5
-STARTS = 9
+WARM_UP_SECONDS, SECONDS = 0.5, 2.0
+STARTS = 5
 
 Figures = dict[str, float]
 
 
 def rate(batches: Iterator[Any]) -> float:
-    """Millions of tokens a second: the median of several windows, after one to warm up."""
-    rates = []
-    for _ in range(1 + WINDOWS):
-        start = time.perf_counter()
-        for count, _ in enumerate(batches, 1):
-            if (seconds := time.perf_counter() - start) > WINDOW_SECONDS:
-                rates.append(count * ROWS * LENGTH / seconds / 1e6)
-                break
-    return statistics.median(rates[1:])
+    """Millions of tokens a second."""
+    for least in WARM_UP_SECONDS, SECONDS:
+        start, count = time.perf_counter(), 0
+        while (seconds := time.perf_counter() - start) < least:
+            next(batches)
+            count += 1
+    return count * ROWS * LENGTH / seconds / 1e6
 
 
 def start_ms(first_batch: Callable[[], object]) -> float:
@@ -41,7 +40,7 @@ def start_ms(first_batch: Callable[[], object]) -> float:
         held = first_batch()
         times.append(1000 * (time.perf_counter() - start))
         del held
-        time.sleep(0.1)
+        time.sleep(0.05)
     return statistics.median(times)
 
 
@@ -91,7 +90,7 @@ def gather(folder: Path) -> Figures:
     return {"rate": rate(map(batch, endless(order)))}
 
 
-def litdata(folder: Path, workers: int) -> Figures:
+def litdata(folder: Path, workers: int, quick_collation: bool = True) -> Figures:
     from litdata import StreamingDataLoader, StreamingDataset, TokensLoader
     from litdata.streaming import Cache
 
@@ -104,10 +103,11 @@ def litdata(folder: Path, workers: int) -> Figures:
         cache.done()
         cache.merge()
 
-    def started(state: Any = None) -> Any:
+    def started(state: Any = None, workers: int = 0) -> Any:
         dataset = StreamingDataset(str(out), item_loader=TokensLoader(LENGTH + 1), shuffle=True)
+        collate = widened if quick_collation else lambda rows: default_collate(rows).long()
         loader = StreamingDataLoader(
-            dataset, batch_size=ROWS, num_workers=workers, collate_fn=widened
+            dataset, batch_size=ROWS, num_workers=workers, collate_fn=collate
         )
         if state:
             loader.load_state_dict(state)
@@ -115,9 +115,8 @@ def litdata(folder: Path, workers: int) -> Figures:
         assert next(batches).shape == (ROWS, LENGTH + 1)
         return loader, batches
 
-    figures = {"rate": rate(started()[1])}
-    if workers:  # starting them only makes it later
-        return figures
+    figures = {"rate": rate(started(workers=workers)[1])}
+    # It starts soonest without workers.
     loader, batches = started()
     next(itertools.islice(batches, int(0.9 * len(rows)) // ROWS, None))
     state = loader.state_dict()
@@ -155,7 +154,7 @@ def mosaic(folder: Path, workers: int) -> Figures:
         with MDSWriter(out=str(out), columns=columns) as writer:
             for row in blocks(folder):
                 writer.write({"ids": row})
-    loader = torch.utils.data.DataLoader(
+    loader = DataLoader(
         StreamingDataset(local=str(out), shuffle=True, batch_size=ROWS),
         batch_size=ROWS,
         num_workers=workers,

@@ -11,12 +11,14 @@ VOCAB = 4000
 EOS = 0
 
 
-def counting_dataset(folder, ids, out=None, longest=40):
+def counting_dataset(folder, ids, out=None, longest=40, special=()):
     """Ingests documents whose ids count up through `ids`, and gives the dataset's location."""
     words = {"<|endoftext|>": EOS} | {f"w{n}": n for n in range(1, VOCAB)}
+    words |= {token: VOCAB + n for n, token in enumerate(special)}
+    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
     tokenizer = {
         "version": "1.0",
-        "added_tokens": [],
+        "added_tokens": [{"id": words[t], "content": t, "special": True} | flags for t in special],
         "pre_tokenizer": {"type": "WhitespaceSplit"},
         "model": {"type": "WordLevel", "vocab": words, "unk_token": "<|endoftext|>"},
     }

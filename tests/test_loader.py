@@ -15,7 +15,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 import shardmill
-from loader_support import EOS, counting_dataset, plain, take
+from loader_support import EOS, VOCAB, counting_dataset, plain, take
 from shardmill import Loader
 from support import run, torchrun
 
@@ -136,6 +136,32 @@ def test_a_data_loader_repeats_nothing_under_workers(web, workers, start, caplog
     assert take(wrapped, 99) == expected[1:]
     loader.state_dict()
     assert ("another process delivered" in caplog.text) == bool(workers)
+
+
+def test_ctrl_c_ends_a_wait_for_storage_that_never_answers(tmp_path):
+    data = counting_dataset(tmp_path, range(1, 100))
+    [shard] = Path(data).rglob("*.shard")
+    shard.unlink()
+    os.mkfifo(shard)
+    script = """if True:
+        import signal, sys, shardmill
+        loader = shardmill.Loader(sys.argv[1], 16, 4, framework="numpy")
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        try:
+            signal.setitimer(signal.ITIMER_REAL, 0.3)
+            next(loader)
+        except KeyboardInterrupt:
+            print("interrupted after step", loader.step)
+    """
+    assert run([sys.executable, "-c", script, data]).stdout == "interrupted after step 0\n"
+
+
+def test_sentinels_are_the_tokenizers_and_then_follow_its_vocabulary(tmp_path):
+    data = counting_dataset(tmp_path, range(1, 999), special=["<extra_id_1>", "<extra_id_0>"])
+    loader = Loader(data, 64, 2, objective="span_corruption")
+    assert loader.sentinels == [VOCAB + 1, VOCAB, VOCAB + 2] and loader.vocab_size == VOCAB + 3
+    for row in next(loader)["input_ids"]:
+        assert row[row >= VOCAB].tolist() == loader.sentinels
 
 
 def test_a_finite_pass_can_be_made_again(web):

@@ -97,6 +97,9 @@ class Loader:
 
     def _open(self, options: dict[str, Any], framework: str, device: Any) -> None:
         self._convert = _converter(framework, device)
+        if data := sys.modules.get("torch.utils.data"):
+            # This way the class is an IterableDataset, and importing it still imports no torch.
+            data.IterableDataset.register(Loader)
         self._opened = _native.Loader(options)
         self._process = os.getpid()
         self._mesh = None
@@ -266,8 +269,6 @@ def _converter(framework: str, device: Any) -> Callable[[Batch], Batch]:
     except ImportError as error:
         message = 'torch is missing: pip install "shardmill[train]", or use framework="numpy"'
         raise InvalidError(message) from error
-    # This way the class is an IterableDataset, and importing it still imports no torch.
-    torch.utils.data.IterableDataset.register(Loader)
     wrap = torch.from_numpy
     try:
         target = torch.empty(0, device=device).device

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use shardmill_shards::Tokens;
 
-use super::NO_LOSS;
+use super::{NO_LOSS, simd::widen};
 use crate::{random::Key, rows::Piece, state::Mask};
 
 pub(crate) struct Line<'a> {
@@ -33,8 +33,8 @@ impl Line<'_> {
         for &(piece, offset) in self.pieces {
             let len = piece.len as usize;
             let (inputs, targets) = (&mut inputs[at..at + len], &mut targets[at..at + len]);
-            self.tokens.widen(offset, inputs);
-            self.tokens.widen(offset + 1, targets);
+            widen(self.tokens, offset, inputs);
+            widen(self.tokens, offset + 1, targets);
             if !piece.follows {
                 targets[len - 1] = NO_LOSS;
             }
@@ -70,7 +70,7 @@ impl Line<'_> {
         for &(piece, offset) in self.pieces {
             let (at, len) = (ids.len(), piece.len as usize);
             ids.resize(at + len, 0);
-            self.tokens.widen(offset, &mut ids[at..]);
+            widen(self.tokens, offset, &mut ids[at..]);
             scored.extend(&ids[at..]);
             let mut hide = |part: Range<usize>| scored[at..][part].fill(NO_LOSS);
             self.without_stored_loss(offset..offset + len, &mut hide);

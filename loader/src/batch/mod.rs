@@ -4,9 +4,13 @@ mod array;
 mod denoise;
 mod line;
 mod recipe;
+mod simd;
 
 pub use self::array::Array;
-use self::array::Pool;
+use self::{
+    array::Pool,
+    simd::{count_up, with_loss},
+};
 pub(crate) use self::{line::Line, recipe::Recipe};
 use crate::Objective;
 
@@ -216,8 +220,6 @@ impl Batch {
             mask.row_mut(row)[..used.inputs.max(1)].fill(true);
         }
         let Some(positions) = &mut self.position_ids else { return };
-        let count_up =
-            |positions: &mut [i64]| positions.iter_mut().zip(0..).for_each(|(p, n)| *p = n);
         let (Some(segments), Some(bounds)) = (&mut self.segment_ids, &mut self.cu_seqlens) else {
             return count_up(positions.row_mut(row));
         };
@@ -229,8 +231,4 @@ impl Batch {
             segments.row_mut(row)[part].fill(id);
         }
     }
-}
-
-fn with_loss(targets: &[i64]) -> u64 {
-    targets.iter().map(|&id| !id as u64 >> 63).sum()
 }

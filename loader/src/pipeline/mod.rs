@@ -12,7 +12,10 @@ use std::{
 
 use futures::{FutureExt, StreamExt, stream};
 use shardmill_store::{Error, ErrorKind, Result, block_on, compute, spawn};
-use tokio::{sync::mpsc, task::JoinHandle};
+use tokio::{
+    sync::{mpsc, oneshot},
+    task::JoinHandle,
+};
 
 use self::cache::{Cache, Wanted};
 use crate::{
@@ -101,12 +104,13 @@ impl Pipeline {
         let maker = Arc::new(maker);
         let (planned, mut queue) = mpsc::channel(budget.steps_ahead);
         let (made, batches) = mpsc::channel(budget.batches_ahead);
-        let (first_made, mut is_first_made) = mpsc::channel(1);
+        let (first_made, is_first_made) = oneshot::channel::<()>();
 
         let planner = Arc::clone(&maker);
         let plan = async move {
-            let mut cache = Cache::new(&planner, budget.extents);
-            let mut step = planner.state.step;
+            // The first batch reads no more than its own rows, and has the machine to itself.
+            let mut cache = Cache::new(&planner, 0);
+            let (mut step, mut is_first_made) = (planner.state.step, Some(is_first_made));
             loop {
                 step = planner.state.step_after(step);
                 let request = |global| planner.request(&mut cache, step, global);
@@ -115,8 +119,10 @@ impl Pipeline {
                 if planned.send(work).await.is_err() || last {
                     return Ok(());
                 }
-                // The first batch has the storage and the cores to itself.
-                is_first_made.recv().await;
+                if let Some(made) = is_first_made.take() {
+                    drop(made.await);
+                    cache = Cache::new(&planner, budget.extents);
+                }
             }
         };
         let build = async move {
@@ -128,7 +134,7 @@ impl Pipeline {
             };
             let work = stream::poll_fn(|context| queue.poll_recv(context));
             let mut built = work.map(build).buffered(budget.batches_ahead);
-            let mut first_made: Option<mpsc::Sender<()>> = Some(first_made);
+            let mut first_made = Some(first_made);
             while let Some(batch) = built.next().await {
                 if made.send(batch).await.is_err() {
                     break;

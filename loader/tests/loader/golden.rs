@@ -26,8 +26,13 @@ fn the_rows_of_a_source_with_extents() {
     let data = data(1, 10_000);
     let loader = open(&LoaderOptions { seed: 7, ..data.options(2, 4) });
     let rows = |step| Vec::from_iter(loader.samples_at(step).unwrap().iter().map(|it| it.row));
-    let expected = [[31465, 63914, 123731, 30820], [8567, 95020, 72475, 61763], [31456, 63919, 123738, 30830], [119356, 116496, 90218, 2300]];
- assert_eq!([1, 2, 257, 1_000_000].map(rows), expected);
+    let expected = [
+        [31465, 63914, 123731, 30820],
+        [8567, 95020, 72475, 61763],
+        [31456, 63919, 123738, 30830],
+        [119356, 116496, 90218, 2300],
+    ];
+    assert_eq!([1, 2, 257, 1_000_000].map(rows), expected);
 }
 
 #[test]
@@ -53,8 +58,21 @@ fn the_batches_of_each_packing_and_objective() {
             found.push(format!("{before} {}", digest(&mut longer, 20)));
         }
     }
-    let expected = ["b267389ea6354d1f 7aff7b981d658957", "5bfbc926dd6244e7 bfa9c07293ef1e85", "02116cd575044460 182cd27bfe7155e5", "35820d88fcb5bf47 5bfaaa59b866cb8a", "e14aa7cd89dfc9df 88dc45491e40191b", "42e195f3f481da65 774fc9fcade65b4d", "ebdd90f5b1535f28 ff5e4175fbbcdc1e", "16a29b8e03735e98 426cce653aebfaae", "461fc9c8d0ca4224 c2b959e6314c2c2a", "eb366dab23d6c1a2 96448901caca8656", "6290c49734052887 241163eec96630dd", "61dcde511103b5f6 2175c19be0d01014"];
- assert_eq!(found, expected);
+    let expected = [
+        "b267389ea6354d1f 7aff7b981d658957",
+        "5bfbc926dd6244e7 bfa9c07293ef1e85",
+        "02116cd575044460 182cd27bfe7155e5",
+        "35820d88fcb5bf47 5bfaaa59b866cb8a",
+        "e14aa7cd89dfc9df 88dc45491e40191b",
+        "42e195f3f481da65 774fc9fcade65b4d",
+        "ebdd90f5b1535f28 ff5e4175fbbcdc1e",
+        "16a29b8e03735e98 426cce653aebfaae",
+        "461fc9c8d0ca4224 c2b959e6314c2c2a",
+        "eb366dab23d6c1a2 96448901caca8656",
+        "6290c49734052887 241163eec96630dd",
+        "61dcde511103b5f6 2175c19be0d01014",
+    ];
+    assert_eq!(found, expected);
 }
 
 #[test]
@@ -72,5 +90,5 @@ fn a_state_of_version_1() {
     let mut loader = open(&options);
     loader.load_state(State::from_json(stored).unwrap()).unwrap();
     assert_eq!(loader.state(), old.state());
-    assert_eq!(digest(&mut loader, 200), "");
+    assert_eq!(digest(&mut loader, 200), "561183611c29d2ef");
 }
