@@ -6,7 +6,6 @@ import warnings
 from pathlib import Path
 
 import torch.distributed.checkpoint as dcp
-
 from shardmill.dcp import Reader, Writer
 
 from .checkpoint import CASES, STATE, seconds
