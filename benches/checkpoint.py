@@ -33,10 +33,11 @@ def run() -> list[Row]:
     disk, columns, pause = case("save_and_load"), case("rows_to_columns"), case("pause")
     size, memory, planned = case("size"), case("memory"), plan()
     return [
-        seconds("Durable save", disk["save"], "DCP", disk["dcp_save"], 3),
+        seconds("Durable save", disk["save"], "DCP", disk["dcp_save default"], 3),
+        seconds("Durable save", disk["save"], "DCP, all cores", disk["dcp_save threads"], 3),
         seconds("Durable save", disk["save"], "safetensors", disk["safetensors_save"], 1.3),
-        seconds("A job's first save", disk["first_save"], "DCP", disk["dcp_save"], None),
         seconds("Durable save", disk["save"], "the bare disk", disk["disk_write"], None),
+        Row("A job's first save, into fresh buffers", "s", disk["first_save"]),
         seconds("Cold load", disk["load"], "DCP", disk["dcp_load"], 2.5),
         seconds("Cold load", disk["load"], "the bare disk", disk["disk_read"], None),
         seconds("Rows to columns, 2 ranks", columns["load"], "DCP", columns["dcp_load"], 2.5),

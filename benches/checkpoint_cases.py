@@ -129,10 +129,10 @@ def save_and_load(file: Path, folder: Path) -> dict[str, float]:
         with timed("save"):
             checkpoints.save(step, state).wait()
         load("load", ours, lambda: shardmill.Checkpointer(ours).load(target))
-        for threads in (1, CORES):
-            with timed(f"dcp_save {threads}"):
+        for setting, threads in (("default", 1), ("threads", CORES)):
+            with timed(f"dcp_save {setting}"):
                 dcp.save(state, storage_writer=dcp.FileSystemWriter(peer, thread_count=threads))
-            load(f"dcp_load {threads}", peer, lambda: dcp.load(target, checkpoint_id=peer))
+            load(f"dcp_load {setting}", peer, lambda: dcp.load(target, checkpoint_id=peer))
             remove(peer)
         peer.mkdir()
         with timed("safetensors_save"):
@@ -146,8 +146,7 @@ def save_and_load(file: Path, folder: Path) -> dict[str, float]:
                 bare_disk(peer / "bytes", memory, write=name == "disk_write")
         remove(peer)
     medians = timed.medians()
-    best = {n: min(medians[f"{n} 1"], medians[f"{n} {CORES}"]) for n in ("dcp_save", "dcp_load")}
-    return medians | best
+    return medians | {"dcp_load": min(medians["dcp_load default"], medians["dcp_load threads"])}
 
 
 def rows_to_columns(file: Path, folder: Path) -> dict[str, float]:

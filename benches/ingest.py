@@ -10,9 +10,10 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow.parquet
-import shardmill
 import zstandard
 from huggingface_hub import snapshot_download
+
+import shardmill
 
 from .harness import (
     CORES,

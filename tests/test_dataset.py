@@ -10,6 +10,7 @@ import sys
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
+
 import shardmill
 from support import shardmill as command
 from support import shardmill_json

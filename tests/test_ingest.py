@@ -18,6 +18,7 @@ import pyarrow.parquet as pq
 import pytest
 import zstandard
 from huggingface_hub import snapshot_download
+
 from shardmill import Dataset, NotFoundError
 from support import run, shardmill, shardmill_json
 

@@ -7,9 +7,10 @@ from pathlib import Path
 
 import pytest
 from huggingface_hub import hf_hub_download
+from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
+
 from shardmill import Dataset
 from support import shardmill_json
-from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
 
 END_TOKENS = {
     "openai-community/gpt2": "<|endoftext|>",

@@ -10,6 +10,7 @@ import pytest
 import tokenizers
 import torch
 import transformers
+
 from support import run, shardmill, shardmill_json, torchrun
 from train_jobs import Job, refusal, train, train_until_killed
 

@@ -32,7 +32,8 @@ pub(crate) enum Codec {
 }
 
 thread_local! {
-    static ENCODER: RefCell<(CCtx<'static>, Vec<u8>)> = RefCell::new((encoder(), Vec::new()));
+    static ENCODER: RefCell<(CCtx<'static>, Vec<u8>, Vec<u8>)> =
+        RefCell::new((encoder(), Vec::new(), Vec::new()));
     static DECODER: RefCell<(DCtx<'static>, Vec<u8>)> = RefCell::default();
 }
 
@@ -69,27 +70,27 @@ impl Codec {
         }
     }
 
-    /// The room that `encode` needs for a tile of `len` bytes.
-    pub(crate) fn bound(self, len: usize) -> usize {
-        let plain = self.plain_len(len);
-        if self == Self::Raw { len } else { plain + compress_bound(len - plain) }
-    }
-
-    /// Writes `tile` to the start of `out`, raw unless this codec makes it smaller.
-    pub(crate) fn encode(self, tile: &[u8], out: &mut [u8]) -> (Self, usize) {
-        if self != Self::Raw {
-            let (plain, coded) = out.split_at_mut(self.plain_len(tile.len()));
-            let coded = ENCODER.with_borrow_mut(|(context, top)| {
-                top.resize(tile.len() - plain.len(), 0);
-                self.split(tile, top, plain);
-                context.compress2(coded, top)
-            });
-            if let Some(len) = coded.ok().map(|n| plain.len() + n).filter(|&n| n < tile.len()) {
-                return (self, len);
-            }
-        }
-        out[..tile.len()].copy_from_slice(tile);
-        (Self::Raw, tile.len())
+    /// Stores the tile in the last `len` bytes of `room` at its start, raw unless this codec makes
+    /// it smaller. Gives the codec used and the stored length.
+    pub(crate) fn encode(self, room: &mut [u8], len: usize) -> (Self, usize) {
+        let start = room.len() - len;
+        let code = |(context, top, out): &mut (CCtx<'_>, Vec<u8>, Vec<u8>)| {
+            let plain_len = self.plain_len(len);
+            top.resize(len - plain_len, 0);
+            out.resize(out.len().max(plain_len + compress_bound(top.len())), 0);
+            let (plain, coded) = out.split_at_mut(plain_len);
+            self.split(&room[start..], top, plain);
+            let stored = plain_len + context.compress2(coded, top).ok()?;
+            (stored < len).then(|| {
+                room[..stored].copy_from_slice(&out[..stored]);
+                (self, stored)
+            })
+        };
+        let coded = if self == Self::Raw { None } else { ENCODER.with_borrow_mut(code) };
+        coded.unwrap_or_else(|| {
+            room.copy_within(start.., 0);
+            (Self::Raw, len)
+        })
     }
 
     /// The tile of `len` bytes that `stored` holds, or `None` if it holds no such thing.
@@ -152,8 +153,8 @@ mod tests {
     use super::*;
 
     fn round_trip(codec: Codec, tile: &[u8]) -> (Codec, usize) {
-        let mut stored = vec![0; codec.bound(tile.len())];
-        let (used, len) = codec.encode(tile, &mut stored);
+        let mut stored = [&[0; 3], tile].concat();
+        let (used, len) = codec.encode(&mut stored, tile.len());
         assert_eq!(used.decode(&stored[..len], tile.len(), &mut Vec::new()), Some(tile));
         assert_eq!(used.decode(&stored[..len - 1], tile.len(), &mut Vec::new()), None);
         (used, len)

@@ -9,12 +9,14 @@ use std::{
 use futures::{StreamExt, TryStreamExt, stream, try_join};
 use parking_lot::Mutex;
 use shardmill_store::{
-    ALIGN, Bytes, Error, ErrorKind, FileRef, FileWriter, Hash, Pool, Result, Store, compute,
-    cpu_pool,
+    ALIGN, Bytes, Error, ErrorKind, FileRef, FileWriter, Hash, Result, Store, compute, cpu_pool,
 };
 use tokio::sync::mpsc;
 
-use super::{plan::Plan, snapshot::Pending};
+use super::{
+    plan::Plan,
+    snapshot::{Leased, Pending},
+};
 use crate::{
     Compression,
     catalog::{Index, Place, Tile},
@@ -24,7 +26,7 @@ use crate::{
 
 const PACKS_IN_FLIGHT: usize = 4;
 const CHUNKS_HASHED_AT_ONCE: usize = 4;
-/// Leaving out a smaller repeat, such as a step count, would cost a copy of its whole chunk.
+/// Leaving out a smaller repeat, such as a step count, would move the rest of its chunk.
 const MIN_REPEAT_BYTES: usize = 32 << 10;
 /// Well under what a thread can code, as training needs the cores too.
 const CODEC_BYTES_A_SECOND: f64 = 200e6;
@@ -98,7 +100,7 @@ impl Drop for Waiting<'_> {
 
 /// A chunk's bytes, and the hash of each of its tiles.
 struct Copied {
-    data: Bytes,
+    data: Leased,
     hashes: Vec<Hash>,
 }
 
@@ -250,11 +252,12 @@ impl Packer<'_> {
         };
         let (data, places) = if compress || arrival.first.contains(&false) {
             let plan = Arc::clone(self.plan);
-            compute(move || repack(&plan, &arrival, compress)).await?
+            compute(move || repack(&plan, arrival, compress)).await
         } else {
             let slots = self.plan.chunks[number].slots.iter();
             let places = slots.map(|slot| raw_place(slot.bytes.start, slot.bytes.len()));
-            (arrival.copied.data, arrival.copied.hashes.into_iter().zip(places).collect())
+            let data = arrival.copied.data.freeze(self.plan.chunks[number].len());
+            (data, arrival.copied.hashes.into_iter().zip(places).collect())
         };
         let writer = match &mut pack.writer {
             Some(writer) => writer,
@@ -285,7 +288,7 @@ async fn hash(plan: Arc<Plan>, number: usize, chunk: Pending) -> Result<(usize, 
     let stopped = |_| Error::new(ErrorKind::Interrupted, "the snapshot was stopped");
     let data = chunk.await.map_err(stopped)??;
     let hash_tiles = move || {
-        let tiles = plan.chunks[number].slots.iter().map(|slot| &data[slot.bytes.clone()]);
+        let tiles = plan.chunks[number].slots.iter().map(|slot| &data.buffer[slot.bytes.clone()]);
         Copied { hashes: tiles.map(Hash::of).collect(), data }
     };
     Ok((number, compute(hash_tiles).await))
@@ -302,27 +305,18 @@ fn raw_place(offset: usize, len: usize) -> Place {
     Place { pack: 0, offset: offset as u64, len: len as u32, codec: Codec::Raw }
 }
 
-/// Copies or codes the tiles marked `first` into a new buffer.
-fn repack(plan: &Plan, arrival: &Arrival, compress: bool) -> Result<(Bytes, Vec<(Hash, Place)>)> {
-    let Arrival { number, copied, first } = arrival;
-    let slots = plan.chunks[*number].slots.iter().zip(&copied.hashes).zip(first);
-    let tiles = slots.filter(|(_, first)| **first).map(|((slot, hash), _)| {
-        let dtype = &plan.signature.tensors[slot.source].layout.header.dtype;
-        (
-            &copied.data[slot.bytes.clone()],
-            *hash,
-            if compress { Codec::of(dtype) } else { Codec::Raw },
-        )
-    });
-    let room: usize = tiles.clone().map(|(tile, _, codec)| codec.bound(tile.len())).sum();
-    let mut buffer = Pool::shared().take(room.next_multiple_of(ALIGN))?;
+/// Moves the tiles marked `first` to the front of their own buffer, coding them on the way. No tile
+/// grows, so none overtakes the next, and a save needs no memory beyond its snapshot.
+fn repack(plan: &Plan, arrival: Arrival, compress: bool) -> (Bytes, Vec<(Hash, Place)>) {
+    let Arrival { number, copied: Copied { mut data, hashes }, first } = arrival;
+    let tiles = plan.chunks[number].slots.iter().zip(hashes).zip(first);
     let (mut places, mut end) = (Vec::new(), 0);
-    for (tile, hash, codec) in tiles {
-        let (codec, len) = codec.encode(tile, &mut buffer[end..]);
+    for ((slot, hash), _) in tiles.filter(|(_, first)| *first) {
+        let dtype = &plan.signature.tensors[slot.source].layout.header.dtype;
+        let codec = if compress { Codec::of(dtype) } else { Codec::Raw };
+        let (codec, len) = codec.encode(&mut data.buffer[end..slot.bytes.end], slot.bytes.len());
         places.push((hash, Place { codec, ..raw_place(end, len) }));
         end += len;
     }
-    let padded = end.next_multiple_of(ALIGN);
-    buffer[end..padded].fill(0);
-    Ok((buffer.freeze().slice(..padded), places))
+    (data.freeze(end), places)
 }

@@ -20,8 +20,8 @@ pub(super) const CHUNK_BYTES: usize = 16 << 20;
 const MIN_CHUNKS: usize = 16;
 pub(crate) const MIN_MEMORY: u64 = (MIN_CHUNKS * CHUNK_BYTES) as u64;
 
-/// A chunk's copy: its tiles where the plan puts them, and zeros between and after.
-pub(super) type Pending = oneshot::Receiver<Result<Bytes>>;
+/// A chunk's copy: its tiles where the plan puts them, and zeros between.
+pub(super) type Pending = oneshot::Receiver<Result<Leased>>;
 
 /// The memory for one snapshot, or as much of one as the budget allows.
 pub(super) struct Buffers {
@@ -54,9 +54,18 @@ impl Buffers {
 }
 
 /// A buffer that counts against the budget until its last user lets go.
-struct Leased {
-    buffer: Buffer,
+pub(super) struct Leased {
+    pub buffer: Buffer,
     _permit: OwnedSemaphorePermit,
+}
+
+impl Leased {
+    /// The first `len` bytes, padded with zeros for a direct write.
+    pub(super) fn freeze(mut self, len: usize) -> Bytes {
+        let padded = len.next_multiple_of(ALIGN);
+        self.buffer[len..padded].fill(0);
+        Bytes::from_owner(self).slice(..padded)
+    }
 }
 
 impl AsRef<[u8]> for Leased {
@@ -69,7 +78,7 @@ pub(super) struct Snapshot {
     plan: Arc<Plan>,
     pool: Pool,
     free: Arc<Semaphore>,
-    senders: Vec<oneshot::Sender<Result<Bytes>>>,
+    senders: Vec<oneshot::Sender<Result<Leased>>>,
 }
 
 impl Snapshot {
@@ -138,7 +147,7 @@ fn fill(
     sources: &[Data<'_>],
     mut leased: Leased,
     last: &mut Option<(usize, Bytes)>,
-) -> Result<Bytes> {
+) -> Result<Leased> {
     let mut end = 0;
     for slot in &chunk.slots {
         let layout = &plan.signature.tensors[slot.source].layout;
@@ -155,9 +164,7 @@ fn fill(
         gather(layout, slot.part, data, &slot.region, tile);
         end = slot.bytes.end;
     }
-    let padded = end.next_multiple_of(ALIGN);
-    leased.buffer[end..padded].fill(0);
-    Ok(Bytes::from_owner(leased).slice(..padded))
+    Ok(leased)
 }
 
 fn lend(layout: &Layout, get: &dyn Fn() -> Result<Bytes>) -> Result<Bytes> {
