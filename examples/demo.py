@@ -18,10 +18,11 @@ STEPS, SAVE_EVERY, KILL_AFTER = 60, 20, 5
 
 
 def standard_library():
-    """Globs for Python's own sources, without its tests and installed packages."""
+    """Python's own sources, without its tests and installed packages."""
     root = Path(sysconfig.get_path("stdlib"))
     packages = sorted(path.parent for path in root.glob("*/__init__.py"))
-    return [f"{root}/*.py", *(f"{path}/*.py" for path in packages if path.name != "test")]
+    folders = [root, *(package for package in packages if package.name != "test")]
+    return [file for folder in folders for file in sorted(folder.glob("*.py"))]
 
 
 def show(title, command):
