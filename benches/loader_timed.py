@@ -17,7 +17,7 @@ import torch
 from torch.utils.data import DataLoader, default_collate
 
 ROWS, LENGTH = 32, 2048
-WARM_UP_SECONDS, SECONDS = 0.5, 2.0
+WARM_UP_SECONDS, SECONDS = 1.5, 2.0
 STARTS = 5
 
 Figures = dict[str, float]
@@ -80,6 +80,7 @@ def ours(folder: Path, data: str, starts_only: bool = False, **options: Any) -> 
 def gather(folder: Path) -> Figures:
     tokens = np.memmap(folder / "tokens.bin", np.uint16, "r").view(np.ndarray)
     rows = np.lib.stride_tricks.sliding_window_view(tokens, LENGTH + 1)[::LENGTH]
+    tokens[::1024].sum()  # maps every page
     order = np.random.default_rng(0).permutation(len(rows) // ROWS * ROWS).reshape(-1, ROWS)
 
     def batch(numbers: np.ndarray) -> dict[str, torch.Tensor]:
