@@ -98,7 +98,7 @@ def scale(folder: Path) -> list[Row]:
 
 
 def peak_mib(folder: Path, data: str) -> float:
-    """Of a whole Python process without torch, over 30,000 steps that are slower than the loader."""
+    """Of a whole Python process without torch, over 30,000 steps, with pauses to read ahead."""
     script = f"""if True:
         import pathlib, time, shardmill
         sources = dict.fromkeys(pathlib.Path({str(folder)!r}).glob({data!r}), 1)

@@ -191,7 +191,8 @@ class Loader:
         import torch
 
         count = torch.as_tensor(batch["loss_tokens"]).clone()
-        options, dist = self._arguments[0], _layout.distributed()
+        options: dict[str, Any] = self._arguments[0]
+        dist = _layout.distributed()
         parts: int = options["world_size"] * options.get("context_size", 1)
         if parts == 1:
             return count
