@@ -6,6 +6,7 @@ import warnings
 from pathlib import Path
 
 import torch.distributed.checkpoint as dcp
+
 from shardmill.dcp import Reader, Writer
 
 from .checkpoint import CASES, STATE, seconds

@@ -4,15 +4,16 @@ import sys
 from pathlib import Path
 
 import pytest
-import shardmill
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from shardmill.dcp import Reader, Writer
 from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
+
+import shardmill
+from shardmill.dcp import Reader, Writer
 
 GRID = torch.arange(35.0).view(5, 7)
 

@@ -115,6 +115,9 @@ def test_partial_loads_take_only_what_they_name(tmp_path, caplog):
     checkpoints.load({"model": (model := build(["body", "other"]))}, strict=False)
     assert same(model) == [True, True, False, False]
     assert "missing from the checkpoint: model/other.bias" in caplog.text
+    checkpoints.load({"model": build()}, exclude=["model/haed", "*.bias"], rename={"net": "model"})
+    idle = [line.split('"')[1] for line in caplog.messages if "matches no key" in line]
+    assert idle == ["model/haed", "net"]
     with pytest.raises(InvalidError, match='no key under "modle"'):
         checkpoints.load({"model": build()}, prefix="modle")
 
@@ -148,6 +151,61 @@ def test_a_damaged_checkpoint_is_passed_over_with_a_warning_but_never_in_silence
     pack_of(tmp_path, 1).unlink()
     with pytest.raises(DamagedError, match=r"no checkpoint of run .* is whole"):
         checkpoints.load(state)
+
+
+def test_a_file_that_comes_back_brings_its_step_back(tmp_path):
+    save_steps(tmp_path, [1, 2])
+    pack = pack_of(tmp_path, 2)
+    pack.rename(tmp_path / "away")
+    assert Checkpointer(tmp_path).load(template()) == 1
+    (tmp_path / "away").rename(pack)
+    assert (Checkpointer(tmp_path).load(template()), Checkpointer(tmp_path).steps()) == (2, [1, 2])
+
+
+def test_damage_is_neither_shared_by_a_save_nor_all_that_a_prune_leaves(tmp_path):
+    save_steps(tmp_path, [1])
+    checkpoints, state = Checkpointer(tmp_path), {"w": torch.arange(50_000)}
+    checkpoints.save(2, state).wait()
+    flip_bit(pack_of(tmp_path, 2))
+    refusal = shardmill("ckpt", "prune", tmp_path, "--keep-last", 1, status=1).stderr
+    assert "nothing is pruned" in refusal and checkpoints.steps() == [1, 2]
+    with pytest.raises(DamagedError):
+        checkpoints.load({}, 2)
+    checkpoints.save(3, state)
+    assert checkpoints.load({}, 3) == 3
+
+
+def test_a_location_that_just_misses_is_not_taken_for_a_new_run(tmp_path):
+    save_steps(tmp_path / "run/checkpoints", [5])
+    (tmp_path / "dcp/step-1").mkdir(parents=True)
+    (tmp_path / "dcp/step-1/.metadata").touch()
+    for location, remedy in [
+        (tmp_path / "run", "name the folder that holds `log`"),
+        (pack_of(tmp_path / "run/checkpoints", 5).parent, "name the folder that holds `log`"),
+        (tmp_path / "dcp", "ckpt import"),
+        (tmp_path / "run/checkpoints@5", "give the step to `load`"),
+    ]:
+        with pytest.raises(InvalidError, match=remedy):
+            Checkpointer(location).load(template())
+
+
+def test_the_filters_for_a_base_do_not_apply_to_the_runs_own_resume(tmp_path):
+    save_steps(tmp_path / "base", [7])
+    state, options = template(), {"init_from": tmp_path / "base", "prefix": "w"}
+    with Checkpointer(tmp_path / "tuned") as checkpoints:
+        assert (checkpoints.load(state, **options), state["step"]) == (7, None)
+        checkpoints.save(8, state | {"step": 1})
+        assert (checkpoints.load(state, **options), state["step"]) == (8, 1)
+
+
+def test_a_step_saved_twice_counts_once_and_a_rewind_sets_the_parent(tmp_path):
+    with Checkpointer(tmp_path, keep_last=2) as checkpoints:
+        for step in (1, 2, 2):
+            checkpoints.save(step, template())
+        checkpoints.load(template(), 1, rewind=True)
+        checkpoints.save(3, template())
+        checkpoints.pin(3)
+        assert (checkpoints.steps(), checkpoints.info()["parent"]["step"]) == ([1, 3], 1)
 
 
 def test_a_lost_log_is_not_an_empty_store_and_can_be_rebuilt(tmp_path):

@@ -283,6 +283,57 @@ def test_weights_that_differ_cannot_be_loaded_into_tied_ones(store):
     with pytest.raises(InvalidError, match="are one tensor in the state, but differ"):
         store.load({"model": tied}, 2)
 
+    rows = [Shard(row[None], (3, 3), (n, 0)) for n, row in enumerate(untied[0].weight)]
+    store.save(3, {"model": {"0.weight": rows, "1.weight": untied[0].weight}})
+    store.save(4, {"model": {"0.weight": rows, "1.weight": -untied[0].weight}})
+    store.load({"model": tied}, 3)
+    with pytest.raises(InvalidError, match="are one tensor in the state, but differ"):
+        store.load({"model": tied}, 4)
+
+
+def test_moments_need_a_named_parameter_of_their_shape(store):
+    model = network(0)
+    train(model, optimizer := torch.optim.AdamW(model.parameters()))
+    store.save(1, {"model": model, "optimizer": optimizer})
+    with pytest.raises(InvalidError, match="put its module in the state too"):
+        store.load({"optimizer": optimizer})
+    model[2] = nn.Linear(6, 5)
+    with pytest.raises(InvalidError, match=r"2.weight/exp_avg is stored as \[2, 6\]"):
+        store.load(
+            {"model": model, "optimizer": torch.optim.AdamW(model.parameters())}, exclude="model/2"
+        )
+
+
+def test_what_an_optimizers_hooks_add_is_kept(store):
+    def hooked(count):
+        optimizer = torch.optim.SGD([torch.ones(1)])
+        optimizer.register_state_dict_post_hook(lambda _, state: state.update(count=count))
+        optimizer.register_load_state_dict_pre_hook(lambda _, state: seen.append(state["count"]))
+        return {"optimizer": optimizer}
+
+    seen = []
+    store.save(1, hooked(7))
+    store.load(hooked(0))
+    assert seen == [7]
+
+
+def test_a_load_says_what_it_changes_in_a_schedule_and_removes_from_a_dict(store, caplog):
+    def build(steps, progress):
+        optimizer = torch.optim.SGD([torch.ones(1)])
+        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
+        return {"schedule": schedule, "progress": progress}
+
+    store.save(1, build(10, {"step": 5, "seen": {"a": 1}}))
+    store.load(state := build(20, {"step": 0, "tokens": 0, "seen": collections.defaultdict(int)}))
+    assert "schedule: T_max 20 -> 10" in caplog.text and "removed ['tokens']" in caplog.text
+    assert (state["progress"]["seen"]["a"], state["progress"]["seen"]["b"]) == (1, 0)
+
+
+def test_an_expanded_tensor_cannot_take_different_values(store):
+    store.save(1, {"w": torch.arange(4.0)})
+    with pytest.raises(InvalidError, match="w is expanded"):
+        store.load({"w": torch.zeros(1).expand(4)})
+
 
 def test_declared_boxes_fused_parts_and_flat_ranges_make_up_one_tensor(store):
     whole = torch.arange(12 * 5.0).reshape(12, 5)

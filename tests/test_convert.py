@@ -3,10 +3,11 @@
 import json
 
 import pytest
-import shardmill
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
+
+import shardmill
 from shardmill import diff_checkpoints, export_checkpoint, import_checkpoint
 from support import shardmill as command
 from support import shardmill_json

@@ -3,12 +3,13 @@
 import json
 from pathlib import Path
 
-import shardmill
 import torch
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file
-from support import run, shardmill_json, torchrun
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, LlamaForCausalLM
+
+import shardmill
+from support import run, shardmill_json, torchrun
 
 RANKS = Path(__file__).with_name("convert_ranks.py")
 

@@ -8,9 +8,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import shardmill
 import torch
 import torch.distributed.checkpoint as dcp
+
+import shardmill
 from convert_ranks import GRID, network, train
 from shardmill.dcp import Reader, Writer
 from support import run, torchrun

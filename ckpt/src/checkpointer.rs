@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use shardmill_store::{Error, Result, Store};
 
 use crate::{
-    Compression, Group, History, Hold, Retention,
+    Compression, Group, History, Hold, Reference, Retention,
     description::check_run,
     save::{MIN_MEMORY, Saver},
 };
@@ -80,6 +80,12 @@ impl Checkpointer {
     /// Touches no storage, and no other rank.
     pub fn new(store: Arc<dyn Store>, options: Options, group: Box<dyn Group>) -> Result<Self> {
         options.check()?;
+        if store.location().parse().is_ok_and(|named: Reference| named.store != store.location()) {
+            return Err(Error::invalid(format!(
+                "{} names one checkpoint; name its store, and give the step to `load`",
+                store.location()
+            )));
+        }
         let options = Arc::new(options);
         let saver = Saver::new(&store, &options, group.rank(), group.size());
         Ok(Self { store, options, group, saver, process: std::process::id() })

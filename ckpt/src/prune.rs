@@ -36,8 +36,7 @@ pub(crate) async fn prune(
     let files = store.list("").await?;
     let mut dropped = Vec::new();
     let mut choose = |state: &State| {
-        state
-            .readable_after(0)
+        crate::history::readable(state, 0)
             .map_err(|error| error.context("nothing is pruned while the log is damaged"))?;
         dropped = retention.expired(state, run, now()).into_iter().map(Summary::of).collect();
         let mut ids = abandoned(state, run, &files, now());

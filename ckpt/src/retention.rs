@@ -38,11 +38,13 @@ impl Retention {
         self != Self::default()
     }
 
-    /// Only live checkpoints count towards `keep_last`. Rewound and damaged ones stay until that
-    /// many live ones have come after them.
+    /// Only live checkpoints count towards `keep_last`, and a step saved twice counts once. Rewound
+    /// and damaged ones stay until that many live ones have come after them.
     pub(crate) fn expired<'a>(self, state: &'a State, run: &str, time: u64) -> Vec<&'a Record> {
         let last = self.keep_last.unwrap_or(1) as usize;
-        let oldest = state.live(run).rev().take(last).last().filter(|_| self.drops_any());
+        let mut newest: Vec<_> = state.live(run).rev().collect();
+        newest.dedup_by_key(|record| record.commit.step);
+        let oldest = newest[..last.min(newest.len())].last().filter(|_| self.drops_any());
         let milestone = |record: &Record| {
             let every = self.keep_every.zip(record.commit.step);
             record.status != Status::Damaged

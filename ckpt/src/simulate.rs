@@ -44,7 +44,7 @@ pub fn simulate(
     let signature = |rank| {
         let held = saved(rank).into_iter().map(|layout| Held {
             layout,
-            replicas: Replicas::Trust,
+            replicas: Replicas::Trust(0),
             later: false,
         });
         Signature { tensors: held.collect(), values: Vec::new() }

@@ -152,7 +152,7 @@ def _below(key: str, level: str | int) -> str:
 def _lend(lent: Lent, key: str, item: WriteItem, data: Any) -> int:
     if (whole := item.tensor_data) is not None:
         piece = _piece(key, data, whole.size, whole.chunk.offsets, whole.chunk.sizes)
-        lent.piece(piece, Hint("trust"))
+        lent.piece(piece, Hint())
         return item.tensor_storage_size() or 0
     # The planner has just pickled this, in this process.
     value = torch.load(io.BytesIO(data.getvalue()), weights_only=False)

@@ -4,6 +4,7 @@ import math
 import random
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -127,6 +128,36 @@ def replicas_that_are_vouched_for_are_compared_on_request(checkpoints):
         Checkpointer(checkpoints.location, check_replicas=True).save(2, state)
 
 
+def stages_that_share_a_name_are_not_taken_for_replicas(checkpoints):
+    stage = DeviceMesh("cpu", [[0, 1], [2, 3]], mesh_dim_names=("stage", "data"))["data"]
+    layer = nn.Linear(4, 4, bias=False)
+    nn.init.constant_(layer.weight, RANK // 2)
+    sharded = dtensor.distribute_tensor(layer.weight.detach(), stage, [dtensor.Shard(0)])
+    replicated = nn.parallel.DistributedDataParallel(layer, process_group=stage.get_group())
+    for model in ({"weight": sharded}, replicated):
+        with pytest.raises(InvalidError, match="different values under model/weight"):
+            checkpoints.save(1, {"model": model})
+
+
+def a_wrapped_optimizer_gets_sharded_moments_or_a_clear_refusal(checkpoints):
+    def build(attribute):
+        weight = nn.Parameter(dtensor.ones(8, device_mesh=MESHES[0], placements=[dtensor.Shard(0)]))
+        inner = torch.optim.AdamW([weight])
+        methods = {"state_dict": inner.state_dict, "load_state_dict": inner.load_state_dict}
+        return {"w": weight, "optimizer": SimpleNamespace(**methods, **{attribute: inner})}, inner
+
+    for step, attribute in enumerate(["optimizer", "hidden"]):
+        state, inner = build(attribute)
+        state["w"].grad = state["w"].detach()
+        inner.step()
+        checkpoints.save(step, state)
+    state, inner = build("optimizer")
+    checkpoints.load(state, 0)
+    assert inner.state[state["w"]]["exp_avg"].to_local().tolist() == pytest.approx([0.1, 0.1])
+    with pytest.raises(InvalidError, match="put the optimizer itself in the state"):
+        checkpoints.load(build("hidden")[0], 1)
+
+
 def one_ranks_bad_state_fails_the_call_on_all(checkpoints):
     with pytest.raises(InvalidError, match="odd is a builtin_function"):
         checkpoints.save(1, {"odd": print if RANK == 1 else 0})
@@ -172,6 +203,8 @@ for case in [
     ddp_writes_each_weight_once_and_a_zero_optimizer_loads_as_a_plain_one,
     values_that_differ_are_kept_if_declared_and_otherwise_refused,
     replicas_that_are_vouched_for_are_compared_on_request,
+    stages_that_share_a_name_are_not_taken_for_replicas,
+    a_wrapped_optimizer_gets_sharded_moments_or_a_clear_refusal,
     one_ranks_bad_state_fails_the_call_on_all,
     all_ranks_fall_back_when_one_meets_damage,
     saves_amid_constant_collectives_do_not_deadlock,

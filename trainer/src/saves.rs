@@ -42,7 +42,9 @@ impl Saves {
             files.insert("config.json".into(), model.config.clone().into());
         }
         let store = shardmill_store::open(&options.in_run("checkpoints"))?;
-        let settings = shardmill_ckpt::Options { keep_last: options.keep_last, ..<_>::default() };
+        // Tensor-parallel peers compute their copies of a weight apart, and may round otherwise.
+        let (keep_last, check_replicas) = (options.keep_last, Some(false));
+        let settings = shardmill_ckpt::Options { keep_last, check_replicas, ..<_>::default() };
         Ok(Self {
             checkpointer: Checkpointer::new(store, settings, group)?,
             files,

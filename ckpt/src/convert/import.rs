@@ -228,7 +228,7 @@ fn sources(layouts: impl Iterator<Item = Layout>) -> (Vec<Source<'static>>, mpsc
     let (sender, receiver) = mpsc::channel(1);
     let receiver = Mutex::new(receiver);
     let data = Data::Later(Arc::new(move || receiver.lock().blocking_recv().ok_or_else(stopped)));
-    let source = |layout| Source { layout, data: data.clone(), replicas: Replicas::Trust };
+    let source = |layout| Source { layout, data: data.clone(), replicas: Replicas::Trust(0) };
     (layouts.map(source).collect(), sender)
 }
 

@@ -12,7 +12,7 @@ use shardmill_store::{
     log::{Action, Kind, Log, Record, State, Status, now},
 };
 
-pub(crate) use self::rebuild::check_log_is_not_lost;
+pub(crate) use self::rebuild::{check_is_no_other_thing, check_log_is_not_lost, readable};
 pub use self::{follow::Hold, reference::Reference};
 use crate::{
     Checkpoint, Description, Pruned, Retention, checkpoint::read_description, prune::prune,
@@ -104,7 +104,7 @@ impl History {
             let log = open_log(&self.store).await?;
             let record = find(self.store.location(), log.state(), run, step)?;
             if step.is_none() {
-                log.state().readable_after(record.number)?;
+                readable(log.state(), record.number)?;
             }
             Checkpoint::open(Arc::clone(&self.store), &record.commit.root).await
         })
@@ -176,15 +176,36 @@ impl History {
 
     /// Drops the checkpoints of a run that `retention` does not keep, and deletes every file that
     /// no checkpoint needs. It is safe beside running saves, loads and other prunes.
+    ///
+    /// Before it drops any, it verifies one that is kept. A dry run does not.
     pub fn prune(&self, run: &str, retention: Retention, dry_run: bool) -> Result<Pruned> {
         retention.check()?;
-        block_on(async {
-            let mut log = open_log(&self.store).await?;
-            if !log.state().runs.contains_key(run) {
-                return Err(absent(self.store.location(), log.state(), run, None));
-            }
-            prune(&*self.store, &mut log, run, retention, dry_run).await
-        })
+        let mut log = block_on(open_log(&self.store))?;
+        let state = log.state();
+        if !state.runs.contains_key(run) {
+            return Err(absent(self.store.location(), state, run, None));
+        }
+        let expired = retention.expired(state, run, now());
+        if !dry_run && !expired.is_empty() {
+            self.verify_one(state.live(run).rev().filter(|record| !expired.contains(record)))?;
+        }
+        block_on(prune(&*self.store, &mut log, run, retention, dry_run))
+    }
+
+    fn verify_one<'a>(&self, kept: impl Iterator<Item = &'a Record>) -> Result<()> {
+        let mut first = None;
+        for record in kept {
+            let mut damage = None;
+            let note = |_, found: Vec<Error>| {
+                damage = found.into_iter().next();
+                Ok(())
+            };
+            self.verify(|summary| summary.id == record.commit.id, note)?;
+            let Some(damage) = damage else { return Ok(()) };
+            first.get_or_insert(damage);
+        }
+        let refusal = "nothing is pruned, as no checkpoint that would be kept is whole";
+        first.map_or(Ok(()), |damage| Err(damage.context(refusal)))
     }
 }
 
@@ -223,7 +244,7 @@ pub(crate) fn find<'a>(
 
 /// The error for a checkpoint that is not there, which says what is.
 pub(crate) fn absent(location: &str, state: &State, run: &str, step: Option<u64>) -> Error {
-    if let Err(error) = state.readable_after(0) {
+    if let Err(error) = readable(state, 0) {
         return error;
     }
     let steps: Vec<_> =

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use shardmill_store::{
     Error, ErrorKind, FileRef, Hash, Listed, Result, Store, block_on,
-    log::{Action, Commit, Log},
+    log::{Action, Commit, Log, State},
     sealed::{MAX_BYTES, Sealed},
 };
 
@@ -32,6 +32,32 @@ pub(crate) async fn check_log_is_not_lost(store: &dyn Store) -> Result<()> {
             ),
         )),
     }
+}
+
+/// Fails if a folder without a log holds what the caller probably meant to resume from.
+pub(crate) async fn check_is_no_other_thing(store: &dyn Store) -> Result<()> {
+    for Listed { path, .. } in store.list("").await? {
+        let remedy = match path.rsplit('/').next().unwrap_or_default() {
+            DESCRIPTION if format!("{}/{path}", store.location()).contains("/step-") => {
+                "name the folder that holds `log`"
+            }
+            name if name == ".metadata" || name.ends_with(".safetensors") => {
+                "bring that in with `shardmill ckpt import`"
+            }
+            _ => continue,
+        };
+        return Err(Error::invalid(format!(
+            "{} is not a checkpoint store, though it holds {path}; {remedy}, or use a new folder",
+            store.location()
+        )));
+    }
+    Ok(())
+}
+
+/// Fails if an entry after number `after` cannot be read, and names the way out.
+pub(crate) fn readable(state: &State, after: u64) -> Result<()> {
+    let remedy = "or stop all jobs, move the log folder away and run `shardmill ckpt rebuild`";
+    state.readable_after(after).map_err(|e| Error::new(e.kind(), format!("{e}, {remedy}")))
 }
 
 impl History {

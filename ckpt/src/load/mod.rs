@@ -8,7 +8,7 @@ use std::{collections::BTreeMap, sync::Arc};
 use serde::{Deserialize, Serialize};
 use shardmill_store::{
     Error, ErrorKind, FileRef, Result, Store, block_on,
-    log::{Action, Log, Record, Status},
+    log::{Action, Log, Record, State, Status},
 };
 
 pub use self::{
@@ -29,7 +29,8 @@ pub struct LoadOptions {
     pub step: Option<u64>,
     /// Whether a run without a checkpoint is an error.
     pub required: bool,
-    /// The [`Reference`] of a checkpoint to start from while this run has none.
+    /// The [`Reference`] of a checkpoint to start from while this run has none. With it, the
+    /// five options that select and convert apply to that checkpoint alone.
     pub init_from: Option<String>,
     /// Whether to make the loaded step the run's latest at once, and not only by the next save.
     pub rewind: bool,
@@ -68,12 +69,15 @@ struct Candidate {
     root: FileRef,
     /// Whether it was asked for by name, so that no other will do.
     named: bool,
+    /// Whether an earlier load found it damaged.
+    suspect: bool,
 }
 
 impl Candidate {
-    fn new(Record { commit, .. }: &Record, store: Option<String>, named: bool) -> Self {
+    fn new(Record { commit, status, .. }: &Record, store: Option<String>, named: bool) -> Self {
         let (run, id, step) = (commit.run.clone(), commit.id.clone(), commit.step.unwrap_or(0));
-        Self { parent: Parent { store, run, step, id }, root: commit.root.clone(), named }
+        let suspect = !named && *status == Status::Damaged;
+        Self { parent: Parent { store, run, step, id }, root: commit.root.clone(), named, suspect }
     }
 }
 
@@ -97,20 +101,25 @@ impl Checkpointer {
         loop {
             let choice = self.group.decide("load", || block_on(self.choose(options, &damaged)))?;
             let Some(candidate) = choice else { return Ok(None) };
-            match self.try_load(&candidate, options, &mut wanted) {
+            // What a base needs left out or renamed must not be done to the run's own checkpoints.
+            let from_base = candidate.named && options.step.is_none();
+            let whole = (options.init_from.is_some() && !from_base).then(LoadOptions::default);
+            match self.try_load(&candidate, whole.as_ref().unwrap_or(options), &mut wanted) {
                 Ok((checkpoint, verified)) => {
-                    let Candidate { parent, named, .. } = candidate;
+                    let Candidate { parent, named, suspect, .. } = candidate;
                     let own = parent.store.is_none() && parent.run == self.options.run;
-                    if own && (options.rewind || !damaged.is_empty()) {
+                    let rewound = own && (options.rewind || suspect || !damaged.is_empty());
+                    if rewound {
                         let rewind = || block_on(self.rewind(&parent, &damaged, named)).map(Some);
                         self.group.decide("load: rewind", rewind)?;
                     }
                     let verified = parent.store.is_none().then_some(verified);
-                    self.saver.loaded(parent, verified);
+                    self.saver.loaded(parent, verified, rewound);
                     return Ok(Some(checkpoint));
                 }
                 Err(error) if error.kind() == ErrorKind::Damaged => {
-                    damaged.push((candidate.parent.id, error))
+                    self.saver.distrust();
+                    damaged.push((candidate.parent.id, error));
                 }
                 Err(error) => return Err(error),
             }
@@ -131,20 +140,21 @@ impl Checkpointer {
         if options.step.is_some() {
             return named(history::find(location, state, run, options.step)?, None);
         }
-        if let Some(record) = state.live(run).rfind(|record| damage(record).is_none()) {
-            let later =
-                state.live(run).filter(|later| later.number > record.number).filter_map(damage);
-            if let Some(error) = later.last().or(state.readable_after(record.number).err()) {
+        let candidates = candidates(state, run);
+        let newest_damage = || candidates.iter().rev().find_map(|record| damage(record));
+        if let Some(record) = candidates.iter().rfind(|record| damage(record).is_none()) {
+            if let Some(error) = newest_damage().or(history::readable(state, record.number).err()) {
                 log::warn!("falling back to step {}: {error}", record.commit.step.unwrap_or(0));
             }
             return Ok(Some(Candidate::new(record, None, false)));
         }
-        if let Some(error) =
-            state.live(run).rev().find_map(damage).or(state.readable_after(0).err())
-        {
+        if let Some(error) = newest_damage().or(history::readable(state, 0).err()) {
             return Err(
                 error.context(format!("no checkpoint of run {run:?} in {location} is whole"))
             );
+        }
+        if state.entries == 0 {
+            history::check_is_no_other_thing(&*self.store).await?;
         }
         match &options.init_from {
             Some(text) => {
@@ -195,9 +205,10 @@ impl Checkpointer {
         let append = async {
             let mut log = Log::open(Arc::clone(&self.store)).await?;
             log.append(|state| {
-                let later: Vec<_> =
-                    state.live(&to.run).rev().take_while(|r| r.commit.id != to.id).collect();
-                let live = state.find(&to.id).is_some_and(|record| record.status == Status::Live);
+                let target = state.find(&to.id);
+                let after = target.map_or(0, |record| record.number);
+                let later: Vec<_> = state.live(&to.run).filter(|r| r.number > after).collect();
+                let live = target.is_some_and(|record| record.status == Status::Live);
                 // A checkpoint committed since the choice is not this load's to set aside.
                 let ours = asked || later.iter().all(|record| damaged.contains(&record.commit.id));
                 let needed = ours && !(live && later.is_empty());
@@ -213,4 +224,12 @@ impl Checkpointer {
             result => result,
         }
     }
+}
+
+/// The run's live checkpoints, oldest first, and the damaged ones that directly follow them: until
+/// the run saves again, a file that was only absent or has been restored brings its step back.
+fn candidates<'a>(state: &'a State, run: &'a str) -> Vec<&'a Record> {
+    let last = state.live(run).next_back().map_or(0, |record| record.number);
+    let later = state.commits.iter().filter(|r| r.commit.run == run && r.number > last);
+    state.live(run).chain(later.take_while(|r| r.status == Status::Damaged)).collect()
 }

@@ -30,7 +30,7 @@ pub struct Memory<'a> {
     borrow: PhantomData<&'a mut [u8]>,
 }
 
-// SAFETY: it stands for an exclusive borrow of bytes, which only a load writes and nothing reads.
+// SAFETY: it stands for an exclusive borrow of bytes, which only one load uses.
 unsafe impl Send for Memory<'_> {}
 // SAFETY: as above.
 unsafe impl Sync for Memory<'_> {}
@@ -59,6 +59,24 @@ pub struct Target<'a> {
     pub layout: Layout,
     /// The memory.
     pub memory: Memory<'a>,
+}
+
+impl Target<'_> {
+    /// Of the memory that its boxes reach. The layout has passed its check, and no read is running.
+    fn hash(&self) -> Hash {
+        let reach = self.layout.parts.iter().map(Part::reach).max().unwrap_or(0) as usize;
+        let len = self.memory.len.min(reach * usize::from(self.layout.header.dtype.size));
+        // SAFETY: these bytes lie in the memory, which only this load uses.
+        Hash::of(unsafe { std::slice::from_raw_parts(self.memory.address, len) })
+    }
+}
+
+fn tied_but_different(first: &Target<'_>, second: &Target<'_>) -> Error {
+    Error::invalid(format!(
+        "{} and {} are one tensor in the state, but differ in the checkpoint; untie them, or \
+         exclude one",
+        first.layout.header.key, second.layout.header.key
+    ))
 }
 
 /// A tile to read, with its tensor's place in the directory.
@@ -97,7 +115,7 @@ impl<'a> Reader<'a> {
             (tensor, parts.map(|part| &part.region).collect())
         });
         let mut tiles = self.find(&boxes.collect())?;
-        self.untie(&targets, &mut by_tensor, &tiles)?;
+        let unsure = self.untie(&targets, &mut by_tensor, &tiles)?;
         tiles.retain(|(tensor, _)| by_tensor.contains_key(tensor));
         let scatter = |(tensor, tile): &Needed, data: &[u8]| {
             by_tensor[tensor]
@@ -105,41 +123,46 @@ impl<'a> Reader<'a> {
                 .try_for_each(|target| scatter(self.header(*tensor), tile, data, target))
         };
         self.each_tile(&mut tiles, &scatter, |_, error| Err(error))?;
+        for (earlier, tensor, target) in unsure {
+            let before = target.hash();
+            self.fill(vec![(tensor, target)])?;
+            if target.hash() != before {
+                return Err(tied_but_different(earlier, target));
+            }
+        }
         let packs = self.checkpoint.description.packs.clone();
         Ok(Known { packs, tiles: tiles.iter().map(|(_, tile)| (tile.hash, tile.place)).collect() })
     }
 
     /// Of targets that are one tensor under several keys, keeps the first. Stored tensors that
-    /// are known to differ cannot both go there.
-    fn untie(
+    /// differ cannot both go there. Gives the pairs whose tiles are cut too differently to tell.
+    fn untie<'t, 'm>(
         &self,
-        targets: &[(usize, &Target<'_>)],
+        targets: &[(usize, &'t Target<'m>)],
         by_tensor: &mut BTreeMap<usize, Vec<&Target<'_>>>,
         tiles: &[Needed],
-    ) -> Result<()> {
+    ) -> Result<Vec<(&'t Target<'m>, usize, &'t Target<'m>)>> {
         let of = |tensor: usize| {
             let start = tiles.partition_point(|(t, _)| *t < tensor);
             tiles[start..].iter().take_while(move |(t, _)| *t == tensor).map(|(_, tile)| tile)
         };
-        let mut first = BTreeMap::new();
+        let (mut first, mut unsure) = (BTreeMap::new(), Vec::new());
         for &(tensor, target) in targets.iter().filter(|(_, target)| target.memory.len > 0) {
             let (other, earlier) = *first.entry(target.memory.address).or_insert((tensor, target));
             if other == tensor || earlier.layout.parts != target.layout.parts {
                 continue;
             }
             let comparable = of(tensor).map(|t| &t.region).eq(of(other).map(|t| &t.region));
-            if comparable && !of(tensor).map(|t| t.hash).eq(of(other).map(|t| t.hash)) {
-                return Err(Error::invalid(format!(
-                    "{} and {} are one tensor in the state, but differ in the checkpoint; untie \
-                     them, or exclude one",
-                    earlier.layout.header.key, target.layout.header.key
-                )));
+            if !comparable {
+                unsure.push((earlier, tensor, target));
+            } else if !of(tensor).map(|t| t.hash).eq(of(other).map(|t| t.hash)) {
+                return Err(tied_but_different(earlier, target));
             }
             if by_tensor.get(&tensor).is_some_and(|targets| targets.len() == 1) {
                 by_tensor.remove(&tensor);
             }
         }
-        Ok(())
+        Ok(unsure)
     }
 
     /// Checks every tile, and gives the first damage in each file, by path.

@@ -2,7 +2,10 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
 };
 
 use serde::{Deserialize, Serialize};
@@ -36,6 +39,8 @@ pub struct Contents {
     options: LoadOptions,
     /// By the name that the state uses: the stored key, what it is, and its number here.
     entries: BTreeMap<String, (String, Stored, usize)>,
+    /// For each pattern of `exclude`, whether it has matched a key of either side.
+    excluding: Vec<AtomicBool>,
 }
 
 /// How one rank's wishes fit the checkpoint.
@@ -47,6 +52,7 @@ pub(super) struct Fit {
     misshapen: Vec<String>,
     /// The first levels of its keys that no entry has.
     new_roots: BTreeSet<String>,
+    excluding: Vec<bool>,
 }
 
 impl Contents {
@@ -55,6 +61,7 @@ impl Contents {
             checkpoint: Arc::clone(&checkpoint),
             options: options.clone(),
             entries: BTreeMap::new(),
+            excluding: options.exclude.iter().map(|_| false.into()).collect(),
         };
         let tensors =
             checkpoint.tensors().enumerate().map(|(n, header)| (&*header.key, Stored::Tensor(n)));
@@ -97,8 +104,13 @@ impl Contents {
 
     /// Whether the load's `prefix` and `exclude` let this key of the state through.
     pub fn selects(&self, key: &str) -> bool {
-        let any = |patterns: &[String]| patterns.iter().any(|pattern| matches(key, pattern));
-        (self.options.prefix.is_empty() || any(&self.options.prefix)) && !any(&self.options.exclude)
+        let LoadOptions { prefix, exclude, .. } = &self.options;
+        let mut selected = prefix.is_empty() || prefix.iter().any(|pattern| matches(key, pattern));
+        for (_, used) in exclude.iter().zip(&self.excluding).filter(|(p, _)| matches(key, p)) {
+            used.store(true, Relaxed);
+            selected = false;
+        }
+        selected
     }
 
     /// The selected tensors, each with the name that the state has for it.
@@ -160,12 +172,29 @@ impl Contents {
                 fit.used[number / 8] |= 1 << (number % 8);
             }
         }
+        fit.excluding = self.excluding.iter().map(|used| used.load(Relaxed)).collect();
         (targets, fit)
+    }
+
+    fn warn_of_idle_patterns(&self, fits: &[Fit]) {
+        let used = |n| fits.iter().any(|fit| fit.excluding.get(n) == Some(&true));
+        let excludes = self.options.exclude.iter().enumerate().filter(|(n, _)| !used(*n));
+        let renames = self.options.rename.keys().filter(|old| {
+            let tensors = self.checkpoint.tensors().map(|header| &*header.key);
+            let mut keys = tensors.chain(self.checkpoint.values().map(|(key, _)| key));
+            !keys.any(|key| below(key, old).is_some())
+        });
+        for pattern in excludes.map(|(_, pattern)| pattern).chain(renames) {
+            log::warn!("{pattern:?} matches no key, and has no effect on this load");
+        }
     }
 
     /// One error for all that does not fit on any rank. A first-level entry that the state leaves
     /// out, such as the optimizer, is a partial load and no error, unless it is a tensor itself.
     pub(super) fn judge(&self, fits: Vec<Fit>, warn: bool) -> Result<()> {
+        if warn {
+            self.warn_of_idle_patterns(&fits);
+        }
         let (mut missing, mut misshapen, mut roots) =
             (BTreeSet::new(), BTreeSet::new(), BTreeSet::new());
         let mut used = vec![0; self.entries.len().div_ceil(8)];

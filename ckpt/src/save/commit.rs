@@ -84,10 +84,16 @@ impl Writer {
     }
 
     /// No save may be under way.
-    pub(super) fn loaded(&self, parent: Parent, verified: Option<Known>) {
+    pub(super) fn loaded(&self, parent: Parent, verified: Option<Known>, rewound: bool) {
         let mut carried = self.carried.lock();
+        carried.saved.take_if(|_| rewound);
         carried.loaded = Some(parent);
         carried.known = verified.unwrap_or_default();
+    }
+
+    /// No save may be under way.
+    pub(super) fn distrust(&self) {
+        self.carried.lock().known = Known::default();
     }
 
     pub(super) async fn run(
@@ -430,7 +436,8 @@ impl Poll {
         let waited = self.start.elapsed();
         if waited > self.timeout {
             let message = format!(
-                "{} within {:?}; if it is only slow, raise `timeout`",
+                "{} within {:?}; all ranks must see the same store, and if it is only slow, raise \
+                 `timeout`",
                 what(),
                 self.timeout
             );

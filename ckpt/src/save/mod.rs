@@ -14,7 +14,9 @@ use std::{
 };
 
 use serde::{Deserialize, Serialize};
-use shardmill_store::{Bytes, Error, Result, Store, block_on, check_path, spawn, unique_id};
+use shardmill_store::{
+    Bytes, Error, Result, Store, block_on, check_path, checksum, spawn, unique_id,
+};
 
 use self::{
     commit::{Job, Writer},
@@ -75,13 +77,13 @@ pub enum Data<'a> {
 }
 
 /// How a box that several ranks hold is treated. It is always written once.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Replicas {
     /// They are compared, and a difference is an error, unless [`Options::check_replicas`] says no.
     Compare,
-    /// They are compared only if [`Options::check_replicas`] says so.
-    Trust,
+    /// Ranks that give the same number, which stands for a group that keeps them equal, are
+    /// compared only if [`Options::check_replicas`] says so.
+    Trust(u32),
     /// They may differ, and the lowest rank's is stored.
     First,
 }
@@ -113,6 +115,8 @@ impl State<'_> {
 struct Hello {
     job: String,
     step: u64,
+    /// A hash of the store's location and the run.
+    place: u64,
     /// An earlier save that failed, by its counter, of which this rank's caller has not heard.
     failed: Option<(u64, Error)>,
     /// This rank's term of the replicas' digest, or `None` if it needs a new plan.
@@ -199,8 +203,13 @@ impl Saver {
     }
 
     /// Notes that training goes on from `parent`, whose `verified` tiles a save may reuse.
-    pub(crate) fn loaded(&self, parent: Parent, verified: Option<Known>) {
-        self.writer.loaded(parent, verified);
+    pub(crate) fn loaded(&self, parent: Parent, verified: Option<Known>, rewound: bool) {
+        self.writer.loaded(parent, verified, rewound);
+    }
+
+    /// Keeps the next save from reusing any stored tile.
+    pub(crate) fn distrust(&self) {
+        self.writer.distrust();
     }
 
     fn untold_failure(&mut self) -> Option<(u64, Error)> {
@@ -245,10 +254,17 @@ impl Checkpointer {
     /// Takes one small collective when no rank's layout has changed, and three when one has.
     fn agree(&mut self, step: u64, state: Result<&State<'_>>) -> Result<Arc<Plan>> {
         let (group, saver) = (&*self.group, &mut self.saver);
+        let place = checksum(0, self.store.url(&self.options.run).as_bytes());
         let hello = state.clone().and_then(|state| {
             let plan = saver.plan.as_ref().filter(|plan| plan.signature.describes(state));
             let digest = plan.map(|plan| plan.digest(state)).transpose()?;
-            Ok(Hello { job: saver.job.clone(), step, failed: saver.untold_failure(), digest })
+            Ok(Hello {
+                job: saver.job.clone(),
+                step,
+                place,
+                failed: saver.untold_failure(),
+                digest,
+            })
         });
         let hellos = group.vote("save", hello)?;
         let state = state?;
@@ -262,6 +278,16 @@ impl Checkpointer {
             return Err(Error::invalid(format!(
                 "rank 0 is saving step {first} and rank {rank} step {other}"
             )));
+        }
+        if let Some(rank) = hellos.iter().position(|hello| hello.place != place)
+            && group.rank() == 0
+            && saver.counter == 0
+        {
+            log::warn!(
+                "rank {rank} does not save to {}; unless its path leads to the same files, no save \
+                 can be committed",
+                self.store.url(&self.options.run)
+            );
         }
         let digests: Option<Vec<u128>> = hellos.iter().map(|hello| hello.digest).collect();
         let (plan, digests) = match saver.plan.clone().zip(digests) {

@@ -45,7 +45,8 @@ enum Item {
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Offer {
     bytes: u64,
-    ids: Vec<[u8; 8]>,
+    /// Each item's id, and who vouches for its replicas.
+    items: Vec<([u8; 8], u32)>,
 }
 
 impl Signature {
@@ -69,7 +70,7 @@ impl Signature {
         let mut items = Vec::new();
         for (source, Held { layout, replicas, .. }) in self.tensors.iter().enumerate() {
             let header = &layout.header;
-            let seed = checksum(*replicas as u64 + 1, header.key.as_bytes());
+            let seed = checksum(1 + u64::from(*replicas == Replicas::First), header.key.as_bytes());
             let seed = checksum(seed, header.dtype.name.as_bytes());
             let seed = checksum(seed, bytemuck::cast_slice(&header.shape));
             for (number, part) in
@@ -97,8 +98,21 @@ impl Signature {
             let elements: u64 = layout.parts.iter().map(|part| part.region.volume()).sum();
             elements * u64::from(layout.header.dtype.size)
         };
-        let ids = items.iter().map(|(id, _)| id.to_le_bytes()).collect();
-        Ok(Offer { bytes: self.tensors.iter().map(bytes).sum(), ids })
+        let items =
+            items.iter().map(|(id, item)| (id.to_le_bytes(), self.voucher(*item))).collect();
+        Ok(Offer { bytes: self.tensors.iter().map(bytes).sum(), items })
+    }
+
+    fn replicas(&self, item: Item) -> Replicas {
+        match item {
+            Item::Part(source, _) => self.tensors[source].replicas,
+            Item::Value(_) => Replicas::Compare,
+        }
+    }
+
+    /// 0 if nobody does.
+    fn voucher(&self, item: Item) -> u32 {
+        if let Replicas::Trust(group) = self.replicas(item) { group.max(1) } else { 0 }
     }
 
     fn name(&self, item: Item) -> String {
@@ -164,22 +178,19 @@ impl Plan {
         options: &Options,
     ) -> Self {
         let items = signature.items();
-        let holders = holders(&items, offers, rank);
+        let holders = holders(&signature, &items, offers, rank);
         let total = offers.iter().map(|offer| offer.bytes).fold(0, u64::saturating_add);
         let smallest = tiling::smallest_tile(total);
 
         let mut own_values = vec![false; signature.values.len()];
         let mut compared = Vec::new();
         let mut classes: BTreeMap<Holders, Vec<Slot>> = BTreeMap::new();
-        for (&(id, item), holders) in items.iter().zip(holders) {
-            let replicas = match item {
-                Item::Part(source, _) => signature.tensors[source].replicas,
-                Item::Value(_) => Replicas::Compare,
-            };
+        for (&(id, item), (holders, vouched)) in items.iter().zip(holders) {
+            let replicas = signature.replicas(item);
             let compare = match (item, replicas) {
                 (Item::Value(_), _) => true,
                 (_, Replicas::First) => false,
-                _ => options.check_replicas.unwrap_or(replicas == Replicas::Compare),
+                _ => options.check_replicas.unwrap_or(!vouched),
             };
             if compare && holders.count > 1 {
                 compared.push((id, item, holders));
@@ -251,7 +262,7 @@ impl Plan {
             (!names.is_empty()).then(|| {
                 Error::invalid(format!(
                     "ranks {rank} and {other} hold different values under {}; if that is intended, \
-                     declare each as PerRank or as a Shard, and if tensors differ only by \
+                     give each its own name, or declare it as PerRank or as a Shard, and if tensors differ only by \
                      rounding, pass check_replicas=False",
                     crate::load::listing(&names)
                 ))
@@ -260,18 +271,27 @@ impl Plan {
     }
 }
 
-/// Walks each offer beside this rank's items. Both are sorted by id.
-fn holders(items: &[(u64, Item)], offers: &[Offer], rank: usize) -> Vec<Holders> {
-    let mut all = vec![Holders::default(); items.len()];
+/// Each item's holders, and whether one group vouches for them all. Items and offers are sorted by
+/// id, so they are walked side by side.
+fn holders(
+    signature: &Signature,
+    items: &[(u64, Item)],
+    offers: &[Offer],
+    rank: usize,
+) -> Vec<(Holders, bool)> {
+    let ours: Vec<_> = items.iter().map(|(id, item)| (*id, signature.voucher(*item))).collect();
+    let mut all: Vec<_> = ours.iter().map(|(_, group)| (Holders::default(), *group > 0)).collect();
     for (other, offer) in offers.iter().enumerate() {
         let mark = checksum(0, &(other as u64).to_le_bytes());
-        let mut theirs = offer.ids.iter().map(|id| u64::from_le_bytes(*id)).peekable();
-        for ((id, _), holders) in items.iter().zip(&mut all) {
-            while theirs.next_if(|theirs| theirs < id).is_some() {}
-            if theirs.peek() == Some(id) {
+        let theirs = offer.items.iter().map(|(id, group)| (u64::from_le_bytes(*id), *group));
+        let mut theirs = theirs.peekable();
+        for ((id, group), (holders, vouched)) in ours.iter().zip(&mut all) {
+            while theirs.next_if(|(theirs, _)| theirs < id).is_some() {}
+            if let Some((_, their_group)) = theirs.next_if(|(theirs, _)| theirs == id) {
                 holders.set ^= mark;
                 holders.count += 1;
                 holders.position += u64::from(other < rank);
+                *vouched &= their_group == *group;
             }
         }
     }

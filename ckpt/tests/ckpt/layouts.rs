@@ -206,7 +206,7 @@ fn a_state_larger_than_the_budget_streams_through_it() {
         let later = Data::Later(Arc::new(move || Ok(lent.clone())));
         let tensors = vec![
             Source::new(layout("now"), &data),
-            Source { layout: layout("later"), data: later, replicas: Replicas::Trust },
+            Source { layout: layout("later"), data: later, replicas: Replicas::Trust(0) },
         ];
         checkpoints.save(step, State { tensors, ..State::default() }).unwrap();
     }

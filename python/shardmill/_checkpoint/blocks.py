@@ -63,7 +63,7 @@ class Piece(NamedTuple):
         else:
             from .tensors import tensor_memory
 
-            memory = tensor_memory(tensor, loading)
+            memory = tensor_memory(key, tensor, loading)
         dtype, item, strides, address, size, owner, write_back = memory
         return Block(key, dtype, item, shape, runs, flat, strides, address, size, owner), write_back
 

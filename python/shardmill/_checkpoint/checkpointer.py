@@ -56,7 +56,7 @@ class Checkpointer:
         memory_budget: The most bytes for a rank's snapshots. A larger state streams through them.
         timeout: The seconds that a commit waits without any further rank finishing.
         check_replicas: Whether copies of a tensor on several ranks must agree. None checks all but
-            those that DDP, a DTensor or a `Shard` vouches for.
+            a `Shard`'s, and those within one DDP group or one DTensor's mesh.
         group: The process group whose ranks save together. By default, all.
         distributed: False makes this process save and load on its own.
     """
@@ -147,6 +147,7 @@ class Checkpointer:
             step: This step, which must be whole. By default, the latest that is.
             required: Whether a run without a checkpoint is an error.
             init_from: `STORE@STEP` or `STORE@RUN:STEP`, to start from while this run has none.
+                The last five arguments then apply to that checkpoint alone.
             rewind: Whether to make the loaded step the run's latest at once.
             prefix: Load only the keys under these. `*` stands for any text.
             exclude: Do not load the keys under these.
@@ -171,7 +172,7 @@ class Checkpointer:
         return loaded
 
     def overlap(self, optimizer: Any) -> None:
-        """Promises that only `optimizer.step()` writes this optimizer's parameters and state.
+        """Promises that only `optimizer.step()` writes, moves or frees this optimizer's tensors.
 
         Saves then copy those during the next forward and backward pass, and the next step waits
         for what is left.
@@ -212,7 +213,7 @@ class Checkpointer:
         return self._open().file(name, None if step is None else _step(step))
 
     def pin(self, step: SupportsIndex, pinned: bool = True) -> None:
-        """Keeps a committed checkpoint from being pruned, or lets go of it."""
+        """Keeps a checkpoint from being pruned, or lets go of it. It first waits as `wait` does."""
         self._open().pin(_step(step), pinned)
 
     def wait(self) -> None:

@@ -15,7 +15,7 @@ class Lent(Walk):
 
     def __init__(self, rank: int, world_size: int, overlapped: Sequence[Any]) -> None:
         super().__init__(rank, world_size)
-        self.tensors: list[tuple[Block, str, bool]] = []
+        self.tensors: list[tuple[Block, str | int, bool]] = []
         self.values: dict[str, str] = {}
         self.datasets: list[dict[str, str]] = []
         self._overlapped = overlapped

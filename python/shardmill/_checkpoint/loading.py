@@ -4,7 +4,8 @@ import bisect
 import importlib.util
 import logging
 import re
-from collections import deque
+import sys
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, MutableMapping
 from typing import Any
 
@@ -51,12 +52,33 @@ class Receiver(Walk):
         self._keys = sorted([*self.tensors, *self.texts])
         self._saved_on = stored.world_size
         self._found = 0
+        self._made: list[str] = []
 
     def run(self, state: Any) -> Finish:
         if isinstance(state, MutableMapping) and not state:
             finish = self._adopt("")
             return lambda: state.update(finish())
-        return super().run(state)
+        finish = super().run(state)
+        moments = next((key for key in self._made if "/state/#" in key), None)
+        if moments and any(hasattr(tensor, "placements") for tensor in self._named):
+            raise InvalidError(
+                f"{moments} has no tensor to go into, and its parameter may be sharded; put the "
+                "optimizer itself in the state, not a wrapper, or let it take one step first"
+            )
+        return finish
+
+    def warn(self, message: str) -> None:
+        if self.rank == 0:
+            logging.getLogger("shardmill").warning("%s", message)
+
+    def warn_of_changes(self, what: str, old: dict[str, Any], new: dict[str, Any]) -> None:
+        changes = [
+            f"{name} {old.get(name, 'unset')} -> {value}"
+            for name, value in new.items()
+            if name not in old or values.encode(what, old[name]) != values.encode(what, value)
+        ]
+        if changes:
+            self.warn(f"the load overwrote settings of {what}: {', '.join(changes)}")
 
     def _under(self, key: str) -> range:
         """The places in `_keys` of the keys below this one. "0" comes right after "/"."""
@@ -104,7 +126,15 @@ class Receiver(Walk):
             self.wanted.append(key)
             return lambda: value
         finish = self._adopt(key)
-        return lambda: _replace(value, finish(), hint.in_place)
+
+        def replace() -> Any:
+            new = finish()
+            both = hint.in_place and isinstance(value, dict) and isinstance(new, dict)
+            if both and (lost := [name for name in value if name not in new]):
+                self.warn(f"the load removed {lost[:20]} from {key}, as the checkpoint lacks them")
+            return _replace(value, new, hint.in_place)
+
+        return replace
 
     def per_rank(self, key: str, value: PerRank, hint: Hint) -> Finish:
         stored = any(level.startswith("@") for level in self.levels(key))
@@ -121,11 +151,10 @@ class Receiver(Walk):
         return assign
 
     def _keep(self, key: str, value: PerRank) -> PerRank:
-        if self.rank == 0:
-            logging.getLogger("shardmill").warning(
-                "%s was saved for each of %d ranks and there are now %d, so each keeps its own",
-                *(key, self._saved_on, self.world_size),
-            )
+        self.warn(
+            f"{key} was saved for each of {self._saved_on} ranks and there are now "
+            f"{self.world_size}, so each keeps its own"
+        )
         return value
 
     def optimizer(self, key: str, optimizer: Any) -> Finish:
@@ -142,7 +171,9 @@ class Receiver(Walk):
 
         def hand_over() -> object:
             if found:
+                settings = _schedule_settings(owner)
                 load(finish())
+                self.warn_of_changes(key, settings, _schedule_settings(owner))
             return owner
 
         return hand_over
@@ -152,6 +183,7 @@ class Receiver(Walk):
         if key.count("/") >= keys.MAX_DEPTH:
             raise keys.too_deep(key)
         if key in self.tensors:
+            self._made.append(key)
             return self.visit(key, _new_tensor(key, *self.tensors[key]), Hint())
         levels = {keys.parse(level): keys.below(key, level) for level in self.levels(key)}
         if not levels and (text := self.text(key)) is not None:
@@ -168,6 +200,15 @@ class Receiver(Walk):
         return lambda: {name: finish() for name, finish in finishes.items()}
 
 
+def _schedule_settings(owner: Any) -> dict[str, Any]:
+    """A learning-rate schedule's state without its progress, and nothing for any other object."""
+    schedules = sys.modules.get("torch.optim.lr_scheduler")
+    if not (schedules and isinstance(owner, schedules.LRScheduler)):
+        return {}
+    state = owner.state_dict().items()
+    return {name: value for name, value in state if name[0] != "_" and name != "last_epoch"}
+
+
 def _new_tensor(key: str, dtype: str, shape: list[int]) -> Any:
     if not importlib.util.find_spec("torch"):
         return new_array(key, dtype, shape)
@@ -181,12 +222,14 @@ def _new_tensor(key: str, dtype: str, shape: list[int]) -> Any:
 
 
 def _replace(old: Any, new: Any, in_place: bool) -> Any:
-    """Keeps the user's own container, and a named tuple's type."""
-    if in_place and isinstance(old, dict) and isinstance(new, dict):
-        old.clear()
-        for name, value in new.items():
-            old[name] = value
-        return old
+    """Keeps the user's own containers, a `defaultdict`'s default and a named tuple's type."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        entries = [(name, _replace(old.get(name), value, in_place)) for name, value in new.items()]
+        kept = old if in_place else old.copy() if isinstance(old, defaultdict) else new
+        kept.clear()
+        for name, value in entries:
+            kept[name] = value
+        return kept
     kinds = (list, deque, tuple) if in_place else (tuple,)
     if any(isinstance(old, kind) and type(new) is kind for kind in kinds):
         return like(old, new, in_place)

@@ -7,6 +7,7 @@ from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from . import keys
+from .tensors import group_number, is_distributed, voucher
 from .walk import Finish, Hint, Walk
 
 _WRAPPERS = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
@@ -20,7 +21,7 @@ def visit_module(walk: Walk, key: str, module: torch.nn.Module) -> Finish:
     # This comes first, as it makes FSDP put the sharded parameters back.
     state = module.state_dict()
     parallel: set[tuple[str, ...]] = set()
-    replicated: set[tuple[str, ...]] = set()
+    replicated: dict[tuple[str, ...], int] = {}
     norms: set[tuple[str, ...]] = set()
     parameters: dict[tuple[str, ...], torch.Tensor] = {}
     for name, inner in module.named_modules(remove_duplicate=False):
@@ -31,7 +32,8 @@ def visit_module(walk: Walk, key: str, module: torch.nn.Module) -> Finish:
                 ignored = inner.parameters_to_ignore
                 own = [*inner.module.named_parameters(), *inner.module.named_buffers()]
                 synced = (name for name, _ in own if name not in ignored)
-                replicated.update((*path, "module", *_levels(name)) for name in synced)
+                ranks = group_number(torch.distributed.get_process_group_ranks(inner.process_group))
+                replicated |= {(*path, "module", *_levels(name)): ranks for name in synced}
         elif isinstance(inner, _NormBase):
             norms.add(path)
         parameters.update({(*path, n): p for n, p in inner._parameters.items() if p is not None})
@@ -66,8 +68,8 @@ def visit_module(walk: Walk, key: str, module: torch.nn.Module) -> Finish:
             # Running statistics differ between ranks, and DDP too keeps the first rank's.
             differs = path in replicated or path[:-1] in norms
             return walk.visit(own_key, value, Hint("first" if differs else "compare"))
-        trusted = path in replicated or hasattr(parameter, "placements")
-        hint = Hint("trust" if trusted else "compare", later=walk.is_later(parameter))
+        group = voucher(parameter) if is_distributed(parameter) else replicated.get(path)
+        hint = Hint("compare" if group is None else group, later=walk.is_later(parameter))
         if parameter is not value:
             walk.name(parameter, own_key, hint)
         # Files from the Hub hold a tied weight under one of its names.

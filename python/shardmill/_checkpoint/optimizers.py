@@ -5,7 +5,6 @@ so neither the order of the parameters nor their ranks are stored.
 """
 
 import itertools
-import logging
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -38,9 +37,18 @@ def _stepping(optimizer: Any) -> Any:
     return optimizer.optim if zero else optimizer
 
 
-def is_standard(optimizer: Any) -> bool:
-    """Whether all that it keeps is in `state` and `param_groups`."""
-    return type(_stepping(optimizer)).state_dict is torch.optim.Optimizer.state_dict
+def standard(value: Any) -> Any:
+    """The optimizer whose `state` and `param_groups` are all that `value` keeps, or None."""
+    if isinstance(value, torch.optim.Optimizer):
+        inner = _stepping(value)
+        if type(inner).state_dict is torch.optim.Optimizer.state_dict:
+            hooked = inner._optimizer_state_dict_pre_hooks or inner._optimizer_state_dict_post_hooks
+            return None if hooked else value
+    # A wrapper, such as Accelerate's.
+    wrapped = getattr(value, "optimizer", None)
+    if isinstance(wrapped, torch.optim.Optimizer) and hasattr(value, "state_dict"):
+        return standard(wrapped) if set(value.state_dict()) == {"state", "param_groups"} else None
+    return None
 
 
 def parameters(optimizer: Any) -> Iterator[Any]:
@@ -51,6 +59,9 @@ def _groups(
     walk: Walk, key: str, optimizer: Any
 ) -> Iterator[tuple[dict[str, Any], list[tuple[Any, list[_View]]]]]:
     index = 0
+    by_number = walk.world_size == 1 and (
+        walk.has(f"{key}/groups/#0") or not walk.has(f"{key}/groups")
+    )
     for group in optimizer.param_groups:
         members = []
         for place, parameter in enumerate(group["params"]):
@@ -58,7 +69,7 @@ def _groups(
             views = [_View(own.removeprefix("model/"), own, hint) for own, hint in named]
             if not views and "param_names" in group:
                 views = [_View(keys.of_name("", group["param_names"][place]), "", Hint())]
-            elif not views and walk.world_size == 1:
+            elif not views and by_number:
                 views = [_View(f"#{index}", "", Hint())]
             elif not views:
                 raise InvalidError(
@@ -84,7 +95,7 @@ def _hint(view: _View, parameter: Any, field: str, value: Any, later: bool) -> H
     if hasattr(parameter, "placements"):
         piece = next(tensors.pieces(view.key, parameter, None), None)
         if piece and piece.tensor.shape == value.shape:
-            return Hint("trust", piece.placement, later)
+            return Hint(tensors.voucher(parameter), piece.placement, later)
         return Hint("compare", None, later)
     if placement and value.shape != parameter.shape:
         raise InvalidError(
@@ -214,13 +225,19 @@ def _allocate(
     if view.hint.placement:
         # A flat buffer's padding is not loaded.
         return torch.zeros_like(parameter, dtype=dtype)
-    if tuple(shape) == parameter.shape:
+    # If the parameter is not loaded, nothing else shows that it has been resized.
+    resized = (
+        view.key not in walk.tensors
+        and len(shape) == parameter.dim()
+        and any(side not in (1, own) for side, own in zip(shape, parameter.shape, strict=True))
+    )
+    if tuple(shape) == parameter.shape or resized:
         return torch.empty_like(parameter, dtype=dtype)
     made: torch.Tensor = parameter.new_empty(shape, dtype=dtype)
     return made
 
 
-def _load_settings(walk: Walk, what: str, group: dict[str, Any], text: str) -> Finish:
+def _load_settings(walk: "Receiver", what: str, group: dict[str, Any], text: str) -> Finish:
     stored = values.decode(what, text)
 
     def assign(old: Any, new: Any) -> Any:
@@ -230,11 +247,8 @@ def _load_settings(walk: Walk, what: str, group: dict[str, Any], text: str) -> F
 
     def finish() -> None:
         current = _settings(group)
+        walk.warn_of_changes(what, current, stored)
         changed = {name: new for name, new in stored.items() if current.get(name, ...) != new}
-        if changed and walk.rank == 0:
-            changes = (f"{n} {current.get(n, 'unset')} -> {new}" for n, new in changed.items())
-            logger = logging.getLogger("shardmill")
-            logger.warning("the load overwrote settings of %s: %s", what, ", ".join(changes))
         group.update({name: assign(group.get(name), new) for name, new in changed.items()})
 
     return finish

@@ -1,7 +1,8 @@
 """PyTorch's tensors, DTensors included, as plain local pieces."""
 
 import functools
-from collections.abc import Callable, Iterator
+import zlib
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -38,6 +39,20 @@ def to_bytes(tensor: torch.Tensor) -> Any:
 
 def is_distributed(tensor: object) -> bool:
     return hasattr(tensor, "placements") or hasattr(tensor, "local_shards")
+
+
+def group_number(ranks: Iterable[int]) -> int:
+    return zlib.crc32(repr(sorted(ranks)).encode())
+
+
+def voucher(tensor: Any) -> int:
+    """A number for the ranks among which a distributed tensor's replicas are kept equal."""
+    return _mesh_number(tensor.device_mesh) if hasattr(tensor, "placements") else 0
+
+
+@functools.lru_cache(64)
+def _mesh_number(mesh: Any) -> int:
+    return group_number(mesh.mesh.flatten().tolist())
 
 
 def pieces(key: str, tensor: Any, placement: Placement | None) -> Iterator[Piece]:
@@ -96,13 +111,14 @@ def _placement(
     return Placement(shape, tuple(runs))
 
 
-def tensor_memory(tensor: torch.Tensor, loading: bool) -> Memory:
+def tensor_memory(key: str, tensor: torch.Tensor, loading: bool) -> Memory:
     """A tensor's own memory if the host can address it as it is, and otherwise a copy's."""
     host, write_back = tensor, None
     dense = tensor.layout is torch.strided
-    if not (dense and tensor.is_cpu) or tensor.is_conj() or tensor.is_neg():
+    folded = loading and dense and bool(_folded(tensor))
+    if folded or not (dense and tensor.is_cpu) or tensor.is_conj() or tensor.is_neg():
         host = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-        write_back = functools.partial(_write_back, tensor.detach() if dense else tensor, host)
+        write_back = functools.partial(_write_back, key, tensor.detach() if dense else tensor, host)
         if not loading:
             host.copy_(tensor.detach().to_dense())
     storage, item = host.untyped_storage(), host.element_size()
@@ -111,9 +127,18 @@ def tensor_memory(tensor: torch.Tensor, loading: bool) -> Memory:
     return Memory(_NAMES[host.dtype], item, host.stride(), address, size, storage, write_back)
 
 
+def _folded(tensor: torch.Tensor) -> list[int]:
+    """The dimensions whose elements all share their memory, as `expand` makes them."""
+    return [d for d, step in enumerate(tensor.stride()) if not step and tensor.shape[d] > 1]
+
+
 @torch.no_grad()
-def _write_back(tensor: torch.Tensor, host: torch.Tensor) -> None:
+def _write_back(key: str, tensor: torch.Tensor, host: torch.Tensor) -> None:
     if tensor.layout is torch.strided:
+        for dim in _folded(tensor):
+            if not torch.equal(host, host.narrow(dim, 0, 1).expand_as(host)):
+                raise InvalidError(f"{key} is expanded, and cannot hold what is stored; clone it")
+            tensor, host = tensor.narrow(dim, 0, 1), host.narrow(dim, 0, 1)
         tensor.copy_(host)
     elif tensor.is_sparse:
         tensor.copy_(host.to_sparse(tensor.sparse_dim()))

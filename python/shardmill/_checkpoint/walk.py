@@ -24,11 +24,16 @@ _ACCESSORS = [
 ]
 
 
+# The group that vouches for a Shard: the user has said what it is, on whatever rank.
+DECLARED = 0
+
+
 class Hint(NamedTuple):
     """What a tensor's owner knows about it."""
 
-    # Whether the copies on other ranks are compared, trusted to be equal, or allowed to differ.
-    replicas: Literal["compare", "trust", "first"] = "compare"
+    # Whether the copies on other ranks are compared or allowed to differ, or else a number for the
+    # group of ranks that keeps them equal.
+    replicas: Literal["compare", "first"] | int = "compare"
     placement: Placement | None = None
     # Whether only an attached optimizer writes it.
     later: bool = False
@@ -100,7 +105,7 @@ class Walk(ABC):
         if isinstance(value, np.ndarray) or (torch and isinstance(value, torch.Tensor)):
             return self._tensor(key, value, hint)
         if isinstance(value, Shard):
-            self._tensor(key, value.tensor, Hint("trust", value._placement))
+            self._tensor(key, value.tensor, Hint(DECLARED, value._placement))
             return lambda: value
         if isinstance(value, PerRank):
             return self.per_rank(key, value, hint)
@@ -108,11 +113,11 @@ class Walk(ABC):
             from .modules import visit_module
 
             return visit_module(self, key, value)
-        if torch and isinstance(value, torch.optim.Optimizer):
-            from .optimizers import is_standard
+        if torch and (isinstance(value, torch.optim.Optimizer) or hasattr(value, "optimizer")):
+            from .optimizers import standard
 
-            if is_standard(value):
-                self._optimizers.append((key, value))
+            if optimizer := standard(value):
+                self._optimizers.append((key, optimizer))
                 return lambda: value
         if (text := values.encode(key, value)) is not None:
             return self.plain(key, value, text, hint)
@@ -174,7 +179,7 @@ class Walk(ABC):
         from . import tensors
 
         if tensors.is_distributed(tensor):
-            hint = hint._replace(replicas="trust")
+            hint = hint._replace(replicas=tensors.voucher(tensor))
         elif tensor.is_quantized:
             parts, make = tensors.dequantize(tensor)
             finish = self.mapping(key, parts, Hint())

@@ -68,8 +68,8 @@ impl AsRef<[u8]> for Borrowed {
         if self.size == 0 {
             return &[];
         }
-        // SAFETY: the owner keeps the memory allocated. Nothing writes it while a save reads: the
-        // caller is inside `save`, or has promised so by attaching its optimizer.
+        // SAFETY: the owner keeps the storage alive. Nothing writes or resizes it while a save reads:
+        // the caller is inside `save`, or has promised so by attaching its optimizer.
         unsafe { std::slice::from_raw_parts(self.address as *const u8, self.size) }
     }
 }
@@ -88,7 +88,12 @@ impl Lent {
         for entry in lent.getattr("tensors")?.try_iter()? {
             let (block, replicas, later): (Block, Bound<'_, PyAny>, bool) = entry?.extract()?;
             let (layout, memory) = block.split();
-            tensors.push((layout, Bytes::from_owner(memory), parse("replicas", &replicas)?, later));
+            let replicas = match replicas.extract() {
+                Ok(group) => Replicas::Trust(group),
+                Err(_) if replicas.eq("first")? => Replicas::First,
+                Err(_) => Replicas::Compare,
+            };
+            tensors.push((layout, Bytes::from_owner(memory), replicas, later));
         }
         let values = lent.getattr("values")?.extract()?;
         Ok(Self { tensors, values, datasets: parse("datasets", &lent.getattr("datasets")?)? })

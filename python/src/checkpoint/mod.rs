@@ -135,6 +135,7 @@ impl Checkpointer {
     }
 
     fn pin(&self, py: Python<'_>, step: u64, pinned: bool) -> PyResult<()> {
+        self.wait(py)?;
         call(py, || self.history.pin(&self.run, Some(step), pinned)).map(drop)
     }
 }
