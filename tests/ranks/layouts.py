@@ -148,7 +148,7 @@ def a_wrapped_optimizer_gets_sharded_moments_or_a_clear_refusal(checkpoints):
 
     for step, attribute in enumerate(["optimizer", "hidden"]):
         state, inner = build(attribute)
-        state["w"].grad = state["w"].detach()
+        state["w"].grad = torch.ones_like(state["w"])
         inner.step()
         checkpoints.save(step, state)
     state, inner = build("optimizer")
