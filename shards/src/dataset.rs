@@ -3,6 +3,7 @@
 use std::{
     num::NonZero,
     ops::Range,
+    path::Path,
     sync::{Arc, OnceLock, atomic::AtomicU64},
 };
 
@@ -61,8 +62,14 @@ impl Dataset {
 
     /// [`Self::open_in`], for opening many datasets at once.
     pub async fn load(store: Arc<dyn Store>, version: Option<u64>) -> Result<Self> {
-        let log = Log::open(Arc::clone(&store)).await?;
-        let (state, location) = (log.state(), store.location());
+        let location = store.location();
+        let log = Log::open(Arc::clone(&store)).await.map_err(|error| match error.kind() {
+            ErrorKind::Invalid if Path::new(location).is_file() => Error::invalid(format!(
+                "{location} is a file, and a dataset is a folder; `shardmill ingest` makes one"
+            )),
+            _ => error,
+        })?;
+        let state = log.state();
         let mut versions = state.live(RUN).filter(|record| record.commit.kind == Kind::Dataset);
         let found = versions.rfind(|record| version.is_none_or(|v| v == record.commit.counter));
         if version.is_none() || found.is_none() {

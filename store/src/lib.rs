@@ -61,6 +61,7 @@ pub trait Store: Send + Sync + 'static {
     async fn create(&self, path: &str, data: Bytes) -> Result<()>;
 
     /// Every file below a folder (`""` for all), sorted by path. A missing folder is empty.
+    /// A broken link is listed with a size of 0, and cannot be read.
     async fn list(&self, folder: &str) -> Result<Vec<Listed>>;
 
     /// Deletes a file, if it exists.

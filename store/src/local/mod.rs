@@ -137,13 +137,21 @@ impl Store for Local {
             "" => (self.root.to_path_buf(), String::new()),
             _ => (self.resolve(folder)?, format!("{folder}/")),
         };
+        let (location, url) = (self.location.clone(), self.url(folder));
         let list = move || {
             let mut files = Vec::new();
-            walk(&full, &prefix, &mut files)?;
+            if let Err(error) = walk(&full, &prefix, &mut files) {
+                let file = Path::new(&location).ancestors().find(|place| place.is_file());
+                let Some(file) = file.map(Path::display) else { return Err(error) };
+                return Err(io::Error::new(
+                    error.kind(),
+                    format!("{file} is a file, not a folder"),
+                ));
+            }
             files.sort_unstable_by(|a, b| a.path.cmp(&b.path));
             Ok(files)
         };
-        blocking(list).await.map_err(|error| Error::io("list", self.url(folder), &error))
+        blocking(list).await.map_err(|error| Error::io("list", url, &error))
     }
 
     async fn delete(&self, path: &str) -> Result<()> {
@@ -169,7 +177,12 @@ fn walk(folder: &Path, prefix: &str, files: &mut Vec<Listed>) -> io::Result<()> 
         match unless_missing(fs::metadata(entry.path()))? {
             Some(info) if info.is_dir() => walk(&entry.path(), &format!("{path}/"), files)?,
             Some(info) => files.push(Listed { path, size: info.len(), modified: info.modified()? }),
-            None => {}
+            // A broken link is still there, unlike a file that was deleted meanwhile.
+            None => {
+                if let Some(link) = unless_missing(entry.metadata())?.filter(|i| i.is_symlink()) {
+                    files.push(Listed { path, size: 0, modified: link.modified()? });
+                }
+            }
         }
     }
     Ok(())

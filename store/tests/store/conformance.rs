@@ -169,3 +169,29 @@ fn s3_conforms() {
     let server = Minio::start();
     conforms(&server.store("some/prefix"));
 }
+
+#[test]
+fn a_local_listing_shows_broken_links_and_passes_over_files_that_vanish() {
+    let folder = tempfile::tempdir().unwrap();
+    let store = Local::new(folder.path().to_str().unwrap(), Engine::Auto).unwrap();
+    std::os::unix::fs::symlink("gone", folder.path().join("link")).unwrap();
+    let files: Vec<_> = (0..2000).map(|n| folder.path().join(n.to_string())).collect();
+    files.iter().for_each(|file| std::fs::write(file, "x").unwrap());
+    let deleting = std::thread::spawn(move || files.iter().try_for_each(std::fs::remove_file));
+    while !deleting.is_finished() {
+        let listed = block_on(store.list("")).unwrap();
+        assert!(listed.iter().all(|file| file.size == u64::from(file.path != "link")));
+    }
+    deleting.join().unwrap().unwrap();
+    let listed = block_on(store.list("")).unwrap();
+    assert_eq!(Vec::from_iter(listed.iter().map(|file| &*file.path)), ["link"]);
+}
+
+#[test]
+fn a_file_in_place_of_a_local_store_is_named() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let name = file.path().display();
+    let store = Local::new(&format!("{name}/run"), Engine::Auto).unwrap();
+    let error = block_on(store.list("log")).unwrap_err().to_string();
+    assert!(error.ends_with(&format!("{name} is a file, not a folder")), "{error}");
+}
