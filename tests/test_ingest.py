@@ -19,7 +19,7 @@ import pytest
 import zstandard
 from huggingface_hub import snapshot_download
 
-from shardmill import Dataset, NotFoundError
+from shardmill import Dataset, InvalidError, Loader, NotFoundError
 from support import run, shardmill, shardmill_json
 
 END = 50256
@@ -159,10 +159,41 @@ def test_bad_input_gives_one_error_and_leaves_stored_data_untouched(ingest, tmp_
         assert message in ingest(*arguments, out="new", status=1)
     assert "out already holds another dataset" in ingest("bad.jsonl", status=1)
     assert "absent.json: there is no such" in ingest("in.jsonl", tokenizer="absent.json", status=1)
-    assert "in.jsonl" in ingest("in.jsonl", out="in.jsonl", status=1)
+    assert "--out in.jsonl is a file" in ingest("in.jsonl", out="in.jsonl", status=1)
     assert ingest("in.jsonl") | {"seconds": 0} == first | {"already_done": True, "seconds": 0}
     assert snapshot(tmp_path) == before
     assert "--tokenizer" in shardmill("ingest", "in.jsonl", "--out", "new", status=2).stderr
+
+
+def test_inputs_that_may_not_be_meant_get_a_warning_that_names_them(gpt2, tmp_path_factory):
+    def check(arguments, *endings, documents=1):
+        out = tmp_path_factory.mktemp("out")
+        stderr = shardmill("ingest", *arguments.split(), "--tokenizer", gpt2, "--out", out).stderr
+        lines = [line for line in stderr.splitlines() if line.startswith("warning: ")]
+        assert len(lines) == len(endings) and all(map(str.endswith, lines, endings)), lines
+        assert len(Dataset(out)) == documents
+
+    os.mkdir("in")
+    record = b'{"text": "a", "url": "b"}\n'
+    save("in/v.jsonl", record)
+    check("in --id-field url")
+    check("in --id-field uid", 'the --id-field "uid", so no document has an id')
+    check("in/v.jsonl ./in/v.jsonl", ": ./in/v.jsonl after in/v.jsonl", documents=2)
+    save("in/README.md", b"About")
+    save("in/SHA256SUMS", b"abc123  v.jsonl")
+    check("in", "notes about the data: in/README.md, in/SHA256SUMS")
+    save("in/fetch.sh", b"true")
+    check("in", "as one text: in/README.md, in/SHA256SUMS, in/fetch.sh", documents=4)
+    save("in/v.jsonl.gz", gzip.compress(record))
+    check("in/v.*", ": in/v.jsonl.gz after in/v.jsonl", documents=2)
+    os.symlink("unmounted", "in/more")
+    check("in/**/*.jsonl", "folders with matching files: in/more")
+
+
+def test_a_file_given_as_a_dataset_points_to_ingest():
+    for read in (Dataset, lambda name: Loader(name, 16, 4, framework="numpy")):
+        with pytest.raises(InvalidError, match=r"a\.jsonl is a file, .*`shardmill ingest`"):
+            read(save("a.jsonl", jsonl(TEXTS)))
 
 
 def test_a_name_that_the_hub_does_not_know_is_refused(ingest, monkeypatch, tmp_path):

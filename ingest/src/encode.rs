@@ -22,6 +22,8 @@ pub(crate) struct Encoded {
     pub counts: Counts,
     /// The place and the fault of each bad record.
     pub rejected: Vec<String>,
+    /// Whether any document has an id.
+    pub has_ids: bool,
 }
 
 /// A record's text, and what else it gave.
@@ -35,7 +37,8 @@ pub(crate) struct Record<'a> {
 impl Encoder {
     pub(crate) fn encode(&self, job: Job) -> Encoded {
         let batch = Batch::new(&self.tokenizer.info);
-        let mut out = Encoded { batch, counts: Counts::default(), rejected: Vec::new() };
+        let mut out =
+            Encoded { batch, counts: Counts::default(), rejected: Vec::new(), has_ids: false };
         let mut ids = Ids::new();
         for Piece { file, format, row, content } in job.pieces {
             let mut add = |row, record: Result<Record, String>| {
@@ -84,6 +87,7 @@ impl Encoder {
             out.counts.empty += 1;
             return Ok(());
         };
+        out.has_ids |= record.id.is_some();
         out.batch.push(ids, None, Origin { id: record.id, ..origin }).map_err(|e| e.to_string())?;
         out.counts.documents += 1;
         out.counts.repaired += u64::from(record.repaired);

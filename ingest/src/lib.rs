@@ -20,7 +20,7 @@ mod pipeline;
 mod summary;
 mod tokenizer;
 
-use std::sync::Arc;
+use std::{path::Path, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 use serde_json::json;
@@ -58,6 +58,10 @@ struct Account {
 /// If the output already holds what these options make of these inputs, it is left as it is.
 pub fn ingest(options: &Options, mut progress: impl FnMut(Progress)) -> Result<Summary> {
     let store = shardmill_store::open(&options.out)?;
+    if Path::new(store.location()).is_file() {
+        let message = format!("--out {} is a file; give a folder for the dataset", options.out);
+        return Err(Error::invalid(message));
+    }
     let inputs = input::find(options)?;
     let existing = match Dataset::open_in(Arc::clone(&store), None) {
         Err(error) if error.kind() == ErrorKind::NotFound => None,
@@ -88,13 +92,16 @@ pub fn ingest(options: &Options, mut progress: impl FnMut(Progress)) -> Result<S
     let mut writer = Writer::create(store, tokenizer.info.clone(), files.stored(), layout)?;
     let mut counts = Counts { files: inputs.len() as u64, ..Counts::default() };
     counts.input_bytes = inputs.iter().map(|input| input.size).sum();
-    let mut first_rejected = None;
+    let (mut first_rejected, mut has_ids) = (None, false);
     let encoder = Encoder { tokenizer, options: options.clone() };
     let encode = move |job| encoder.encode(job);
     let input_hash = pipeline::run(inputs, options, encode, |encoded, done| {
         for (error, number) in encoded.rejected.into_iter().zip(counts.rejected..) {
             if options.on_error == OnError::Fail {
-                return Err(Error::invalid(format!("{error} (--on-error skip leaves it out)")));
+                // Where no record is good, a setting is wrong, and skipping would leave nothing.
+                let any_good = counts.documents + encoded.counts.documents > 0;
+                let remedy = if any_good { " (--on-error skip leaves it out)" } else { "" };
+                return Err(Error::invalid(format!("{error}{remedy}")));
             } else if number < WARNINGS {
                 log::warn!("skipped {error}");
             }
@@ -102,6 +109,7 @@ pub fn ingest(options: &Options, mut progress: impl FnMut(Progress)) -> Result<S
         }
         writer.write(&encoded.batch)?;
         counts.add(&encoded.counts);
+        has_ids |= encoded.has_ids;
         progress(Progress { done, total: counts.input_bytes, tokens: counts.tokens });
         Ok(())
     })?;
@@ -110,6 +118,9 @@ pub fn ingest(options: &Options, mut progress: impl FnMut(Progress)) -> Result<S
             Some(error) => format!("no record could be used; the first bad one is {error}"),
             None => format!("there is no text in {}", options.inputs.join(", ")),
         }));
+    }
+    if !has_ids && options.id_field != Options::default().id_field {
+        log::warn!("no record has the --id-field {:?}, so no document has an id", options.id_field);
     }
     let account = Account { fingerprint, input_hash, settings, eos, bos, counts };
     Ok(summarize(&writer.commit(json!(account))?, account, false))

@@ -10,16 +10,25 @@ use crate::{Format, Options};
 
 const WILDCARDS: [char; 4] = ['*', '?', '[', '{'];
 const ARCHIVES: [&str; 4] = ["gz", "gzip", "zst", "zstd"];
-/// What the Hub, `datasets` and Spark put beside a corpus, without extensions.
-const COMPANIONS: [&str; 7] = [
+/// What publishers, the Hub, `datasets` and Spark put beside a corpus, without extensions.
+const COMPANIONS: [&str; 13] = [
     "readme",
     "license",
+    "licence",
+    "checksums",
+    "md5sums",
+    "sha1sums",
+    "sha256sums",
+    "sha512sums",
     "dataset_info",
     "dataset_infos",
     "_success",
     "_metadata",
     "_common_metadata",
 ];
+/// The extensions of a single file's checksum.
+const CHECKSUMS: [&str; 4] = [".md5", ".sha1", ".sha256", ".sha512"];
+const NAMES_SHOWN: usize = 5;
 
 /// The files of each argument in turn, sorted by path within a folder or a glob.
 pub(crate) fn find(options: &Options) -> Result<Vec<Input>> {
@@ -31,6 +40,7 @@ pub(crate) fn find(options: &Options) -> Result<Vec<Input>> {
     if inputs.is_empty() {
         return Err(Error::invalid("there is no input; give files, folders or globs"));
     }
+    warn_of_repeats(&inputs);
     Ok(inputs)
 }
 
@@ -75,27 +85,34 @@ impl Finder<'_> {
             };
             return Err(Error::new(ErrorKind::NotFound, message));
         }
+        let texts = found.iter().filter(|file| file.format == Format::Text);
+        if texts.clone().count() < found.len() {
+            let what = "beside JSON Lines or Parquet, each of these is taken as one text";
+            warn(what, texts.map(|file| &*file.name));
+        }
         Ok(found)
     }
 
     /// `None` if no file has exactly this name.
     fn size_of_file(&mut self, argument: &str) -> Result<Option<u64>> {
-        let size = match argument.split_once("://") {
-            Some((_, rest)) if !rest.contains('/') || rest.ends_with('/') => return Ok(None),
-            Some(_) => {
-                let (folder, name) = split(argument);
-                block_on(self.store(folder)?.size(name))
-            }
-            // A store would open the file, which for a pipe waits for a writer.
-            None => match fs::metadata(argument) {
-                Ok(info) if info.is_dir() => return Ok(None),
-                Ok(info) if info.is_file() => Ok(info.len()),
-                Ok(_) => Err(Error::invalid(format!(
-                    "{argument} is a pipe or a device; save its contents in a file first"
-                ))),
-                Err(error) => Err(Error::io("open", argument, &error)),
-            },
-        };
+        let size =
+            match argument.split_once("://") {
+                Some((_, rest)) if !rest.contains('/') || rest.ends_with('/') => return Ok(None),
+                Some(_) => {
+                    let (folder, name) = split(argument);
+                    block_on(self.store(folder)?.size(name))
+                }
+                // A store would open the file, which for a pipe waits for a writer.
+                None => match fs::metadata(argument) {
+                    Ok(info) if info.is_dir() => return Ok(None),
+                    Ok(info) if info.is_file() => Ok(info.len()),
+                    Ok(_) => Err(Error::invalid(format!(
+                        "{argument} is a pipe or a device; save its contents in a file first"
+                    ))),
+                    Err(error) => Err(broken_link(argument)
+                        .unwrap_or_else(|| Error::io("open", argument, &error))),
+                },
+            };
         match size {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
             size => size.map(Some),
@@ -122,15 +139,23 @@ impl Finder<'_> {
         // A dataset's own files are under these two folders.
         let ours = output.map(|output| ["data", "log"].map(|name| format!("{output}{name}/")));
         let ours = ours.filter(|_| output != Some(""));
-        let mut inputs = Vec::new();
+        let descends = pattern.is_some_and(|pattern| pattern.contains('/'));
+        let (mut inputs, mut passed) = (Vec::new(), Vec::new());
         for file in block_on(self.store(folder)?.list(""))? {
-            if matches(&file.path)
-                && (wants_hidden || !hidden(&file.path))
-                && !ours.iter().flatten().any(|ours| file.path.starts_with(ours))
+            if (hidden(&file.path) && !wants_hidden)
+                || ours.iter().flatten().any(|ours| file.path.starts_with(ours))
             {
-                inputs.push(self.input(folder, file.path, file.size)?);
+                continue;
+            }
+            let name = (file.size == 0).then(|| format!("{folder}{}", file.path));
+            match (matches(&file.path), name.as_deref().and_then(broken_link)) {
+                (true, None) => inputs.push(self.input(folder, file.path, file.size)?),
+                (true, Some(error)) => return Err(error),
+                (false, Some(_)) if descends => passed.extend(name),
+                (false, _) => {}
             }
         }
+        warn("broken links, which may stand for folders with matching files", passed);
         Ok(inputs)
     }
 
@@ -153,19 +178,53 @@ impl Finder<'_> {
 fn without_companions(mut files: Vec<Input>) -> Vec<Input> {
     let is_companion = |file: &Input| {
         let name = split(&file.path).1.to_ascii_lowercase();
-        COMPANIONS.contains(&name.split('.').next().unwrap_or_default())
-            && !format_of(&name).is_ok_and(|kind| kind != Format::Text && !name.ends_with(".json"))
+        let holds_records =
+            format_of(&name).is_ok_and(|kind| kind != Format::Text && !name.ends_with(".json"));
+        CHECKSUMS.iter().any(|extension| name.ends_with(extension))
+            || (COMPANIONS.contains(&name.split('.').next().unwrap_or_default()) && !holds_records)
     };
     let mut others = files.iter().filter(|file| !is_companion(file)).peekable();
     if others.peek().is_some() && others.all(|file| file.format != Format::Text) {
         let left: Vec<_> = files.extract_if(.., |file| is_companion(file)).collect();
-        if let [first, more @ ..] = &left[..] {
-            let more =
-                if more.is_empty() { "".into() } else { format!(" and {} more", more.len()) };
-            log::warn!("left out as notes about the data: {}{more}", first.name);
-        }
+        warn("left out as notes about the data", left.iter().map(|file| &*file.name));
     }
     files
+}
+
+/// Of a file that is reached twice, or that stands beside a compressed one of the same name.
+fn warn_of_repeats(inputs: &[Input]) {
+    let (mut seen, mut repeats) = (HashMap::new(), Vec::new());
+    for (number, Input { name, .. }) in inputs.iter().enumerate() {
+        let unpacked = name.rsplit_once('.').filter(|_| is_archive(name)).map(|(stem, _)| stem);
+        let spellings = unpacked.into_iter().chain([&**name]).map(resolve);
+        let first = spellings.map(|spelling| *seen.entry(spelling).or_insert(number)).min();
+        if let Some(first) = first.filter(|first| *first < number) {
+            repeats.push(format!("{name} after {}", inputs[first].name));
+        }
+    }
+    warn("these seem to repeat an earlier input, and their documents are kept again", repeats);
+}
+
+/// One warning for all `names`, if there are any.
+fn warn(what: &str, names: impl IntoIterator<Item: Into<String>>) {
+    let mut names = names.into_iter();
+    let shown: Vec<String> = names.by_ref().take(NAMES_SHOWN).map(Into::into).collect();
+    match names.count() {
+        _ if shown.is_empty() => {}
+        0 => log::warn!("{what}: {}", shown.join(", ")),
+        more => log::warn!("{what}: {} and {more} more", shown.join(", ")),
+    }
+}
+
+/// The error for a link that leads nowhere, if `name` is one.
+fn broken_link(name: &str) -> Option<Error> {
+    let target = fs::read_link(name).ok()?;
+    matches!(Path::new(name).try_exists(), Ok(false)).then(|| {
+        Error::invalid(format!(
+            "{name} is a link to {}, which does not exist; mend or remove the link",
+            target.display()
+        ))
+    })
 }
 
 /// One spelling for each folder that exists, with a slash at its end.

@@ -90,6 +90,7 @@ impl Source {
     }
 }
 
+#[derive(Clone)]
 pub(super) struct Reader {
     source: Arc<Source>,
     position: u64,

@@ -6,11 +6,14 @@ use std::{
 };
 
 use encoding_rs_io::DecodeReaderBytesBuilder;
-use flate2::bufread::MultiGzDecoder;
+use flate2::bufread::GzDecoder;
 use shardmill_store::{Error, Result};
 
 use super::{
-    Content, Emit, JOB_BYTES, MAX_RECORD_BYTES, find::is_archive, source::Source, too_large,
+    Content, Emit, JOB_BYTES, MAX_RECORD_BYTES,
+    find::is_archive,
+    source::{Reader, Source},
+    too_large,
 };
 
 /// What `zstd --long=31` needs. Only a file that was made so takes that much memory.
@@ -20,7 +23,7 @@ const MAX_WINDOW_LOG: u32 = 31;
 fn open(source: &Arc<Source>) -> io::Result<impl Read + use<>> {
     let mut stored = source.reader(0);
     let plain: Box<dyn Read> = match stored.fill_buf()? {
-        [0x1F, 0x8B, ..] => Box::new(MultiGzDecoder::new(stored)),
+        [0x1F, 0x8B, ..] => Box::new(Members(GzDecoder::new(stored))),
         // The second is a skippable frame, which pzstd puts first.
         [0x28, 0xB5, 0x2F, 0xFD, ..] | [0x50..=0x5F, 0x2A, 0x4D, 0x18, ..] => {
             let mut zstd = zstd::Decoder::with_buffer(stored)?;
@@ -33,6 +36,25 @@ fn open(source: &Arc<Source>) -> io::Result<impl Read + use<>> {
         _ => Box::new(stored),
     };
     Ok(DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(plain))
+}
+
+/// The members of a gzip file. Zeros may follow the last, as block devices and `dd` leave them.
+struct Members(GzDecoder<Reader>);
+
+impl Read for Members {
+    fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
+        loop {
+            let read = self.0.read(out)?;
+            if read > 0 || out.is_empty() {
+                return Ok(read);
+            }
+            let rest = self.0.get_ref();
+            if rest.clone().bytes().all(|byte| matches!(byte, Ok(0))) {
+                return Ok(0);
+            }
+            self.0 = GzDecoder::new(rest.clone());
+        }
+    }
 }
 
 fn unreadable(source: &Source, error: &io::Error) -> Error {

@@ -1,5 +1,7 @@
 //! Which files are read, in what order, and what a second run does.
 
+use std::os::unix::fs::symlink;
+
 use shardmill_ingest::ingest;
 use shardmill_store::{ErrorKind, block_on};
 
@@ -32,10 +34,12 @@ fn notes_beside_records_are_left_out_and_beside_text_are_text() {
     let desk = Desk::new();
     desk.put("in/README.md", "about");
     desk.put("in/data/_SUCCESS", "");
+    desk.put("in/SHA256SUMS", "sums");
+    desk.put("in/data/license.jsonl.md5", "sum");
     desk.put("in/data/license.jsonl", jsonl(&["record"]));
     assert_eq!(texts(&desk.options(&["in"])).1, ["record"]);
     desk.put("in/main.py", "pass");
-    assert_eq!(texts(&desk.options(&["in"])).1, ["about", "record", "pass"]);
+    assert_eq!(texts(&desk.options(&["in"])).1, ["about", "sums", "record", "sum", "pass"]);
 }
 
 #[test]
@@ -62,4 +66,20 @@ fn a_second_run_changes_nothing_and_knows_its_own_dataset_from_another() {
 
     options.out = desk.path("in/");
     refused(&options, "both an input and --out");
+}
+
+#[test]
+fn a_broken_link_is_an_error_where_it_would_be_read() {
+    let desk = Desk::new();
+    desk.put("in/a.txt", "a");
+    desk.put("in/empty.txt", "");
+    for (target, link) in [("a.txt", "b.txt"), ("empty.txt", "c.txt"), ("gone", ".#a.txt")] {
+        symlink(target, desk.path(&format!("in/{link}"))).unwrap();
+    }
+    assert_eq!(texts(&desk.options(&["in"])).1, ["a", "a"]);
+    symlink("../gone", desk.path("in/d.jsonl")).unwrap();
+    for input in ["in", "in/*.jsonl", "in/d.jsonl"] {
+        refused(&desk.options(&[input]), "in/d.jsonl is a link to ../gone, which does not exist");
+    }
+    assert_eq!(texts(&desk.options(&["in/*.txt"])).1, ["a", "a"]);
 }

@@ -50,7 +50,7 @@ fn json_lines_are_read_however_they_were_saved() {
     };
     let python = r#"{"score": NaN, "text": "na\u00efve\r\n\u2028", "a": {"text": -Infinity}}
         {"id": [1], "t\u0065xt": "two \ud83d\ude42"}"#;
-    let files: [(&str, Vec<u8>); 11] = [
+    let files: [(&str, Vec<u8>); 12] = [
         ("mac.jsonl", plain.replace('\n', "\r").into()),
         ("unended.jsonl", plain.trim_end().into()),
         ("windows.JSONL", format!("\u{feff}{}", plain.replace('\n', "\r\n")).into()),
@@ -60,6 +60,7 @@ fn json_lines_are_read_however_they_were_saved() {
         ("big.jsonl", utf16(u16::to_be_bytes)),
         ("python.jsonl", python.into()),
         ("members.json.gz", [gzip(&one), gzip(&two)].concat()),
+        ("padded.jsonl.gz", [gzip(&one), gzip(&two), vec![0; 512]].concat()),
         ("frames.jsonl.zst", [zstd(&one), zstd(&two)].concat()),
         ("unpacked-by-a-browser.jsonl.gz", plain.clone().into()),
     ];
@@ -165,4 +166,21 @@ fn progress_rises_to_the_size_of_the_input() {
         .unwrap();
     assert!(seen.len() > 3 && seen.is_sorted());
     assert_eq!(seen.pop(), Some((data.len() as u64, data.len() as u64, 3_000_000)));
+}
+
+#[test]
+fn zeros_between_gzip_members_are_damage() {
+    let member = gzip(jsonl(&["a"]));
+    let data = [&member[..], &[0; 512], &member].concat();
+    refused(&Desk::new().file("in.jsonl.gz", data), "cut short or damaged");
+}
+
+#[test]
+fn skipping_is_suggested_only_where_it_would_leave_something() {
+    let desk = Desk::new();
+    let mut options = desk.file("in.jsonl", jsonl(&["a"]) + "{\"url\": 1}\n");
+    refused(&options, "--on-error skip");
+    options.text_field = "body".into();
+    let error = ingest(&options, drop).unwrap_err().to_string();
+    assert!(error.ends_with("only \"text\"; choose one with --text-field"), "{error}");
 }
