@@ -267,6 +267,8 @@ def test_a_wrong_name_or_file_is_named(data, tmp_path):
     assert f"there is no model at {model}" in refusal(flags(data, run_dir, model=model))
     (small("gpt2", model) / "config.json").write_text('{"model_type": "gpt2",')
     assert f"cannot read the config of {model}" in refusal(flags(data, run_dir, model=model))
+    run_dir.touch()
+    assert f"--run-dir {run_dir} is a file" in refusal(flags(data, run_dir))
 
 
 def test_code_in_a_models_folder_is_never_run(data, tmp_path):
@@ -302,6 +304,27 @@ def test_a_run_that_cannot_go_on_is_left_untouched(data, tmp_path):
     pack.write_bytes(before[pack])
     assert f"{pack} is damaged" in refusal(flags(data, run_dir, "--fsdp"), 2)
     assert contents() == before
+
+
+def test_a_resume_tells_models_of_the_same_shapes_apart(data, tmp_path):
+    def job(name, steps, *more, **changes):
+        model = small("gpt2", tmp_path / name, **changes)
+        return flags(data, tmp_path / "run", "--from-scratch", *more, model=model, steps=steps)
+
+    train(job("first", 1))
+    assert "(n_head was 4 and is 2)" in refusal(job("heads", 2, num_attention_heads=2))
+    assert '"gelu_new" and is "relu"' in refusal(job("first", 2, activation_function="relu"))
+    with Job(job("moved", 2, "--dropout", 0.1)) as moved:
+        assert [line["step"] for line in moved] == [2]
+        assert f"was saved with --model {tmp_path / 'first'};" in moved.wait(0)
+
+
+def test_tiny_resumes_at_another_length_unless_that_changes_its_vocabulary(data, tmp_path):
+    train(flags(data, tmp_path / "causal", steps=1))
+    assert list(train(flags(data, tmp_path / "causal", steps=2, seq_len=64))) == [2]
+    spans = (data, tmp_path / "spans", "--objective", "span_corruption")
+    train(flags(*spans, steps=1))
+    assert "give --seq-len 32 as before" in refusal(flags(*spans, steps=2, seq_len=128))
 
 
 def test_a_run_whose_reader_has_gone_is_not_reported_as_done(data, tmp_path):

@@ -10,6 +10,7 @@ mod event;
 mod flags;
 mod options;
 mod ranks;
+mod resume;
 mod run;
 mod saves;
 mod schedule;

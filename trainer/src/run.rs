@@ -45,7 +45,7 @@ fn run(
 ) -> Result<(), Stop> {
     let (mut loader, model) = setup::prepare(options, backend, ranks)?;
     let mut saves = ranks.agree(Saves::open(options, backend, &loader, &model))?;
-    let resumed = ranks.agree(saves.resume(options, backend, &mut loader))?;
+    let resumed = ranks.agree(saves.resume(options, backend, &mut loader, &model))?;
     let sources = loader.summary(Some(options.steps.max(resumed)));
     ranks.agree(observe(Event::Started(&Start {
         resumed,

@@ -3,21 +3,23 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use serde_json::{Map, Value};
-use shardmill_ckpt::{Checkpoint, Checkpointer, DatasetRef, LoadOptions, Saved, Saving, State};
+use shardmill_ckpt::{Checkpointer, DatasetRef, LoadOptions, Saved, Saving, State};
 use shardmill_loader::{DatasetId, Loader};
-use shardmill_store::{Bytes, Error, ErrorKind, Result};
+use shardmill_store::{Bytes, Error, Result};
 
-use crate::{Backend, Model, Options};
+use crate::{Backend, Model, Options, resume::Earlier};
 
 /// The key of the loader's state, beside the back end's `model` and `optimizer`.
 const LOADER: &str = "loader";
 /// Where an optimizer's settings are stored. A resume takes them from the options instead.
 const HYPERPARAMETERS: &str = "optimizer/groups";
 /// The key of the options in a checkpoint's metadata.
-const OPTIONS: &str = "train";
+pub(crate) const OPTIONS: &str = "train";
+pub(crate) const CONFIG: &str = "config.json";
 
 pub(crate) struct Saves {
     checkpointer: Checkpointer,
+    first_rank: bool,
     /// The model's config and the tokenizer, which make a checkpoint enough for an export.
     files: BTreeMap<String, Bytes>,
     metadata: Map<String, Value>,
@@ -35,11 +37,12 @@ impl Saves {
     ) -> Result<Self> {
         let (group, dataset) = (backend.group()?, &loader.datasets()[0]);
         let mut files = BTreeMap::new();
-        if group.rank() == 0 {
+        let first_rank = group.rank() == 0;
+        if first_rank {
             for name in dataset.manifest().tokenizer.files.keys() {
                 files.insert(name.clone(), dataset.tokenizer_file(name)?);
             }
-            files.insert("config.json".into(), model.config.clone().into());
+            files.insert(CONFIG.into(), model.config.clone().into());
         }
         let store = shardmill_store::open(&options.in_run("checkpoints"))?;
         // Tensor-parallel peers compute their copies of a weight apart, and may round otherwise.
@@ -47,6 +50,7 @@ impl Saves {
         let settings = shardmill_ckpt::Options { keep_last, check_replicas, ..<_>::default() };
         Ok(Self {
             checkpointer: Checkpointer::new(store, settings, group)?,
+            first_rank,
             files,
             metadata: Map::from_iter([(OPTIONS.into(), options.to_json()?)]),
             pending: VecDeque::new(),
@@ -65,27 +69,32 @@ impl Saves {
         options: &Options,
         backend: &mut dyn Backend,
         loader: &mut Loader,
+        model: &Model,
     ) -> Result<u64> {
         // A rank that cannot receive still takes part in the load, which then fails on all.
         let receiver = backend.receive();
         let receiver = receiver.as_ref().map_err(Error::clone);
-        let mut other_model = None;
+        let (mut earlier, mut suits) = (Earlier::default(), Ok(()));
         let settings = LoadOptions { exclude: vec![HYPERPARAMETERS.into()], ..<_>::default() };
         let loaded = self.checkpointer.load(&settings, |contents| {
-            other_model = model_of(contents.checkpoint()).filter(|name| *name != options.model);
+            earlier = Earlier::read(contents.checkpoint())?;
+            suits = earlier.check(options, model);
+            suits.clone()?;
             let mut wanted = receiver.clone()?.wanted(contents)?;
             wanted.values.push(LOADER.into());
             Ok(wanted)
         });
-        let loaded = loaded.map_err(|error| match other_model {
-            Some(other) if error.kind() == ErrorKind::Invalid => Error::invalid(format!(
-                "{} holds a run of the model {other}, whose weights do not fit {}; give that \
-                 model, or another --run-dir",
-                options.run_dir, options.model
-            )),
-            _ => error,
-        });
+        suits?;
+        let loaded = loaded.map_err(|error| earlier.explain(error, options));
         let Some(checkpoint) = loaded? else { return Ok(0) };
+        if let Some(other) = earlier.other_name(options).filter(|_| self.first_rank) {
+            log::warn!(
+                "{} was saved with --model {other}; it goes on from its own weights, and not from \
+                 those of {}",
+                options.run_dir,
+                options.model
+            );
+        }
         receiver?.finish()?;
         let state = serde_json::from_str(checkpoint.value(LOADER).unwrap_or_default());
         shardmill_loader::State::from_json(state.unwrap_or_default())
@@ -132,8 +141,4 @@ impl Saves {
     pub fn settle(&mut self) -> Result<()> {
         self.checkpointer.wait()
     }
-}
-
-fn model_of(checkpoint: &Checkpoint) -> Option<String> {
-    Some(checkpoint.description().metadata.get(OPTIONS)?["model"].as_str()?.into())
 }

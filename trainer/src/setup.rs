@@ -1,5 +1,7 @@
 //! From the options to a loader and a model that suit each other. The quick checks come first.
 
+use std::path::Path;
+
 use serde_json::Map;
 use shardmill_loader::{Loader, LoaderOptions, Objective, Schedule, Source};
 use shardmill_shards::Dataset;
@@ -48,6 +50,9 @@ pub(crate) fn prepare(
 /// Finds a wrong name or batch size before a back end has spent seconds on starting.
 fn open_datasets(options: &Options, ranks: &Ranks) -> Result<Vec<Dataset>> {
     options.check()?;
+    require(!Path::new(&options.run_dir).is_file(), || {
+        format!("--run-dir {} is a file; give a folder", options.run_dir)
+    })?;
     let (size, tp) = (ranks.size(), options.tp as usize);
     require(size.is_multiple_of(tp), || {
         format!("--tp {tp} needs a multiple of {tp} ranks, not {size}; start them with torchrun")

@@ -135,3 +135,37 @@ fn a_resume_with_another_model_or_other_data_says_so_and_changes_nothing() {
     assert!(bench.run().message().contains("the data has changed"));
     assert_eq!(bench.saved_steps(), [5, 10, 12]);
 }
+
+#[test]
+fn a_resume_needs_the_same_config_but_for_what_leaves_the_weights_their_meaning() {
+    let config = r#"{"transformers_version":"1","heads":4,"rope":{"theta":10},"attn_pdrop":0}"#;
+    let run = |bench: &Bench, old: &str, new: &str| {
+        bench.run_on(2, Quirks { config: Some(config.replace(old, new)), ..Quirks::default() })
+    };
+    let mut bench = Bench::new();
+    run(&bench, "", "");
+    bench.options.steps += 1;
+    for (old, new, expected) in [
+        (":4", ":2", "(heads was 4 and is 2)"),
+        (":10", ":20", "(rope.theta was 10 and is 20)"),
+        (":4", r#":4,"gate":true"#, "(gate was null and is true)"),
+    ] {
+        let message = shared_error(&run(&bench, old, new));
+        assert!(message.contains(expected) && !message.starts_with("rank"), "{message}");
+    }
+    assert_eq!(bench.saved_steps(), [5, 10, 12]);
+    for (old, new) in [(":0", ":0.5"), (":10", ":10.0"), (r#""1""#, r#""2","gate":true"#)] {
+        assert_eq!(run(&bench, old, new)[0].steps.len(), 1, "{new}");
+        bench.options.steps += 1;
+    }
+}
+
+#[test]
+fn weights_that_do_not_fit_get_a_remedy_that_the_command_has() {
+    let bench = Bench::new();
+    bench.run();
+    let architecture = Architecture { vocab_size: Some(2 * u64::from(VOCAB)), ..<_>::default() };
+    let message = shared_error(&bench.run_on(2, Quirks { architecture, ..Quirks::default() }));
+    assert!(message.contains("model/logits is stored as [50] and wanted as [100]"), "{message}");
+    assert!(message.ends_with("or another --run-dir.") && !message.contains('='), "{message}");
+}

@@ -100,6 +100,7 @@ impl Record {
 #[derive(Default)]
 pub struct Quirks {
     pub architecture: Architecture,
+    pub config: Option<String>,
     pub crashes_at: Option<usize>,
     pub diverges_at: Option<usize>,
     pub rank_that_cannot_lend: Option<usize>,
@@ -172,7 +173,8 @@ impl Backend for Fake<'_> {
     fn build(&mut self, vocabulary: &Vocabulary) -> Result<Model> {
         let parameters = self.quirks.architecture.vocab_size.unwrap_or(vocabulary.size);
         self.logits = vec![0.0; parameters as usize];
-        Ok(Model { parameters, device: "a thread".into(), config: "{}".into() })
+        let config = self.quirks.config.as_deref().unwrap_or("{}").into();
+        Ok(Model { parameters, device: "a thread".into(), config })
     }
 
     fn distribute(&mut self) -> Result<()> {

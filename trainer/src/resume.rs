@@ -1,0 +1,137 @@
+//! Whether a checkpoint is of this run's model. Shapes alone do not tell: the same weights
+//! compute something else with other heads or another activation.
+
+use std::collections::BTreeSet;
+
+use serde_json::Value;
+use shardmill_ckpt::Checkpoint;
+use shardmill_store::{Error, Result};
+
+use crate::{
+    Model, Options,
+    saves::{CONFIG, OPTIONS},
+};
+
+/// The built-in model, which is sized for the data and the rows.
+const TINY: &str = "tiny";
+/// The options that decide how many special tokens an objective adds.
+const SIZING: [&str; 4] = ["objective", "seq_len", "noise_density", "mean_span_length"];
+const VERSION: &str = "transformers_version";
+/// Keys of a config that say nothing of what the weights compute, besides those of dropout.
+const INCIDENTAL: [&str; 4] = [VERSION, "_name_or_path", "dtype", "use_cache"];
+const DIFFERENCES_SHOWN: usize = 5;
+
+/// What a checkpoint says of the job that saved it. Each is null if the trainer did not.
+#[derive(Default)]
+pub(crate) struct Earlier {
+    options: Value,
+    config: Value,
+}
+
+impl Earlier {
+    pub fn read(checkpoint: &Checkpoint) -> Result<Self> {
+        let description = checkpoint.description();
+        let mut earlier = Self::default();
+        if description.files.contains_key(CONFIG) {
+            earlier.config = serde_json::from_slice(&checkpoint.file(CONFIG)?).unwrap_or_default();
+        }
+        earlier.options = description.metadata.get(OPTIONS).cloned().unwrap_or_default();
+        Ok(earlier)
+    }
+
+    /// Its model's name, unless that is this job's too.
+    pub fn other_name(&self, options: &Options) -> Option<&str> {
+        self.options["model"].as_str().filter(|name| *name != options.model)
+    }
+
+    /// Fails if its model has another config than `model`.
+    pub fn check(&self, options: &Options, model: &Model) -> Result<()> {
+        let (old, run_dir) = (&self.config, &options.run_dir);
+        let new: Value = serde_json::from_str(&model.config).unwrap_or_default();
+        if old.is_null() {
+            return Ok(());
+        }
+        let name = self.other_name(options).unwrap_or(&options.model);
+        let tiny = name == TINY && options.model == TINY;
+        if tiny && old["vocab_size"] != new["vocab_size"] {
+            return Err(Error::invalid(format!(
+                "{run_dir} holds a run of tiny with {} embeddings, and this job needs {}: tiny has \
+                 one for each token of the data and for each special token of the objective, which \
+                 takes more on longer rows; give {}, or another --run-dir",
+                old["vocab_size"],
+                new["vocab_size"],
+                self.sizing(options)?
+            )));
+        }
+        let mut found = Vec::new();
+        // Another version of the library may write keys that this one lacks.
+        differences("", old, &new, old[VERSION] == new[VERSION], &mut found);
+        found.retain(|(key, _)| !(tiny && key == "max_position_embeddings"));
+        if found.is_empty() {
+            return Ok(());
+        }
+        let shown = found.iter().take(DIFFERENCES_SHOWN).map(|(key, how)| format!("{key} {how}"));
+        Err(Error::invalid(format!(
+            "{run_dir} holds a run of the model {name}, and {} has another config ({}{}); give \
+             the model as it was, or another --run-dir",
+            options.model,
+            Vec::from_iter(shown).join("; "),
+            if found.len() > DIFFERENCES_SHOWN { "; and more" } else { "" }
+        )))
+    }
+
+    /// What gave `tiny` its earlier vocabulary.
+    fn sizing(&self, options: &Options) -> Result<String> {
+        let now = options.to_json()?;
+        let changed = SIZING.into_iter().filter(|key| self.options[*key] != now[*key]);
+        let flags = Vec::from_iter(changed.map(|key| {
+            let flag = key.replace('_', "-");
+            match &self.options[key] {
+                Value::Null => format!("no --{flag}"),
+                value => format!("--{flag} {}", value.to_string().trim_matches('"')),
+            }
+        }));
+        Ok(format!(
+            "{} as before",
+            if flags.is_empty() { "--data".into() } else { flags.join(" ") }
+        ))
+    }
+
+    /// A load's error, with the trainer's remedies in place of the arguments of `load`.
+    pub fn explain(&self, error: Error, options: &Options) -> Error {
+        let (message, Options { run_dir, model, .. }) = (error.to_string(), options);
+        let Some((misfit, _)) = message.split_once("\nUse exclude=") else { return error };
+        Error::invalid(match self.other_name(options) {
+            Some(other) => format!(
+                "{run_dir} holds a run of the model {other}, whose weights do not fit {model}; \
+                 give that model, or another --run-dir"
+            ),
+            None => format!(
+                "{}\nGive the model that this run was saved from, or another --run-dir.",
+                misfit.replace(" (cast=True converts it)", "")
+            ),
+        })
+    }
+}
+
+/// Adds each key that matters and differs, and how. One that a side lacks counts only if `strict`.
+fn differences(
+    path: &str,
+    old: &Value,
+    new: &Value,
+    strict: bool,
+    found: &mut Vec<(String, String)>,
+) {
+    if let (Value::Object(before), Value::Object(after)) = (old, new) {
+        for key in BTreeSet::from_iter(before.keys().chain(after.keys())) {
+            let dropout = key.contains("dropout") || key.ends_with("pdrop");
+            let compared = strict || (before.contains_key(key) && after.contains_key(key));
+            if compared && !dropout && !INCIDENTAL.contains(&key.as_str()) {
+                let path = if path.is_empty() { key.clone() } else { format!("{path}.{key}") };
+                differences(&path, &old[key], &new[key], strict, found);
+            }
+        }
+    } else if old != new && (!old.is_number() || old.as_f64() != new.as_f64()) {
+        found.push((path.into(), format!("was {old} and is {new}")));
+    }
+}
