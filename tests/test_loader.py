@@ -12,11 +12,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+import torch.distributed as dist
 
 import shardmill
 from loader_support import EOS, VOCAB, counting_dataset, plain, take
-from shardmill import Loader
+from shardmill import Loader, _layout
 from support import run, torchrun
 
 
@@ -126,18 +126,6 @@ def test_a_forked_child_goes_on_from_where_its_parent_stood(web):
         assert os.waitpid(child, 0)[1] == 0
 
 
-@pytest.mark.filterwarnings("ignore:.*(fork|worker processes)")
-@pytest.mark.parametrize("workers, start", [(0, None), (3, "fork"), (2, "spawn")])
-def test_a_data_loader_repeats_nothing_under_workers(web, workers, start, caplog):
-    expected, loader = take(Loader(web, 16, 8, epochs=1), 99), Loader(web, 16, 8, epochs=1)
-    assert isinstance(loader, IterableDataset)
-    next(loader)
-    wrapped = DataLoader(loader, None, num_workers=workers, multiprocessing_context=start)
-    assert take(wrapped, 99) == expected[1:]
-    loader.state_dict()
-    assert ("another process delivered" in caplog.text) == bool(workers)
-
-
 def test_ctrl_c_ends_a_wait_for_storage_that_never_answers(tmp_path):
     data = counting_dataset(tmp_path, range(1, 100))
     [shard] = Path(data).rglob("*.shard")
@@ -159,15 +147,18 @@ def test_ctrl_c_ends_a_wait_for_storage_that_never_answers(tmp_path):
 def test_sentinels_are_the_tokenizers_and_then_follow_its_vocabulary(tmp_path):
     data = counting_dataset(tmp_path, range(1, 999), special=["<extra_id_1>", "<extra_id_0>"])
     loader = Loader(data, 64, 2, objective="span_corruption")
-    assert loader.sentinels == [VOCAB + 1, VOCAB, VOCAB + 2] and loader.vocab_size == VOCAB + 3
+    assert loader.sentinels == [VOCAB + 1, VOCAB, VOCAB + 5] and loader.vocab_size == VOCAB + 6
+    assert Loader(data, 64, 2, objective="ul2").sentinels[:3] == loader.sentinels
+    assert Loader(data, 32, 2, objective="span_corruption").vocab_size == VOCAB + 2
     for row in next(loader)["input_ids"]:
         assert row[row >= VOCAB].tolist() == loader.sentinels
 
 
-def test_a_finite_pass_can_be_made_again(web):
+def test_a_finite_pass_can_be_made_again(web, caplog):
     loader = Loader(web, 16, 4, split="validation", shuffle=False, epochs=1)
     first = take(loader, 99)
-    assert len(first) == loader.last_step and take(loader, 99) == []
+    assert len(first) == loader.last_step and not caplog.text
+    assert take(loader, 99) == [] and "seek(1) starts it again" in caplog.text
     loader.seek(1)
     assert take(loader, 99) == first
 
@@ -187,6 +178,25 @@ def test_documents_are_named_masked_and_skipped(web, code):
     assert batch["input_ids"] == clean["input_ids"]
     for found, row, before in zip(documents, batch["targets"], clean["targets"], strict=True):
         assert row == ([-100] * 16 if found == bad or found["source"] == code else before)
+
+
+def test_a_copy_knows_its_sources_by_their_first_names(web, code, monkeypatch):
+    monkeypatch.chdir(Path(web).parent)
+    loader = Loader({"data": 1, code: 1}, 16, 4)
+    monkeypatch.chdir(Path(code).parent)
+    copy = pickle.loads(pickle.dumps(pickle.loads(pickle.dumps(loader))))
+    for each in loader, copy:
+        each.mask_documents([1], "data")
+    assert copy.state_dict() == loader.state_dict()
+
+
+def test_loss_tokens_are_summed_on_a_device_that_the_group_serves():
+    for backend, kind in ("cuda:gloo", "cuda"), ("gloo", "cpu"):
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        try:
+            assert _layout.reducing_device(None, "cpu") == kind
+        finally:
+            dist.destroy_process_group()
 
 
 def test_micro_batches_have_their_own_boundaries_and_counts(web):

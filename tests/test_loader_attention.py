@@ -113,3 +113,15 @@ def test_the_loss_is_the_same_on_any_layout(data):
         return total / tokens
 
     torch.testing.assert_close(loss(2, 2), loss(1, 6))
+
+
+SLICE = {"rank": 0, "world_size": 1, "context_rank": 1, "context_size": 2}
+
+
+@pytest.mark.parametrize("where, message", [(SLICE, "slice"), ({"framework": "numpy"}, "torch")])
+@pytest.mark.parametrize("options", [{"document_masks": True}, {"objective": "prefix_lm"}])
+def test_no_mask_is_made_of_a_slice_or_of_numpy_arrays(data, where, message, options):
+    batch = next(Loader(data, 32, 2, **where, **options))
+    for helper in shardmill.attention_mask, shardmill.block_mask, shardmill.model_inputs:
+        with pytest.raises(shardmill.InvalidError, match=message):
+            helper(batch)

@@ -36,11 +36,15 @@ def place(seed, source, state, number):
     start = lane * (rows // lanes) + min(lane, rows % lanes)
     length = rows // lanes + (lane < rows % lanes)
     j = start + (i // lanes + (hashed(key, 6, lane) * size >> 64)) % length
+    return lane, epoch, row_at(key, rows, size, j)
+
+
+def row_at(key, rows, size, j):
     extent = j // size
     if extent < rows // size:
         extent = permute(hashed(key, 4), rows // size, extent)
     within = permute(hashed(key, 5, extent), min(size, rows - extent * size), j % size)
-    return lane, epoch, extent * size + within
+    return extent * size + within
 
 
 def split(weights, debts, samples):
@@ -90,3 +94,25 @@ def test_the_order_is_the_one_that_the_format_describes(tmp_path_factory):
                 sample = {"source": locations[entry["content_hash"]], "epoch": epoch, "row": row}
                 expected.append((rank, source, number, sample))
         assert loader.samples_at(step) == [sample for *_, sample in sorted(expected)], step
+
+
+def test_added_lanes_are_dealt_as_the_format_describes(tmp_path_factory):
+    a, b = (counting_dataset(tmp_path_factory.mktemp("d"), range(n)) for n in (3001, 50))
+    rare, alone = Loader({a: 1, b: 300}, 1, 1, 5), Loader({a: 1, b: 0}, 1, 1, 5)
+    rare.seek(200_000)
+    alone.load_state_dict(rare.state_dict())
+    source, entry = max(enumerate(alone.state_dict()["sources"]), key=lambda it: it[1]["tokens"])
+    old, new = entry["cuts"]
+    rows, size = entry["tokens"] - 1, old["extent_rows"]
+    while size > rows // old["lanes"] // 8:
+        size //= 2
+    key, lanes = hashed(5, 1, source, 0), new["lanes"]
+    taken = {place(5, source, entry | {"cuts": [old]}, n)[2] for n in range(new["sample"])}
+    left = [row for j in range(rows) if (row := row_at(key, rows, size, j)) not in taken]
+    stretches, rest = {}, left
+    for lane in (permute(hashed(key, 7), lanes, n) for n in range(lanes)):
+        length = len(left) // lanes + (lane < len(left) % lanes)
+        stretches[lane], rest = rest[:length], rest[length:]
+    for i in range(len(left)):
+        own, turn = stretches[i % lanes], i // lanes + (hashed(key, 6, i % lanes) * size >> 64)
+        assert alone.samples_at(200_000 + i)[0]["row"] == own[turn % len(own)]

@@ -134,13 +134,13 @@ impl Loader {
     }
 
     /// Never delivers the steps `first` to `last`. All others keep their numbers and their data,
-    /// and steps already delivered stay as they were.
+    /// and steps already delivered are skipped if a seek comes back to them.
     pub fn skip_steps(&mut self, first: u64, last: u64) -> Result<()> {
         require(1 <= first && first <= last && last < MAX_STEP, || {
             format!("cannot skip steps {first} to {last}: give the first and the last, from 1")
         })?;
         self.edit(|state| {
-            state.skips.push(first.max(state.step + 1)..last + 1);
+            state.skips.push(first..last + 1);
             state.skips = merged(std::mem::take(&mut state.skips), 0);
         })
     }
@@ -217,7 +217,7 @@ impl Loader {
     }
 
     fn mask(&mut self, runs: Vec<(Dataset, Vec<Range<u64>>)>, from: Option<u64>) -> Result<()> {
-        let step = from.unwrap_or(0).clamp(self.state.step + 1, MAX_STEP + 1);
+        let step = from.filter(|&step| step > 0).unwrap_or(self.state.step + 1).min(MAX_STEP + 1);
         let mut sources = self.state.sources.clone();
         for (dataset, documents) in runs {
             let lookups = stream::iter(documents).map(|run| tokens_of(&dataset, run));

@@ -15,7 +15,7 @@ use crate::{
     pipeline::{Maker, Pipeline},
     resume::{resume, shape},
     rows::View,
-    state::Shape,
+    state::{Cursor, Shape, merged},
 };
 
 /// An iterator over one rank's batches. After an error it stands where it stood, and the next call
@@ -165,16 +165,27 @@ impl Loader {
 
     /// Where it stands: after the last batch delivered, however many more are ready.
     pub fn state(&self) -> State {
-        self.state.clone()
+        let resumed_at = Some(self.order.resumed_at()).filter(|at| at.step > self.state.step);
+        State { resumed_at, ..self.state.clone() }
     }
 
     /// Goes on from a state that was saved on any number of ranks. From the next step on, this
     /// loader's weights, batch size, length and objective apply. An error changes nothing.
-    pub fn load_state(&mut self, state: State) -> Result<()> {
+    pub fn load_state(&mut self, mut state: State) -> Result<()> {
         self.check_process()?;
-        let resumed = resume(Some(state), &self.options, &self.datasets)?;
-        let order = Order::resume(resumed, &self.materials, self.recipe.width, &self.options);
-        let (order, state) = block_on(order)?;
+        // After a seek to before a resume, the same options must lead through the same history.
+        if let Some(Cursor { step, samples }) =
+            state.resumed_at.take().filter(|at| at.step > state.step)
+        {
+            state.check()?;
+            let later = State { step, samples, ..state.clone() };
+            let (order, planned) = self.plan(later.clone())?;
+            if planned == later {
+                self.order = Arc::new(order);
+                return self.edit(|old| *old = state);
+            }
+        }
+        let (order, state) = self.plan(state)?;
         for (source, next) in order.sources.iter().zip(order.mixture.counts(state.samples)) {
             if let Some(source) = source
                 && let Some(&(at, tokens @ 1..)) = source.skipped.last()
@@ -188,14 +199,20 @@ impl Loader {
         self.edit(|old| *old = state)
     }
 
-    /// Makes `step`, from 1, the next to be delivered.
+    fn plan(&self, saved: State) -> Result<(Order, State)> {
+        let resumed = resume(Some(saved), &self.options, &self.datasets)?;
+        block_on(Order::resume(resumed, &self.materials, self.recipe.width, &self.options))
+    }
+
+    /// Makes `step`, from 1, the next to be delivered. Every step keeps its batch, so those before
+    /// a resume come with the settings that they had.
     pub fn seek(&mut self, step: u64) -> Result<()> {
         let most = self.last_step().unwrap_or(MAX_STEP) + 1;
         require((1..=most).contains(&step), || {
             format!("cannot seek to step {step}: the choices are 1 to {most}")
         })?;
         let samples = self.order.samples_in(step - 1);
-        self.load_state(State { step: step - 1, samples, ..self.state() })
+        self.edit(|state| (state.step, state.samples) = (step - 1, samples))
     }
 
     /// This rank's batch of any step, from 1. The loader's position stays as it is.
@@ -245,11 +262,21 @@ impl Loader {
         }
     }
 
+    /// A pipeline makes batches of one shape, so it is told to skip all from the next change on.
+    fn start(&self) -> Result<Pipeline> {
+        let first = self.state.step_after(self.state.step);
+        self.state.sizes_from(first).try_for_each(|size| self.options.check_shared(size))?;
+        let mut maker = self.maker(self.recipe_at(first)?);
+        if let Some(change) = self.state.shapes.iter().find(|shape| shape.step > first) {
+            maker.state.skips.push(change.step..MAX_STEP + 1);
+            maker.state.skips = merged(maker.state.skips, 0);
+        }
+        Ok(Pipeline::start(maker, &self.options))
+    }
+
     fn take_next(&mut self) -> Result<Option<Batch>> {
         self.check_process()?;
-        let mut pipeline = self.pipeline.take().unwrap_or_else(|| {
-            Pipeline::start(self.maker(Arc::clone(&self.recipe)), &self.options)
-        });
+        let mut pipeline = self.pipeline.take().map_or_else(|| self.start(), Ok)?;
         let next = pipeline.try_next().unwrap_or_else(|| {
             let start = Instant::now();
             let next = pipeline.next();
@@ -258,7 +285,13 @@ impl Loader {
             next
         });
         match &next {
-            Ok(Some(batch)) => self.count(batch),
+            Ok(Some(batch)) => {
+                self.count(batch);
+                let shape = |step| self.state.shape_of(step).step;
+                if shape(batch.step) != shape(self.state.step_after(batch.step)) {
+                    return next;
+                }
+            }
             Err(error) if error.kind() == ErrorKind::Interrupted => {}
             _ => return next,
         }

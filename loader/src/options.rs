@@ -210,16 +210,14 @@ impl LoaderOptions {
         require(self.validation_fraction > 0.0 && self.validation_fraction < 1.0, || {
             format!("validation_fraction must be between 0 and 1, not {}", self.validation_fraction)
         })?;
-        for size in self.global_batch_size.changes("global_batch_size")?.into_values() {
-            self.check_batch_size(size)?;
-        }
-        Ok(())
+        let sizes = self.global_batch_size.changes("global_batch_size")?;
+        sizes.values().try_for_each(|&size| self.check_batch_size(size))?;
+        // A resume may lie past all the others.
+        sizes.values().next_back().map_or(Ok(()), |&size| self.check_shared(size))
     }
 
-    fn check_batch_size(&self, size: u64) -> Result<()> {
-        require((1..=MAX_BATCH_SIZE).contains(&size), || {
-            format!("global_batch_size must be 1 to {MAX_BATCH_SIZE} rows, not {size}")
-        })?;
+    /// Checks that the ranks can share a step of `size` rows.
+    pub(crate) fn check_shared(&self, size: u64) -> Result<()> {
         let ranks = self.world_size as u64;
         require(size.is_multiple_of(ranks), || {
             let sizes = match (size / ranks * ranks, size.div_ceil(ranks) * ranks) {
@@ -227,7 +225,14 @@ impl LoaderOptions {
                 (below, above) => format!("{below} or {above}"),
             };
             format!("global_batch_size {size} does not divide among {ranks} ranks; use {sizes}")
+        })
+    }
+
+    fn check_batch_size(&self, size: u64) -> Result<()> {
+        require((1..=MAX_BATCH_SIZE).contains(&size), || {
+            format!("global_batch_size must be 1 to {MAX_BATCH_SIZE} rows, not {size}")
         })?;
+        let ranks = self.world_size as u64;
         require((size / ranks).saturating_mul(self.seq_len as u64) <= MAX_RANK_TOKENS, || {
             format!(
                 "{} rows of {} tokens exceed the {MAX_RANK_TOKENS} tokens that one rank's batch \

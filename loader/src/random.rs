@@ -17,6 +17,7 @@ pub(crate) enum Purpose {
     Extents = 4,
     Rows = 5,
     Lanes = 6,
+    Deal = 7,
 }
 
 impl Key {

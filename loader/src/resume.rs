@@ -75,6 +75,7 @@ fn empty(options: &LoaderOptions, manifest: &Manifest) -> State {
         version: VERSION,
         step: 0,
         samples: 0,
+        resumed_at: None,
         seed: options.seed,
         shuffle: options.shuffle,
         packing: options.packing,
@@ -177,10 +178,11 @@ fn match_sources(state: &mut State, datasets: &[Dataset]) -> Result<Vec<Option<u
     let mut added: Vec<usize> = unknown.into_values().collect();
     added.sort_unstable_by_key(|&at| datasets[at].manifest().content_hash);
 
-    let in_use = state.mixes.iter().rfind(|mix| mix.step <= state.step.max(1));
-    let weights = in_use.map_or(&[][..], |mix| &mix.weights);
-    for ((source, place), weight) in state.sources.iter().zip(&places).zip(weights) {
-        if place.is_some() || *weight == 0 {
+    let in_use = state.mixes.iter().rposition(|mix| mix.step <= state.step.max(1));
+    let planned = &state.mixes[in_use.unwrap_or(0)..];
+    for (number, (source, place)) in state.sources.iter().zip(&places).enumerate() {
+        let draws = |mix: &Mix| mix.weights.get(number).is_some_and(|&weight| weight > 0);
+        if place.is_some() || !planned.iter().any(draws) {
             continue;
         }
         let SourceState { documents, tokens, content_hash, .. } = source;

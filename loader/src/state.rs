@@ -22,6 +22,9 @@ pub struct State {
     pub(crate) step: u64,
     /// The samples up to its end.
     pub(crate) samples: u64,
+    /// Where the run was last resumed, while a seek has it stand before that.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) resumed_at: Option<Cursor>,
     pub(crate) seed: u64,
     pub(crate) shuffle: bool,
     pub(crate) packing: Packing,
@@ -35,6 +38,13 @@ pub struct State {
     pub(crate) shapes: Vec<Shape>,
     /// Steps that are not delivered: sorted and apart.
     pub(crate) skips: Vec<Range<u64>>,
+}
+
+/// A step, and the samples up to its end.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Cursor {
+    pub step: u64,
+    pub samples: u64,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -122,6 +132,12 @@ impl State {
         self.batch_sizes.iter().map(|entry| entry.size).max().unwrap_or(1)
     }
 
+    /// The sizes of `step` and of all later ones.
+    pub(crate) fn sizes_from(&self, step: u64) -> impl Iterator<Item = u64> {
+        let at = self.batch_sizes.partition_point(|entry| entry.step <= step) - 1;
+        self.batch_sizes[at..].iter().map(|entry| entry.size)
+    }
+
     pub(crate) fn shape_of(&self, step: u64) -> Shape {
         self.shapes[self.shapes.partition_point(|shape| shape.step <= step) - 1]
     }
@@ -163,6 +179,7 @@ impl State {
                 (cut.width == 0) == (self.packing == Packing::None)
                     && cut.width <= MAX_SEQ_LEN as u64
                     && cut.lanes.is_power_of_two()
+                    && (self.shuffle || cut.lanes == 1)
                     && cut.lanes <= 4 * MAX_BATCH_SIZE
                     && (1..=MAX_SEQ_LEN as u64 / cut.width.max(1)).contains(&cut.extent_rows)
                     && cut.sample <= MAX_STEP * MAX_BATCH_SIZE

@@ -50,10 +50,10 @@ def attention_mask(batch: Mapping[str, Any], dtype: "torch.dtype | None" = None)
     """
     import torch
 
-    rows, length = batch["input_ids"].shape
+    sees, (rows, length) = _sees(batch), batch["input_ids"].shape
     device = batch["input_ids"].device
     row, place = torch.arange(rows, device=device), torch.arange(length, device=device)
-    seen = _sees(batch)(row[:, None, None], row, place[:, None], place)
+    seen = sees(row[:, None, None], row, place[:, None], place)
     seen = seen.expand(rows, length, length)[:, None]
     if dtype == torch.bool:
         return seen
@@ -101,7 +101,19 @@ def model_inputs(batch: Mapping[str, Any], model: Any = None) -> dict[str, Any]:
 def _sees(batch: Mapping[str, Any]) -> "Callable[..., torch.Tensor]":
     if "decoder_input_ids" in batch:
         raise InvalidError("an encoder-decoder's batch holds its own attention_mask")
+    if isinstance(batch["input_ids"], np.ndarray):
+        raise InvalidError('masks are made of torch tensors; give the loader framework="torch"')
     segments, prefix = batch.get("segment_ids"), batch.get("prefix_mask")
+    if "cu_seqlens" in batch:
+        sliced = int(batch["cu_seqlens"][-1]) != batch["input_ids"].numel()
+    else:
+        sliced = "position_ids" in batch and segments is None
+    if sliced:
+        raise InvalidError(
+            "a context-parallel slice attends to other ranks' columns, which its mask would leave "
+            "out; give cu_seqlens to the attention that joins the slices, or make the mask from "
+            "whole rows"
+        )
 
     def sees(row: Any, _head: Any, query: "torch.Tensor", key: "torch.Tensor") -> "torch.Tensor":
         seen = key <= query

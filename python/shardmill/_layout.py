@@ -54,6 +54,12 @@ def token_groups(mesh: "DeviceMesh") -> "list[ProcessGroup]":
     return [mesh.get_group(dim) for dim in _dims(mesh, DATA + CONTEXT) if mesh.size(dim) > 1]
 
 
+def reducing_device(group: "ProcessGroup | None", own: str) -> str:
+    """A kind of device that `group` can sum on, `own` if possible. NCCL takes no CPU tensors."""
+    kinds = [pair.split(":")[0] for pair in distributed().get_backend_config(group).split(",")]
+    return own if own in kinds else "cpu" if "cpu" in kinds else kinds[0]
+
+
 def _dims(mesh: "DeviceMesh", wanted: Collection[str]) -> list[int]:
     names = mesh.mesh_dim_names or (("dp",) if mesh.ndim == 1 else ("",) * mesh.ndim)
     for dim, name in enumerate(names):

@@ -1,7 +1,6 @@
 """Training batches, the same on any number of ranks. `docs/loader.md` is the manual."""
 
 import logging
-import mmap
 import multiprocessing.context
 import numbers
 import os
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from . import _layout, _native
 from ._batch import Batch
 from ._errors import InvalidError
+from ._workers import Loan, worker_id
 
 if TYPE_CHECKING:
     import torch
@@ -92,10 +92,13 @@ class Loader:
             "mean_span_length": _real("mean_span_length", mean_span_length),
             "cache_dir": None if cache_dir is None else _location(cache_dir),
         }
-        self._open(options, framework, device)
-        self._mesh = mesh
+        self._open(options, framework, device, {})
+        self._mesh, self._loan = mesh, Loan()
 
-    def _open(self, options: dict[str, Any], framework: str, device: Any) -> None:
+    def _open(
+        self, options: dict[str, Any], framework: str, device: Any, names: dict[str, str]
+    ) -> None:
+        """`names` gives the sources' locations by the names that a copy's original had for them."""
         self._convert = _converter(framework, device)
         if data := sys.modules.get("torch.utils.data"):
             # This way the class is an IterableDataset, and importing it still imports no torch.
@@ -103,32 +106,33 @@ class Loader:
         self._opened = _native.Loader(options)
         self._process = os.getpid()
         self._mesh = None
-        # Shared with forked children, which set it once they deliver batches in our place.
-        self._overtaken = mmap.mmap(-1, 1)
+        self._names = names
         # A copy may be opened in another working directory.
-        sources = [each | {"location": _absolute(each["location"])} for each in options["sources"]]
-        self._arguments = options | {"sources": sources}, framework, device
+        paths = {each["location"]: _absolute(each["location"]) for each in options["sources"]}
+        sources = [each | {"location": paths[each["location"]]} for each in options["sources"]]
+        options = options | {"sources": sources}
+        self._arguments = options, framework, device, paths | names
 
     @property
     def _loader(self) -> _native.Loader:
         """A forked child has none of the parent's threads, so it opens its own loader."""
         if self._process != os.getpid():
-            self.__setstate__((self._arguments, self._opened.state()))
+            self.__setstate__((self._arguments, self._opened.state(), self._loan))
         return self._opened
 
     def __iter__(self) -> Iterator[Batch]:
-        data = sys.modules.get("torch.utils.data")
-        worker = data.get_worker_info() if data else None
-        if worker is None:
-            return self
         # The work is on Rust threads already, and workers that took turns would each read it all.
-        if worker.id > 0:
+        if worker_id():
             return iter(())
-        if self._process != os.getpid():
-            self._overtaken[0] = 1
-        return self
+        self._loan.check_position()
+        if (last := self.last_step) is not None and self.step >= last:
+            logging.getLogger("shardmill").warning(
+                "the loader has delivered its last step, %d; seek(1) starts it again", last
+            )
+        return self if self._loan.is_owned() else self._loan.borrow(self.__next__)
 
     def __next__(self) -> Batch:
+        self._loan.check_position()
         batch = self._loader.next()
         if batch is None:
             raise StopIteration
@@ -140,27 +144,32 @@ class Loader:
 
     def seek(self, step: int) -> None:
         """Makes `step`, from 1, the next to be delivered."""
-        self._loader.seek(_count("step", step))
-        self._overtaken[0] = 0
+        self._loan.change(lambda: self._loader.seek(_count("step", step)))
 
-    def state_dict(self) -> dict[str, Any]:
-        """Plain data that is equal on all ranks, and counts only delivered batches."""
-        state = self._loader.state()
-        if self._overtaken[0]:
-            logging.getLogger("shardmill").warning(
-                "the loader's state does not count batches that another process delivered; under "
-                'DataLoader workers, first call loader.seek(int(batch["step"]) + 1)'
-            )
-        return state
+    def state_dict(self, *, step: int | None = None) -> dict[str, Any]:
+        """Plain data that is equal on all ranks, and counts only delivered batches.
+
+        With `step`, it is the state just after that step, as DataLoader workers need it.
+        """
+        if step is None:
+            self._loan.check_position()
+            return self._loader.state()
+        loader = self._loader
+        stood = loader.step()
+        loader.seek(_count("step", step) + 1)
+        try:
+            return loader.state()
+        finally:
+            loader.seek(stood + 1)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Goes on from a state, with this loader's weights, batch size, length and objective."""
-        self._loader.load_state(state)
-        self._overtaken[0] = 0
+        self._loan.change(lambda: self._loader.load_state(state))
 
     @property
     def step(self) -> int:
         """The last step delivered, or 0."""
+        self._loan.check_position()
         return self._loader.step()
 
     @property
@@ -202,7 +211,10 @@ class Loader:
                 "over them yourself"
             )
         for group in [None] if self._mesh is None else _layout.token_groups(self._mesh):
-            dist.all_reduce(count, group=group)
+            kind = _layout.reducing_device(group, count.device.type)
+            total = count if kind == count.device.type else count.to(kind)
+            dist.all_reduce(total, group=group)
+            count = total.to(count.device)
         return count // int(dist.get_world_size() // parts) if self._mesh is None else count
 
     def samples_at(self, step: int) -> list[dict[str, Any]]:
@@ -215,14 +227,15 @@ class Loader:
 
     def skip_steps(self, first: int, last: int) -> None:
         """Never delivers steps `first` to `last`. All others keep their numbers and their data."""
-        self._loader.skip_steps(_count("first", first), _count("last", last))
+        self._amend(self._loader.skip_steps, _count("first", first), _count("last", last))
 
     def mask_documents(
         self, documents: Iterable[int], source: Location | None = None, from_step: int = 0
     ) -> None:
         """Takes the loss from a source's documents, from the next step on or from `from_step`."""
-        self._loader.mask_documents(
-            None if source is None else _location(source),
+        self._amend(
+            self._loader.mask_documents,
+            self._source(source),
             [_count("a document's number", document) for document in documents],
             _count("from_step", from_step),
         )
@@ -235,27 +248,36 @@ class Loader:
     ) -> None:
         """Takes the loss from all documents of `files`, named as `documents_at` names them."""
         names = [files] if isinstance(files, str | os.PathLike) else files
-        self._loader.mask_files(
-            None if source is None else _location(source),
+        self._amend(
+            self._loader.mask_files,
+            self._source(source),
             [_location(name) for name in names],
             _count("from_step", from_step),
         )
+
+    def _amend(self, change: Callable[..., None], *arguments: Any) -> None:
+        self._loan.check_position()
+        self._loan.change(lambda: change(*arguments))
+
+    def _source(self, source: Location | None) -> str | None:
+        name = None if source is None else _location(source)
+        return name and self._names.get(name, name)
 
     def _datasets(self) -> list[dict[str, Any]]:
         """The sources, as a checkpoint records them."""
         return self._loader.datasets()
 
-    def __getstate__(self) -> tuple[Any, dict[str, Any]]:
-        if multiprocessing.context.get_spawning_popen() is not None:
-            self._overtaken[0] = 1
-        return self._arguments, self._loader.state()
+    def __getstate__(self) -> tuple[Any, dict[str, Any], Loan | None]:
+        # Memory can be shared only with a process that is being started.
+        lends = multiprocessing.context.get_spawning_popen() is not None and self._loan.is_owned()
+        return self._arguments, self.state_dict(), self._loan if lends else None
 
-    def __setstate__(self, pickled: tuple[Any, dict[str, Any]]) -> None:
-        arguments, state = pickled
+    def __setstate__(self, pickled: tuple[Any, dict[str, Any], Loan | None]) -> None:
+        arguments, state, loan = pickled
         copy = object.__new__(Loader)
         copy._open(*arguments)
         copy._opened.load_state(state)
-        vars(self).update(vars(copy))
+        vars(self).update(vars(copy), _loan=loan or Loan())
 
 
 def _converter(framework: str, device: Any) -> Callable[[Batch], Batch]:

@@ -57,28 +57,20 @@ impl Recipe {
             Objective::Causal | Objective::PrefixLm => {}
             Objective::SpanCorruption => {
                 recipe.denoisers.push((Denoiser::Spans { density, mean }, None));
-                recipe.size_denoisers(&added_tokens(dataset)?)?;
+                recipe.size_denoisers(Specials::of(dataset)?)?;
             }
             Objective::Ul2 => {
-                let added = added_tokens(dataset)?;
-                let modes = MODES.map(|name| recipe.special(&added, name));
-                recipe.denoisers.extend(UL2.map(|(denoiser, mode)| (denoiser, Some(modes[mode]))));
-                recipe.size_denoisers(&added)?;
+                let specials = Specials::of(dataset)?;
+                let modes = UL2.map(|(denoiser, mode)| (denoiser, Some(specials.modes[mode])));
+                recipe.denoisers.extend(modes);
+                recipe.size_denoisers(specials)?;
             }
         }
         Ok(recipe)
     }
 
-    /// The tokenizer's id for `name`, or else the next one past its vocabulary.
-    fn special(&mut self, added: &HashMap<String, u32>, name: &str) -> u32 {
-        added.get(name).copied().unwrap_or_else(|| {
-            self.vocab_size += 1;
-            (self.vocab_size - 1) as u32
-        })
-    }
-
     /// Takes as many tokens into a row as every denoiser can fit, so that none is ever cut off.
-    fn size_denoisers(&mut self, added: &HashMap<String, u32>) -> Result<()> {
+    fn size_denoisers(&mut self, mut specials: Specials) -> Result<()> {
         let Shape { seq_len, encoder_decoder, document_masks, .. } = self.shape;
         require(!document_masks, || {
             "span_corruption and ul2 corrupt a row as a whole, so document_masks does not apply; \
@@ -106,9 +98,36 @@ impl Recipe {
             lengths(width).fold((0, 0), |most, next| (next.1.max(most.0), next.2.max(most.1)));
         self.width = width as u64;
         self.target_len = if encoder_decoder { targets } else { seq_len };
-        self.sentinels =
-            (0..spans).map(|n| self.special(added, &format!("<extra_id_{n}>"))).collect();
+        self.sentinels = (0..spans).map(|n| specials.id(&format!("<extra_id_{n}>"))).collect();
+        let modes = self.denoisers.iter().filter_map(|(_, mode)| *mode);
+        let ends = modes.chain(self.sentinels.iter().copied()).map(|id| u64::from(id) + 1);
+        self.vocab_size = ends.fold(self.vocab_size, u64::max);
         Ok(())
+    }
+}
+
+/// Gives special tokens their ids. The modes come first even where they are not used, so that a
+/// sentinel is the same token under every objective.
+struct Specials {
+    added: HashMap<String, u32>,
+    next: u64,
+    modes: [u32; MODES.len()],
+}
+
+impl Specials {
+    fn of(dataset: &Dataset) -> Result<Self> {
+        let (added, next) = (added_tokens(dataset)?, dataset.manifest().tokenizer.vocab_size);
+        let mut specials = Self { added, next, modes: <_>::default() };
+        specials.modes = MODES.map(|name| specials.id(name));
+        Ok(specials)
+    }
+
+    /// The tokenizer's id for `name`, or else the next one past its vocabulary.
+    fn id(&mut self, name: &str) -> u32 {
+        self.added.get(name).copied().unwrap_or_else(|| {
+            self.next += 1;
+            (self.next - 1) as u32
+        })
     }
 }
 

@@ -48,9 +48,19 @@ pub(crate) struct Epochs {
 pub(crate) struct Pass {
     pub first: u64,
     epoch: u64,
+    /// Whether `rows` are all of the source's, and not what another width left.
     whole: bool,
     pub cut: Cut,
     pub rows: Arc<Rows>,
+    /// Its order, if other lanes had taken some of `rows`.
+    dealt: Option<Lanes>,
+}
+
+impl Pass {
+    /// The samples in each of its epochs.
+    fn samples(&self) -> u64 {
+        self.dealt.as_ref().map_or(self.rows.len, Lanes::samples)
+    }
 }
 
 /// Where one of a source's samples falls.
@@ -63,7 +73,7 @@ pub(crate) struct Position<'a> {
 
 impl Epochs {
     /// Replays `cuts` up to the source's sample `next`, and from there on plans for rows of `width`
-    /// in `lanes`. A new width applies at once, and new lanes from the next epoch.
+    /// in `lanes`. A new width or more lanes apply at once, and fewer lanes from the next epoch.
     pub async fn resume(
         material: &Material,
         key: Key,
@@ -87,9 +97,9 @@ impl Epochs {
         }
         let sample = match cuts.last() {
             Some(last) if last.width == width && last.lanes == lanes => return Ok(epochs),
-            Some(last) if last.width == width => {
+            Some(last) if last.width == width && last.lanes > lanes => {
                 let Position { pass, index, .. } = epochs.position(next);
-                next + (pass.rows.len - index) % pass.rows.len
+                next + (pass.samples() - index) % pass.samples()
             }
             _ => next,
         };
@@ -105,33 +115,42 @@ impl Epochs {
             let at = self.position(first);
             epoch = at.epoch;
             if at.index > 0 {
-                let (taken, cache) = ((self.lanes(at), at.index), material.cache.as_deref());
-                rest = Some(at.pass.rows.rest(taken, cut.width, cache).await?);
+                let (lanes, cache) = (self.lanes(at), material.cache.as_deref());
+                rest = Some(if cut.width == at.pass.cut.width {
+                    let dealt = Some(lanes.dealt_again(at.index, cut.lanes));
+                    Pass { first, epoch, cut, rows: Arc::clone(&at.pass.rows), dealt, ..*at.pass }
+                } else {
+                    let (rows, skipped) =
+                        at.pass.rows.rest((lanes, at.index), cut.width, cache).await?;
+                    self.skipped.push((first, skipped));
+                    Pass { first, epoch, whole: false, cut, rows: Arc::new(rows), dealt: None }
+                });
             }
         }
         self.passes.retain(|pass| pass.first < first);
-        if let Some((rows, skipped)) = rest {
-            let rows = Arc::new(rows);
-            self.skipped.push((first, skipped));
-            self.passes.push(Pass { first, epoch, whole: false, cut, rows: Arc::clone(&rows) });
-            (first, epoch) = (first + rows.len, epoch + 1);
+        if let Some(rest) = rest {
+            (first, epoch) = (first + rest.samples(), epoch + 1);
+            self.passes.push(rest);
         }
         let rows = material.rows(cut.width).await?;
-        self.passes.push(Pass { first, epoch, whole: true, cut, rows });
+        self.passes.push(Pass { first, epoch, whole: true, cut, rows, dealt: None });
         Ok(())
     }
 
     pub fn position(&self, sample: u64) -> Position<'_> {
         let pass = &self.passes[self.passes.partition_point(|pass| pass.first <= sample) - 1];
         let past = sample - pass.first;
-        Position { pass, epoch: pass.epoch + past / pass.rows.len, index: past % pass.rows.len }
+        Position { pass, epoch: pass.epoch + past / pass.samples(), index: past % pass.samples() }
     }
 
     pub fn lanes(&self, Position { pass, epoch, .. }: Position) -> Lanes {
         let Cut { lanes, extent_rows, .. } = pass.cut;
-        match self.key {
-            Some(key) => Lanes::shuffled(pass.rows.len, lanes, extent_rows, key.with(epoch)),
-            None => Lanes::in_order(pass.rows.len),
+        match (&pass.dealt, self.key) {
+            (Some(dealt), _) => dealt.clone(),
+            (None, Some(key)) => {
+                Lanes::shuffled(pass.rows.len, lanes, extent_rows, key.with(epoch))
+            }
+            (None, None) => Lanes::in_order(pass.rows.len),
         }
     }
 
@@ -139,13 +158,13 @@ impl Epochs {
     pub fn samples_in(&self, epochs: u64) -> u64 {
         let after = self.passes.partition_point(|pass| pass.epoch < epochs);
         let pass = &self.passes[after - 1];
-        pass.first.saturating_add((epochs - pass.epoch).saturating_mul(pass.rows.len))
+        pass.first.saturating_add((epochs - pass.epoch).saturating_mul(pass.samples()))
     }
 
     /// How many epochs the first `samples` make.
     pub fn epochs_in(&self, samples: u64) -> f64 {
         let Position { pass, epoch, index } = self.position(samples);
-        let left = (pass.rows.len - index) as f64;
+        let left = (pass.samples() - index) as f64;
         let rows = if pass.whole {
             pass.rows.len as f64
         } else {

@@ -1,8 +1,12 @@
 //! The order of one source's rows in one epoch.
 
-use std::ops::Range;
+use std::{ops::Range, sync::Arc};
 
-use crate::random::{Key, Purpose};
+use crate::{
+    random::{Key, Purpose},
+    rows::Runs,
+    state::merged,
+};
 
 /// The lanes that all sources share, before each one's share is rounded up to a power of two.
 pub(crate) fn lanes_for(largest_batch: u64) -> u64 {
@@ -11,13 +15,25 @@ pub(crate) fn lanes_for(largest_batch: u64) -> u64 {
 
 /// A shuffle that slow storage can serve: `lanes` readers take turns, and each works through
 /// randomly chosen extents of consecutive rows, one extent at a time.
-#[derive(Clone, Copy, Debug)]
+///
+/// The shuffled rows stand in numbered slots, and each lane owns a stretch of them.
+#[derive(Clone, Debug)]
 pub(crate) struct Lanes {
     pub rows: u64,
     pub lanes: u64,
     pub extent_rows: u64,
     /// `None` leaves the rows in their stored order.
     key: Option<Key>,
+    /// `None` while the lanes are those that the epoch began with.
+    deal: Option<Arc<Deal>>,
+}
+
+/// The slots that earlier lanes left, shared out among new ones.
+#[derive(Debug)]
+struct Deal {
+    slots: Runs,
+    /// Where each lane's stretch of them starts.
+    starts: Vec<u64>,
 }
 
 /// Where a sample of an epoch falls.
@@ -34,18 +50,38 @@ impl Lanes {
         while extent_rows > 1 && rows / lanes / 8 < extent_rows {
             extent_rows /= 2;
         }
-        Self { rows, lanes, extent_rows, key: Some(key) }
+        Self { rows, lanes, extent_rows, key: Some(key), deal: None }
     }
 
     pub fn in_order(rows: u64) -> Self {
-        Self { rows, lanes: 1, extent_rows: 1, key: None }
+        Self { rows, lanes: 1, extent_rows: 1, key: None, deal: None }
+    }
+
+    /// The same rows and extents, less the first `taken` samples, in another number of lanes.
+    pub fn dealt_again(&self, taken: u64, lanes: u64) -> Self {
+        let slots = Runs::new(self.left(taken));
+        let (samples, used) = (slots.len(), lanes.min(slots.len()));
+        let (mut starts, mut start) = (vec![0; used as usize], 0);
+        // Short stretches next to each other share an extent, so they must not share a step.
+        for n in 0..used {
+            let lane = self.key.map_or(n, |key| key.of(Purpose::Deal).permute(used, n));
+            starts[lane as usize] = start;
+            start += (samples - lane).div_ceil(lanes);
+        }
+        Self { lanes, deal: Some(Arc::new(Deal { slots, starts })), ..*self }
+    }
+
+    /// How many rows the lanes have to take.
+    pub fn samples(&self) -> u64 {
+        self.deal.as_ref().map_or(self.rows, |deal| deal.slots.len())
     }
 
     pub fn place(&self, index: u64) -> Place {
         let (lane, turn) = (index % self.lanes, index / self.lanes);
-        let slots = self.slots(lane);
-        let len = slots.end - slots.start;
-        let slot = slots.start + (turn + self.head_start(lane)) % len;
+        let stretch = self.stretch(lane);
+        let len = stretch.end - stretch.start;
+        let at = stretch.start + (turn + self.head_start(lane)) % len;
+        let (slot, end) = self.deal.as_ref().map_or((at, self.rows), |deal| deal.slots.at(at));
         let within = slot % self.extent_rows;
         let extent = self.extent(slot / self.extent_rows);
         let rows = self.rows_of(extent);
@@ -53,12 +89,13 @@ impl Lanes {
             Some(key) => key.of(Purpose::Rows).with(extent).permute(rows.end - rows.start, within),
             None => within,
         };
-        let left = (self.extent_rows - within).min(slots.end - slot).min(len - turn) - 1;
+        let left =
+            (self.extent_rows - within).min(end - slot).min(stretch.end - at).min(len - turn) - 1;
         Place { row: rows.start + row, left }
     }
 
-    /// The sample that takes `row`: the inverse of [`Lanes::place`].
-    pub fn index_of(&self, row: u64) -> u64 {
+    /// The slot that `row` stands in.
+    pub fn slot_of(&self, row: u64) -> u64 {
         let Some(key) = self.key else { return row };
         let (extent, whole) = (row / self.extent_rows, self.rows / self.extent_rows);
         let rows = self.rows_of(extent);
@@ -66,16 +103,7 @@ impl Lanes {
             key.of(Purpose::Rows).with(extent).unpermute(rows.end - rows.start, row - rows.start);
         let position =
             if extent < whole { key.of(Purpose::Extents).unpermute(whole, extent) } else { extent };
-        let slot = position * self.extent_rows + within;
-        let (short, long_lanes) = (self.rows / self.lanes, self.rows % self.lanes);
-        let lane = match slot.checked_sub(long_lanes * (short + 1)) {
-            Some(past) => long_lanes + past / short,
-            None => slot / (short + 1),
-        };
-        let slots = self.slots(lane);
-        let len = slots.end - slots.start;
-        let turn = (slot - slots.start + len - self.head_start(lane) % len) % len;
-        turn * self.lanes + lane
+        position * self.extent_rows + within
     }
 
     /// The extent at a position of the shuffled list. A short last extent stays last.
@@ -91,34 +119,45 @@ impl Lanes {
         extent * self.extent_rows..((extent + 1) * self.extent_rows).min(self.rows)
     }
 
-    /// The runs of positions whose extents the first `taken` samples have not touched.
+    /// The slots that the first `taken` samples leave: sorted and apart.
+    pub fn left(&self, taken: u64) -> Vec<Range<u64>> {
+        let mut left = Vec::new();
+        for lane in 0..self.lanes.min(self.samples()) {
+            let Range { start, end } = self.stretch(lane);
+            let first = start + self.head_start(lane) % (end - start);
+            let next = first + taken.saturating_sub(lane).div_ceil(self.lanes);
+            for part in [start + next.saturating_sub(end)..first, next..end] {
+                match &self.deal {
+                    _ if part.is_empty() => {}
+                    Some(deal) => left.extend(deal.slots.parts(part).map(|(slots, _)| slots)),
+                    None => left.push(part),
+                }
+            }
+        }
+        merged(left, 0)
+    }
+
+    /// The runs of positions whose extents have all their rows after the first `taken` samples.
     pub fn untouched(&self, taken: u64) -> Vec<Range<u64>> {
-        let mut touched = Vec::new();
-        for lane in 0..self.lanes.min(taken) {
-            let slots = self.slots(lane);
-            let first = slots.start + self.head_start(lane) % (slots.end - slots.start);
-            let end = first + (taken - lane).div_ceil(self.lanes);
-            touched.push(slots.start..slots.start + end.saturating_sub(slots.end));
-            touched.push(first..end.min(slots.end));
-        }
-        let (mut runs, mut next) = (Vec::new(), 0);
-        for slots in touched.into_iter().filter(|slots| !slots.is_empty()) {
-            runs.push(next..slots.start / self.extent_rows);
-            next = slots.end.div_ceil(self.extent_rows);
-        }
-        runs.push(next..self.rows.div_ceil(self.extent_rows));
-        runs.retain(|run| !run.is_empty());
-        runs
+        let size = self.extent_rows;
+        let within = |Range::<u64> { start, end }| {
+            start.div_ceil(size)..if end == self.rows { end.div_ceil(size) } else { end / size }
+        };
+        self.left(taken).into_iter().map(within).filter(|run| !run.is_empty()).collect()
     }
 
-    /// All that the order depends on.
-    pub fn identity(&self) -> [u64; 4] {
-        [self.rows, self.lanes, self.extent_rows, self.key.map_or(0, |key| key.0)]
+    /// All that the rows' slots depend on.
+    pub fn identity(&self) -> [u64; 3] {
+        [self.rows, self.extent_rows, self.key.map_or(0, |key| key.0)]
     }
 
-    fn slots(&self, lane: u64) -> Range<u64> {
-        let start = |lane: u64| lane * (self.rows / self.lanes) + lane.min(self.rows % self.lanes);
-        start(lane)..start(lane + 1)
+    fn stretch(&self, lane: u64) -> Range<u64> {
+        let (short, long_lanes) = (self.samples() / self.lanes, self.samples() % self.lanes);
+        let start = match &self.deal {
+            Some(deal) => deal.starts[lane as usize],
+            None => lane * short + lane.min(long_lanes),
+        };
+        start..start + short + u64::from(lane < long_lanes)
     }
 
     /// Keeps the lanes from all needing a new extent in the same step.
@@ -133,29 +172,35 @@ mod tests {
 
     use super::*;
 
-    fn cases() -> impl Iterator<Item = (Lanes, fastrand::Rng)> {
-        (0..300).map(|seed| {
+    /// Lanes that were dealt up to three times more, and the rows that were taken before.
+    fn cases() -> impl Iterator<Item = (Lanes, Vec<u64>, fastrand::Rng)> {
+        (0..600).map(|seed| {
             let mut rng = fastrand::Rng::with_seed(seed);
             let rows = if seed % 3 == 0 { rng.u64(1..40) } else { rng.u64(1..2000) };
-            (Lanes::shuffled(rows, 1 << rng.u32(0..6), rng.u64(1..14), Key(seed)), rng)
+            let mut lanes = Lanes::shuffled(rows, 1 << rng.u32(0..6), rng.u64(1..14), Key(seed));
+            let mut before = Vec::new();
+            for _ in 0..seed % 4 {
+                let taken = rng.u64(0..lanes.samples());
+                before.extend((0..taken).map(|index| lanes.place(index).row));
+                lanes = lanes.dealt_again(taken, 1 << rng.u32(0..8));
+            }
+            (lanes, before, rng)
         })
     }
 
     #[test]
     fn an_epoch_takes_each_row_once() {
-        for (lanes, _) in cases() {
-            for index in 0..lanes.rows {
-                let row = lanes.place(index).row;
-                assert!(row < lanes.rows);
-                assert_eq!(lanes.index_of(row), index, "{lanes:?}");
-            }
+        for (lanes, mut rows, _) in cases() {
+            rows.extend((0..lanes.samples()).map(|index| lanes.place(index).row));
+            rows.sort_unstable();
+            assert_eq!(rows, Vec::from_iter(0..lanes.rows), "{lanes:?}");
         }
     }
 
     #[test]
     fn a_lane_stays_in_its_extent_for_as_long_as_it_says() {
-        for (lanes, _) in cases() {
-            for index in 0..lanes.rows {
+        for (lanes, ..) in cases() {
+            for index in 0..lanes.samples() {
                 let place = lanes.place(index);
                 if place.left > 0 {
                     let next = lanes.place(index + lanes.lanes);
@@ -167,12 +212,16 @@ mod tests {
     }
 
     #[test]
-    fn untouched_extents_are_those_with_no_row_taken() {
-        for (lanes, mut rng) in cases() {
-            let taken = rng.u64(0..=lanes.rows);
+    fn what_is_left_and_untouched_follows_from_the_rows_taken() {
+        for (lanes, before, mut rng) in cases() {
+            let taken = rng.u64(0..=lanes.samples());
+            let row = |index| lanes.place(index).row;
+            let left = (taken..lanes.samples()).map(|index| lanes.slot_of(row(index)));
+            assert!(lanes.left(taken).into_iter().flatten().eq(BTreeSet::from_iter(left)));
+
             let mut expected: BTreeSet<u64> = (0..lanes.rows.div_ceil(lanes.extent_rows)).collect();
-            for index in 0..taken {
-                expected.remove(&(lanes.place(index).row / lanes.extent_rows));
+            for row in before.into_iter().chain((0..taken).map(row)) {
+                expected.remove(&(row / lanes.extent_rows));
             }
             let mut found: Vec<u64> =
                 lanes.untouched(taken).into_iter().flatten().map(|at| lanes.extent(at)).collect();

@@ -20,12 +20,13 @@ use crate::{
     random::{Key, Purpose},
     resume::Resumed,
     rows::Rows,
+    state::Cursor,
 };
 
 pub(crate) const SOURCES_IN_FLIGHT: usize = 64;
 
 pub(crate) struct Order {
-    /// Only its history counts here, not where it stands.
+    /// As it was at the last resume.
     history: State,
     pub mixture: Mixture,
     /// `None` for a source that is in the history but no longer given.
@@ -81,6 +82,11 @@ impl Order {
             order.end = order.end_after(epochs);
         }
         Ok((order, state))
+    }
+
+    /// Where the loader's own arguments took over from a saved history.
+    pub fn resumed_at(&self) -> Cursor {
+        Cursor { step: self.history.step, samples: self.history.samples }
     }
 
     /// The samples that can be drawn before a source would start epoch number `epochs`.

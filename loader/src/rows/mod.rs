@@ -9,7 +9,7 @@ use std::{ops::Range, sync::Arc};
 
 use shardmill_store::{Error, Result, Store};
 
-pub(crate) use self::view::{View, tokens_of};
+pub(crate) use self::view::{Runs, View, tokens_of};
 use self::{concat::Stream, windows::Windows};
 use crate::{Packing, order::Lanes};
 
@@ -121,7 +121,8 @@ impl Rows {
     ) -> Result<(Self, u64)> {
         let (len, skipped, kind) = match &self.kind {
             &Kind::Concat { ref stream, partial } => {
-                let due = stream.len().min(self.len * self.width) - taken * self.width;
+                let used = self.len - lanes.samples() + taken;
+                let due = stream.len().min(self.len * self.width) - used * self.width;
                 let stream = Arc::new(stream.rest(self.width, lanes, taken));
                 let len = if partial { stream.len().div_ceil(width) } else { stream.len() / width };
                 (len, due - stream.len().min(len * width), Kind::Concat { stream, partial })

@@ -20,7 +20,8 @@ pub(crate) struct View {
 }
 
 /// Ranges that are numbered as if they were joined.
-pub(super) struct Runs {
+#[derive(Debug)]
+pub(crate) struct Runs {
     runs: Vec<Range<u64>>,
     /// How much lies before each, and then the total.
     before: Vec<u64>,
@@ -34,6 +35,12 @@ impl Runs {
 
     pub fn len(&self) -> u64 {
         self.before[self.runs.len()]
+    }
+
+    /// What stands at `position`, and the end of its run.
+    pub fn at(&self, position: u64) -> (u64, u64) {
+        let run = self.before.partition_point(|&before| before <= position) - 1;
+        (self.runs[run].start + position - self.before[run], self.runs[run].end)
     }
 
     /// The parts of `range`, each with the end of the run that it lies in.

@@ -30,7 +30,8 @@ enum Input {
     Rest {
         before: Arc<Windows>,
         lanes: Lanes,
-        taken: u64,
+        /// The slots of those rows.
+        left: Vec<Range<u64>>,
     },
 }
 
@@ -58,7 +59,7 @@ impl Windows {
         width: u64,
         cache: Option<&dyn Store>,
     ) -> Result<Self> {
-        let input = Input::Rest { before: Arc::clone(self), lanes, taken };
+        let input = Input::Rest { before: Arc::clone(self), left: lanes.left(taken), lanes };
         Self::plan(input, width, self.count(), cache).await
     }
 
@@ -121,8 +122,9 @@ impl Windows {
     fn identity(&self) -> Vec<u64> {
         let mut words = match &self.input {
             Input::Whole(view) => view.identity(),
-            Input::Rest { before, lanes, taken } => {
-                [before.identity(), lanes.identity().into(), vec![*taken]].concat()
+            Input::Rest { before, lanes, left } => {
+                let left = left.iter().flat_map(|slots| [slots.start, slots.end]).collect();
+                [before.identity(), lanes.identity().into(), left].concat()
             }
         };
         words.push(self.width);
@@ -140,10 +142,14 @@ impl Windows {
                     (0..BLOCKS).map(block).map(|b| view.read_documents(edge(b)..edge(b + 1)));
                 try_join_all(reads).await?.concat()
             }
-            Input::Rest { before, lanes, taken } => {
+            Input::Rest { before, lanes, left } => {
                 let rows = before.pack_boxed(window).await?.into_iter();
                 let numbered = rows.zip(before.before[window as usize]..);
-                let left = numbered.filter(|(_, number)| lanes.index_of(*number) >= *taken);
+                let left = numbered.filter(|(_, number)| {
+                    let slot = lanes.slot_of(*number);
+                    let run = left.get(left.partition_point(|run| run.end <= slot));
+                    run.is_some_and(|run| run.contains(&slot))
+                });
                 let mut pieces: Vec<Piece> = left.flat_map(|(row, _)| row).collect();
                 pieces.sort_unstable_by_key(|piece| piece.start);
                 joined(pieces)

@@ -67,3 +67,17 @@ fn masked_documents_and_files_lose_their_loss_from_a_step_on_and_nothing_else_ch
     assert!(refusal(loader.mask_files(None, &["x".into()], None)).contains("such as \"part0"));
     assert!(refusal(loader.mask_documents(None, &[999], None)).contains("no document 999"));
 }
+
+#[test]
+fn skips_and_masks_of_steps_already_delivered_hold_after_a_seek() {
+    let data = Data::new(1..3000, 50);
+    let mut loader = open(&data.options(8, 4));
+    take(&mut loader, 12);
+    loader.skip_steps(8, 10).unwrap();
+    let bad = Vec::from_iter(loader.documents_at(7).unwrap().iter().map(|it| it.document));
+    loader.mask_documents(None, &bad, Some(7)).unwrap();
+    loader.seek(6).unwrap();
+    let again = take(&mut loader, 3);
+    assert_eq!(Vec::from_iter(again.iter().map(|batch| batch.step)), [6, 7, 11]);
+    assert_eq!((again[0].loss_tokens, again[1].loss_tokens), (32, 0));
+}

@@ -61,18 +61,30 @@ fn the_batches_of_each_packing_and_objective() {
     let expected = [
         "b267389ea6354d1f 7aff7b981d658957",
         "5bfbc926dd6244e7 bfa9c07293ef1e85",
-        "02116cd575044460 182cd27bfe7155e5",
+        "288ae6adb7ff2a02 95bac6e0ab514a5b",
         "35820d88fcb5bf47 5bfaaa59b866cb8a",
         "e14aa7cd89dfc9df 88dc45491e40191b",
         "42e195f3f481da65 774fc9fcade65b4d",
-        "ebdd90f5b1535f28 ff5e4175fbbcdc1e",
+        "57d3b44f05c1bd24 cf9aae2ff11a7650",
         "16a29b8e03735e98 426cce653aebfaae",
         "461fc9c8d0ca4224 c2b959e6314c2c2a",
         "eb366dab23d6c1a2 96448901caca8656",
-        "6290c49734052887 241163eec96630dd",
+        "727c4ada12de8176 95cd4a8fa6c98e84",
         "61dcde511103b5f6 2175c19be0d01014",
     ];
     assert_eq!(found, expected);
+}
+
+#[test]
+fn the_batches_after_lanes_are_added() {
+    let (a, b) = (data(1, 2000), data(100_000, 40));
+    let mixed = |weight| LoaderOptions {
+        sources: vec![a.source(weight), b.source(1.0)],
+        ..a.options(4, 6)
+    };
+    let mut rare = open(&mixed(0.01));
+    rare.seek(1000).unwrap();
+    assert_eq!(digest(&mut resumed(&mixed(9.0), &rare), 400), "140a86ff12d86d05");
 }
 
 #[test]

@@ -115,7 +115,9 @@ fn span_corruption_has_the_lengths_of_t5_and_can_be_undone() {
             assert_eq!((decoder[0], &decoder[1..], targets[113]), (0, &targets[..113], 0));
         }
     }
-    assert_eq!(loader.vocab_size(), VOCAB as u64 + 28);
+    assert_eq!(loader.vocab_size(), VOCAB as u64 + 3 + 28);
+    let ul2 = open(&LoaderOptions { objective: Objective::Ul2, ..options });
+    assert_eq!(ul2.sentinels()[..28], sentinels);
 }
 
 #[test]

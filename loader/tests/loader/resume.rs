@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
-use shardmill_loader::{Loader, LoaderOptions, Packing, Schedule, Source, State};
+use shardmill_loader::{Loader, LoaderOptions, Objective, Packing, Schedule, Source, State};
 use shardmill_shards::Layout;
 use shardmill_testkit::{scratch, write_dataset};
 
@@ -35,7 +35,7 @@ fn changing_the_batch_size_loses_and_repeats_no_sample() {
     let mut batches = take(&mut loader, 7);
     let sizes: Vec<_> = batches.iter().map(|batch| batch.input_ids.shape()[0]).collect();
     assert_eq!(sizes, [2, 2, 5, 5, 5, 9, 9]);
-    // 600 rows call for more lanes, which must wait for the next epoch.
+    // 600 rows call for more lanes, and 7 for fewer again.
     for (size, steps) in [(600, 1), (7, usize::MAX)] {
         loader = resumed(&sized(size), &loader);
         batches.extend(take(&mut loader, steps));
@@ -106,6 +106,83 @@ fn changing_the_length_repeats_no_token_and_reports_those_it_skips() {
             }
         }
     }
+}
+
+#[test]
+fn a_source_whose_weight_leaps_is_shuffled_as_well_as_before_and_loses_no_row() {
+    let (a, b) = (Data::new(1..80_002, 4), Data::new(100_000..140_000, 4));
+    for packing in [Packing::Concat, Packing::BestFit, Packing::None] {
+        let mixed = |weight: f64, len, size| {
+            let sources = vec![a.source(weight), b.source(1.0 - weight)];
+            LoaderOptions { sources, packing, epochs: Some(1), ..a.options(len, size) }
+        };
+        let mut rare = open(&mixed(0.0009, 4, 32));
+        let mut batches = take(&mut rare, 200);
+        let mut common = resumed(&mixed(1.0, 4, 32), &rare);
+        let rows = common.summary(None)[0].rows;
+        for step in 201..400 {
+            let samples = common.samples_at(step).unwrap();
+            let eighths = BTreeSet::from_iter(samples.iter().map(|it| 8 * it.row / rows));
+            assert!(eighths.len() >= 6, "{packing:?}, step {step}: {eighths:?}");
+        }
+        batches.extend(take(&mut common, 9));
+        let mut last = resumed(&mixed(1.0, 4, 600), &common);
+        batches.extend(take(&mut last, 3));
+        let mut last = resumed(&mixed(1.0, 8, 600), &last);
+        batches.extend(take(&mut last, usize::MAX));
+
+        let mut seen = sorted_tokens(&batches);
+        seen.retain(|id| a.ids().contains(id));
+        assert!(seen.is_sorted_by(|a, b| a < b));
+        let all = 80_000 + u64::from(packing != Packing::Concat);
+        assert_eq!(seen.len() as u64 + last.summary(None)[0].skipped_tokens, all);
+        assert_eq!(last.batch_at(205).unwrap(), batches[204]);
+    }
+}
+
+#[test]
+fn a_seek_to_before_a_resume_changes_no_step() {
+    let (a, b) = (Data::new(1..9000, 50), Data::new(10_000..12_000, 50));
+    let mut first = open(&a.options(16, 4));
+    let mut batches = take(&mut first, 10);
+    let (sources, objective) = (vec![a.source(1.0), b.source(1.0)], Objective::PrefixLm);
+    let options = LoaderOptions { sources, objective, ..a.options(8, 2) };
+    let mut loader = resumed(&options, &first);
+    let state = loader.state();
+    batches.extend(take(&mut loader, 10));
+
+    loader.seek(5).unwrap();
+    assert_eq!(take(&mut resumed(&options, &loader), 16), batches[4..]);
+    let mut other = resumed(&a.options(16, 6), &loader);
+    assert_eq!(take(&mut other, 1)[0].input_ids.shape(), [6, 16]);
+    assert_eq!(take(&mut loader, 16), batches[4..]);
+    loader.seek(11).unwrap();
+    assert_eq!(loader.state(), state);
+}
+
+#[test]
+fn only_the_sizes_still_to_come_must_divide_among_the_ranks() {
+    let data = Data::new(1..9000, 50);
+    let ramp = Schedule::Steps(vec![(1, 8), (5, 4), (10, 16)]);
+    let options = LoaderOptions { global_batch_size: ramp, ..data.options(8, 1) };
+    let (mut alone, wide) = (open(&options), LoaderOptions { world_size: 8, ..options });
+    assert!(refusal(open(&wide).next().unwrap()).contains("4 does not divide among 8 ranks"));
+    take(&mut alone, 9);
+    let part = take(&mut resumed(&wide, &alone), 1);
+    assert_eq!(rows(&part[0]), rows(&take(&mut alone, 1)[0])[..2]);
+}
+
+#[test]
+fn changed_data_is_noticed_while_its_weight_is_0_for_a_time() {
+    let [a, old, new] = [1..900, 1000..1500, 1000..1600].map(|ids| Data::new(ids, 50));
+    let pause = Schedule::Steps(vec![(1, 1.0), (5, 0.0), (20, 1.0)]);
+    let with = |data: &Data| {
+        let sources = vec![a.source(1.0), data.source(pause.clone())];
+        open(&LoaderOptions { sources, ..a.options(8, 4) })
+    };
+    let mut loader = with(&old);
+    take(&mut loader, 10);
+    assert!(refusal(with(&new).load_state(stored(&loader))).contains("the data has changed"));
 }
 
 #[test]

@@ -34,7 +34,7 @@ fn settings_that_cannot_work_are_refused_before_anything_is_stored() {
             "vocabulary of 50 tokens, from words, but fake has only 49",
         ),
         (|_, a| a.max_seq_len = Some(15), "positions for 15 tokens, not 16"),
-        (|_, a| (a.encoder_decoder, a.vocab_size) = (true, Some(50)), "embeddings to 51"),
+        (|_, a| (a.encoder_decoder, a.vocab_size) = (true, Some(50)), "embeddings to 54"),
         (
             |o, a| (a.encoder_decoder, o.objective) = (true, Some(Objective::Causal)),
             "use --objective span_corruption or ul2",
