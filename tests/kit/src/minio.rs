@@ -7,7 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use shardmill_store::{Remote, Store, block_on};
+use shardmill_store::{Remote, Retrying, Store, block_on};
 use tempfile::TempDir;
 
 /// Where `make` installs the server.
@@ -58,9 +58,11 @@ impl Minio {
         .into()
     }
 
-    /// The store under `prefix`, without retries.
+    /// The store under `prefix`, with retries: MinIO drops a connection on which it refused a write.
     pub fn store(&self, prefix: &str) -> Arc<dyn Store> {
-        Arc::new(Remote::s3(&format!("s3://test/{prefix}"), self.variables()).expect("a client"))
+        let remote =
+            Remote::s3(&format!("s3://test/{prefix}"), self.variables()).expect("a client");
+        Arc::new(Retrying::new(Arc::new(remote)))
     }
 }
 
