@@ -115,6 +115,11 @@ def test_bad_parquet_is_named(ingest, tmp_path):
     assert '"n" is not text' in ingest("in.parquet", "--text-field", "n", status=1)
     save("cut.parquet", (tmp_path / "in.parquet").read_bytes()[:-9])
     assert "cut.parquet: it is not a whole" in ingest("cut.parquet", "--on-error=skip", status=1)
+    pq.write_table(
+        pa.table({"text": ["whole"]}), "sum.parquet", compression="none", write_page_checksum=True
+    )
+    save("sum.parquet", (tmp_path / "sum.parquet").read_bytes().replace(b"whole", b"whale", 1))
+    assert "checksum" in ingest("sum.parquet", status=1)
     assert ingest("in.parquet", "--on-error", "skip")["rejected"] == 1
     assert texts() == ["a", "b"]
 
