@@ -43,6 +43,7 @@ def run() -> list[Row]:
         seconds("Rows to columns, 2 ranks", columns["load"], "DCP", columns["dcp_load"], 2.5),
         Row("Rows to columns, bytes read", "of those wanted", columns["read"], limit=1.15),
         Row("Training blocked", "memcpys", pause["blocked"] / pause["memcpy"], limit=1.2),
+        seconds("Training blocked", pause["blocked"], "one memcpy", pause["memcpy"], None),
         seconds("Training blocked", pause["blocked"], "DCP", pause["dcp_blocked"], None),
         seconds("Blocked, overlapped", pause["overlapped"], "DCP", pause["dcp_blocked"], 10),
         Row("Save beside a busy Python loop", "of idle", pause["busy"] / pause["idle"], limit=2),
