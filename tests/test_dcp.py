@@ -155,7 +155,8 @@ def test_import_runs_no_pickled_code_and_lists_what_it_skips(tmp_path):
             return odd.get(index.fqn, super().lookup_object(index))
 
     state = {"w": GRID, **dict.fromkeys(odd), "lazy": odd["lazy"]}
-    table = dcp.save(state, checkpoint_id=folder, planner=Planner())
+    dcp.save(state, checkpoint_id=folder, planner=Planner())
+    table = dcp.FileSystemReader(folder).read_metadata()
     table.storage_meta = odd["code"]
     (folder / ".metadata").write_bytes(pickle.dumps(table))
 

@@ -31,13 +31,14 @@ class Block(nn.Module):
         return x + self.down(functional.silu(self.gate(normed)) * self.up(normed))
 
 
-class Model(nn.ModuleDict):
+class Model(nn.Module):
     def __init__(self):
-        first, last = nn.Embedding(VOCABULARY, WIDTH), nn.Linear(WIDTH, VOCABULARY)
-        super().__init__({"embed": first, "lower": Block(), "upper": Block(), "head": last})
+        super().__init__()
+        self.embed, head = nn.Embedding(VOCABULARY, WIDTH), nn.Linear(WIDTH, VOCABULARY)
+        self.lower, self.upper, self.head = Block(), Block(), head
 
     def forward(self, x):
-        for layer in self.values():
+        for layer in self.children():
             x = layer(x)
         return x
 
@@ -66,11 +67,11 @@ def data_parallel(model, index, count):
 
 def fsdp_tp(model):
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
-    for block in (model["lower"], model["upper"]):
+    for block in (model.lower, model.upper):
         plan = {"gate": ColwiseParallel(), "up": ColwiseParallel(), "down": RowwiseParallel()}
         fully_shard(parallelize_module(block, mesh["tp"], plan), mesh=mesh["dp"])
     fully_shard(model, mesh=mesh["dp"])
-    assert "StridedShard" in repr(model["lower"].gate.weight.placements)
+    assert "StridedShard" in repr(model.lower.gate.weight.placements)
     return data_parallel(model, mesh["dp"].get_local_rank(), 2)
 
 
@@ -82,7 +83,7 @@ def hybrid(model):
 def pipeline(model):
     last = dist.get_rank() == 1
     for name in ("embed", "lower") if last else ("upper", "head"):
-        del model[name]
+        delattr(model, name)
 
     def step(tokens):
         passed, loss = torch.empty(*tokens.shape, WIDTH), torch.zeros(())
