@@ -66,7 +66,13 @@ impl Error {
             | Io::ReadOnlyFilesystem
             | Io::StorageFull
             | Io::QuotaExceeded
-            | Io::FileTooLarge => ErrorKind::Refused,
+            | Io::FileTooLarge
+            | Io::OutOfMemory
+            | Io::Unsupported => ErrorKind::Refused,
+            // A loop of links, or a socket or a pipe in place of a file. Waiting mends none.
+            _ if matches!(error.raw_os_error(), Some(libc::ELOOP | libc::ENXIO | libc::ESPIPE)) => {
+                ErrorKind::Invalid
+            }
             _ => ErrorKind::Unavailable,
         };
         Self::new(kind, format!("cannot {verb} {url}: {error}"))

@@ -5,10 +5,15 @@ use futures::{StreamExt, TryStreamExt, stream};
 use serde::{Deserialize, Serialize};
 use tokio::{sync::mpsc, task::JoinHandle};
 
-use crate::{Error, ErrorKind, Hash, Hasher, Result, Store, Writer, compute, spawn};
+use crate::{
+    Error, ErrorKind, Hash, Hasher, Result, Store, Writer, compute, guard::Terms,
+    reread::until_found, spawn,
+};
 
 /// Pieces by which hashing may trail writing, so that busy compute threads never idle the disk.
 const HASH_LAG: usize = 32;
+/// Less than this is hashed sooner than it is handed to another thread.
+const HASH_AT_ONCE: usize = 1 << 20;
 const VERIFY_BLOCK: u64 = 8 << 20;
 const VERIFY_AHEAD: usize = 4;
 
@@ -59,6 +64,12 @@ impl FileWriter {
         Ok(Self { writer, path: path.into(), size: 0, unhashed, hash })
     }
 
+    /// [`Self::open`], for a writer that holds on to all its data until it has finished. If the
+    /// file fails halfway or at its sync, a [`Retrying`](crate::Retrying) store then begins a new one.
+    pub async fn open_kept(store: &dyn Store, path: &str, expected: u64) -> Result<Self> {
+        kept(Self::open(store, path, expected)).await
+    }
+
     /// The bytes appended so far.
     pub fn size(&self) -> u64 {
         self.size
@@ -81,17 +92,28 @@ impl FileWriter {
     }
 }
 
+async fn kept<T>(open: impl Future<Output = T>) -> T {
+    Terms { keep: true, ..Terms::default() }.apply(open).await
+}
+
 /// Writes a whole file durably.
 pub async fn put(store: &dyn Store, path: &str, data: Bytes) -> Result<FileRef> {
-    let mut writer = FileWriter::open(store, path, 0).await?;
+    if data.len() < HASH_AT_ONCE {
+        let file = FileRef { path: path.into(), size: data.len() as u64, hash: Hash::of(&data) };
+        let mut writer = kept(store.write(path, 0)).await?;
+        writer.append(data).await?;
+        return writer.finish().await.map(|()| file);
+    }
+    let mut writer = FileWriter::open_kept(store, path, 0).await?;
     writer.append(data).await?;
     writer.finish().await
 }
 
-/// Reads a range that a commit says is there, so a missing or short file is damage.
+/// Reads a range that a commit says is there, so a short file is damage, and so is one that
+/// is still missing when asked for again.
 pub async fn read_exact(store: &dyn Store, path: &str, offset: u64, len: u64) -> Result<Bytes> {
     let end = offset.saturating_add(len);
-    match store.read(path, offset..end).await {
+    match until_found(|| store.read(path, offset..end)).await {
         Ok(data) if data.len() as u64 == len => Ok(data),
         Ok(_) => Err(Error::damaged(store.url(path), format!("it ends before byte {end}"))),
         Err(error) => Err(missing_is_damage(store, path, error)),
@@ -108,7 +130,8 @@ pub async fn get(store: &dyn Store, file: &FileRef) -> Result<Bytes> {
 /// Checks a committed file's size and hash, in bounded memory.
 pub async fn verify(store: &dyn Store, file: &FileRef) -> Result<()> {
     let path = &file.path;
-    let size = store.size(path).await.map_err(|error| missing_is_damage(store, path, error))?;
+    let size = until_found(|| store.size(path)).await;
+    let size = size.map_err(|error| missing_is_damage(store, path, error))?;
     if size != file.size {
         let what = format!("it has {size} bytes, not {}", file.size);
         return Err(Error::damaged(store.url(path), what));

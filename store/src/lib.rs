@@ -19,13 +19,16 @@
 mod buffer;
 mod error;
 mod file;
+mod guard;
 mod hash;
+mod limit;
 mod local;
 pub mod log;
 mod remote;
-mod retry;
+mod reread;
 mod runtime;
 pub mod sealed;
+mod stats;
 
 use std::{ops::Range, sync::Arc, time::SystemTime};
 
@@ -35,11 +38,14 @@ pub use bytes::Bytes;
 pub use buffer::{ALIGN, Buffer, Pool};
 pub use error::{Error, ErrorKind, Result};
 pub use file::{FileRef, FileWriter, check_path, get, put, read_exact, verify};
+pub use guard::{DEFAULT_TIMEOUT, Priority, Retrying, with_priority, with_timeout};
 pub use hash::{Hash, Hasher, checksum, unique_id};
+pub use limit::{RateLimit, parse_bytes};
 pub use local::{Engine, Local};
 pub use remote::Remote;
-pub use retry::{Retrying, twice};
+pub use reread::{reread, twice};
 pub use runtime::{block_on, compute, cpu_pool, interruptible, spawn};
+pub use stats::{Latency, OperationStats, StoreStats};
 
 /// A place that holds files. Paths are relative, with `/` between their parts.
 #[async_trait]
@@ -66,6 +72,11 @@ pub trait Store: Send + Sync + 'static {
 
     /// Deletes a file, if it exists.
     async fn delete(&self, path: &str) -> Result<()>;
+
+    /// What has been asked of it. [`Retrying`] does the counting, and other wrappers pass it on.
+    fn stats(&self) -> StoreStats {
+        StoreStats::default()
+    }
 
     /// The full name of a file, for messages.
     fn url(&self, path: &str) -> String {
@@ -111,5 +122,10 @@ pub fn open(location: &str) -> Result<Arc<dyn Store>> {
             )));
         }
     };
-    Ok(Arc::new(Retrying::new(store)))
+    Ok(Arc::new(Retrying::new(store).remembering()))
+}
+
+/// [`open`], for calls that fail after `seconds` without progress. `None` is [`DEFAULT_TIMEOUT`].
+pub fn open_with_timeout(location: &str, seconds: Option<f64>) -> Result<Arc<dyn Store>> {
+    with_timeout(&open(location)?, seconds)
 }

@@ -15,8 +15,11 @@ use object_store::{
 use tokio::task::JoinHandle;
 
 use crate::{
-    Error, ErrorKind, Listed, Result, Store, Writer, check_path, retry::retry, runtime::PerProcess,
+    Error, ErrorKind, Listed, Result, Store, Writer, check_path,
+    guard::{Attempt, Call, Caller},
+    runtime::PerProcess,
     spawn,
+    stats::Operation,
 };
 
 /// Some providers want parts of one size. With 10,000 of them, a file is at most 156 GiB.
@@ -152,6 +155,17 @@ impl Object {
         result.map_err(|error| failure(verb, &self.url, &error))
     }
 
+    async fn ask<T, F: Future<Output = Result<T>>>(
+        &self,
+        caller: &Caller,
+        bytes: usize,
+        start: impl FnMut() -> F,
+    ) -> Result<T> {
+        let call =
+            Call { operation: Operation::Write, url: &|| self.url.clone(), bytes: bytes as u64 };
+        caller.call(call, start).await
+    }
+
     async fn size(&self) -> Result<u64> {
         Ok(self.check("open", self.client.head(&self.key).await)?.size)
     }
@@ -182,6 +196,7 @@ impl Store for Remote {
     async fn write(&self, path: &str, _expected: u64) -> Result<Box<dyn Writer>> {
         Ok(Box::new(Upload {
             object: self.object(path)?,
+            caller: Attempt::delegate(),
             id: None,
             pending: Vec::new(),
             size: 0,
@@ -224,6 +239,7 @@ impl Store for Remote {
 /// where its bytes are still at hand.
 struct Upload {
     object: Object,
+    caller: Caller,
     id: Option<MultipartId>,
     /// The start of the next part.
     pending: Vec<Bytes>,
@@ -250,13 +266,18 @@ impl Upload {
             || async { object.check("write", object.client.create_multipart(&object.key).await) };
         let id = match &self.id {
             Some(id) => id.clone(),
-            None => self.id.insert(retry(begin).await?).clone(),
+            None => self.id.insert(object.ask(&self.caller, 0, begin).await?).clone(),
         };
         let number = self.parts.len() + self.flying.len();
         let data: PutPayload = self.pending.drain(..).collect();
+        let caller = self.caller.clone();
         self.flying.push_back(spawn(async move {
             let put = || object.client.put_part(&object.key, &id, number, data.clone());
-            retry(|| async { object.check("write", put().await) }).await
+            object
+                .ask(&caller, data.content_length(), || async {
+                    object.check("write", put().await)
+                })
+                .await
         }));
         Ok(())
     }
@@ -282,16 +303,23 @@ impl Writer for Upload {
         let Some(id) = self.id.clone() else {
             let data: PutPayload = self.pending.drain(..).collect();
             let put = || object.client.put(&object.key, data.clone());
-            return retry(|| async { object.check("write", put().await) }).await.map(drop);
+            return object
+                .ask(&self.caller, data.content_length(), || async {
+                    object.check("write", put().await)
+                })
+                .await
+                .map(drop);
         };
         self.send_part().await?;
         self.drain(0).await?;
         let parts = &self.parts;
         let complete = || object.client.complete_multipart(&object.key, &id, parts.clone());
-        if let Err(error) = retry(|| async { object.check("write", complete().await) }).await {
+        if let Err(error) =
+            object.ask(&self.caller, 0, || async { object.check("write", complete().await) }).await
+        {
             // An attempt whose reply was lost has completed the upload, and so ended it.
             let ended = error.kind() == ErrorKind::NotFound;
-            if !(ended && retry(|| object.size()).await == Ok(self.size)) {
+            if !(ended && object.ask(&self.caller, 0, || object.size()).await == Ok(self.size)) {
                 return Err(error);
             }
         }
