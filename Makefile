@@ -8,7 +8,7 @@ UV := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
 export PYO3_PYTHON := $(BIN)/python
 export PATH := $(BIN):$(PATH)
 
-.PHONY: build wheel demo test lint bench minio
+.PHONY: build wheel demo test lint bench minio faults
 
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -20,6 +20,10 @@ export PATH := $(BIN):$(PATH)
 	python tests/install_minio.py .cache/minio
 
 minio: .cache/minio/bin/minio
+
+# The faulty mount and proxy. `cargo test` builds them too.
+faults: .venv/.installed
+	cargo build --release --locked --workspace --bin shardmill-faults
 
 wheel: .venv/.installed
 	rm -rf dist
@@ -43,5 +47,5 @@ test: lint build minio
 	cargo test --release --locked --workspace
 	pytest
 
-bench: build
+bench: build faults
 	python -m benches $(ONLY)

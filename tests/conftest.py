@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+import faulty
 from support import free_port
 
 MINIO = Path(__file__).parents[1] / ".cache/minio/bin/minio"
@@ -55,3 +56,22 @@ def bucket(tmp_path_factory):
     finally:
         server.kill()
         server.wait()
+
+
+@pytest.fixture
+def mount(tmp_path):
+    """A healthy FUSE mount at `mount.path`, until `mount.set(...)` gives it faults."""
+    try:
+        mount = faulty.Mount(tmp_path / "backing", tmp_path / "mount")
+    except faulty.Unavailable as error:
+        pytest.skip(f"FUSE is unavailable: {error}")
+    with mount:
+        yield mount
+
+
+@pytest.fixture
+def proxy(bucket, monkeypatch):
+    """A healthy proxy before `bucket`, which the environment leads to."""
+    with faulty.Proxy(os.environ["AWS_ENDPOINT_URL"]) as proxy:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.endpoint)
+        yield proxy

@@ -2,14 +2,22 @@
 #![expect(clippy::expect_used, reason = "a test should stop where its set-up fails")]
 
 mod dataset;
+mod faults;
 mod faulty;
+mod link;
 mod minio;
+mod mount;
+mod proxy;
 
 use std::sync::Arc;
 
 pub use dataset::{dataset_writer, write_dataset};
+pub use faults::{Call, Effect, Faults, Rule, Spells};
 pub use faulty::{Fault, Faulty, Op};
+pub use link::{Counters, Link};
 pub use minio::Minio;
+pub use mount::{Journal, Mount, Unsynced};
+pub use proxy::Proxy;
 use shardmill_store::Store;
 use tempfile::TempDir;
 

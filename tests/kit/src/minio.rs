@@ -10,6 +10,8 @@ use std::{
 use shardmill_store::{Remote, Retrying, Store, block_on};
 use tempfile::TempDir;
 
+use crate::{Faults, Proxy};
+
 /// Where `make` installs the server.
 const PROGRAM: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../.cache/minio/bin/minio");
 
@@ -56,6 +58,14 @@ impl Minio {
         ]
         .map(|(name, value)| (name.into(), value.into()))
         .into()
+    }
+
+    /// A healthy proxy before this server, and the variables that lead a client to it.
+    pub fn proxy(&self) -> (Proxy, Vec<(String, String)>) {
+        let proxy = Proxy::start(self.port, Faults::default()).expect("a proxy");
+        let mut variables = self.variables();
+        variables[0].1 = proxy.endpoint();
+        (proxy, variables)
     }
 
     /// The store under `prefix`, with retries: MinIO drops a connection on which it refused a write.
