@@ -48,14 +48,14 @@ pub(crate) async fn prune(
         let mut ids = choose(&state)?;
         state.commits.retain(|record| !ids.contains(&record.commit.id));
         state.abandoned.append(&mut ids);
-        garbage(&state, &files)
+        garbage(&state, &files, now())
     } else {
         log.append(|state| {
             let ids = Vec::from_iter(choose(state)?);
             Ok((!ids.is_empty()).then_some(Action::Drop { ids }))
         })
         .await?;
-        garbage(log.state(), &files)
+        garbage(log.state(), &files, now())
     };
     let pruned = Pruned {
         dropped,

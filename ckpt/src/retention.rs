@@ -91,7 +91,10 @@ pub(crate) fn abandoned(state: &State, run: &str, files: &[Listed], time: u64) -
 }
 
 /// The files that no commit needs and none ever can. Files that are not ours are never among them.
-pub(crate) fn garbage<'a>(state: &State, files: &'a [Listed]) -> Vec<&'a Listed> {
+pub(crate) fn garbage<'a>(state: &State, files: &'a [Listed], time: u64) -> Vec<&'a Listed> {
+    if state.awaits_a_copy(time) {
+        return Vec::new();
+    }
     let (held, committed) = (state.held_files(), committed(state));
     let dead = |file: &Listed| {
         Attempt::holding(&file.path).is_some_and(|a| is_dead(state, &committed, &a))

@@ -17,6 +17,7 @@
 //! ```
 
 mod buffer;
+pub mod copy;
 mod error;
 mod file;
 mod guard;

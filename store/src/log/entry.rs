@@ -98,4 +98,14 @@ impl Commit {
     pub fn all_files(&self) -> impl Iterator<Item = &FileRef> {
         std::iter::once(&self.root).chain(&self.files).chain(&self.reused)
     }
+
+    /// Its generation and counter. Of a run's commits in any stores, the greatest is the newest.
+    pub fn order(&self) -> (u64, u64) {
+        (self.generation, self.counter)
+    }
+
+    /// The job that wrote it. A commit whose id is not `JOB-COUNTER` is a job of its own.
+    pub fn job(&self) -> &str {
+        self.id.strip_suffix(&format!("-{}", self.counter)).unwrap_or(&self.id)
+    }
 }

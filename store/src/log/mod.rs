@@ -10,6 +10,7 @@ use std::{sync::Arc, time::SystemTime};
 use futures::{StreamExt, stream};
 
 use self::entry::Entry;
+pub(crate) use self::state::COPY_HOLDER;
 pub use self::{
     entry::{Action, Commit, Kind},
     state::{Record, State, Status, Writers},
@@ -43,6 +44,8 @@ pub fn now() -> u64 {
 pub struct Log {
     store: Arc<dyn Store>,
     state: State,
+    /// Of the last entry, if that was read. It tells this log from a new one in its place.
+    last_writer: Option<String>,
 }
 
 impl Log {
@@ -71,7 +74,7 @@ impl Log {
             let url = store.url(&entry_path(last));
             return Err(Error::damaged(url, "the entries before it are missing"));
         }
-        let mut log = Self { store: Arc::clone(&store), state };
+        let mut log = Self { store: Arc::clone(&store), state, last_writer: None };
         let mut entries = stream::iter(log.state.entries + 1..=last)
             .map(|number| read_entry(&*store, number))
             .buffered(READS_IN_FLIGHT);
@@ -98,6 +101,52 @@ impl Log {
         }
     }
 
+    /// As [`refresh`](Self::refresh), but if the log has been deleted since it was read, starts
+    /// again with whatever has taken its place.
+    pub async fn refresh_or_reopen(&mut self) -> Result<()> {
+        let last = self.state.entries;
+        let same = last == 0
+            || match read_entry(&*self.store, last).await {
+                Ok(entry) => self.last_writer.as_ref().is_none_or(|known| *known == entry.writer),
+                Err(error) if error.kind() == ErrorKind::NotFound => false,
+                Err(error) if error.kind() == ErrorKind::Damaged => true,
+                Err(error) => return Err(error),
+            };
+        if same {
+            return self.refresh().await;
+        }
+        *self = Self::open(Arc::clone(&self.store)).await?;
+        Ok(())
+    }
+
+    /// Whether this log has had `commit`, or a later one of its job, even if that is dropped now.
+    pub(crate) async fn has_reached(&self, commit: &Commit) -> Result<bool> {
+        let reaches = |own: &Commit| {
+            own.run == commit.run && own.job() == commit.job() && own.order() >= commit.order()
+        };
+        if self.state.commits.iter().any(|record| reaches(&record.commit)) {
+            return Ok(true);
+        }
+        let store = &*self.store;
+        let mut entries = stream::iter((1..=self.state.entries).rev())
+            .map(|number| read_entry(store, number))
+            .buffered(READS_IN_FLIGHT);
+        while let Some(entry) = entries.next().await {
+            match entry.map(|entry| entry.action) {
+                Ok(Action::Commit(own)) if own.run == commit.run => {
+                    if reaches(&own) || own.order() < commit.order() {
+                        return Ok(reaches(&own));
+                    }
+                }
+                Err(e) if !matches!(e.kind(), ErrorKind::Damaged | ErrorKind::NotFound) => {
+                    return Err(e);
+                }
+                _ => {}
+            }
+        }
+        Ok(false)
+    }
+
     /// Appends the action that `decide` chooses, if any. Whenever another writer comes first,
     /// `decide` is asked again, so an entry is always chosen knowing all entries before it.
     pub async fn append(
@@ -122,7 +171,7 @@ impl Log {
             self.state.check(&action, time).map_err(|e| e.context(self.store.location()))?;
             let entry = Entry { number, writer: writer.clone(), time, action };
             match self.store.create(&entry_path(number), entry.seal()?).await {
-                Ok(()) => self.state.apply(entry),
+                Ok(()) => self.advance(Ok(entry))?,
                 Err(error) if error.kind() == ErrorKind::Exists => {
                     let winner = read_entry(&*self.store, number).await;
                     let ours = winner.as_ref().is_ok_and(|winner| winner.writer == writer);
@@ -147,6 +196,7 @@ impl Log {
     /// Takes in the next entry, which is known to have been written.
     fn advance(&mut self, entry: Result<Entry>) -> Result<()> {
         let number = self.state.entries + 1;
+        self.last_writer = entry.as_ref().ok().map(|entry| entry.writer.clone());
         let damage = match entry {
             Ok(entry) => {
                 self.state.apply(entry);

@@ -7,6 +7,9 @@ use serde::{Deserialize, Serialize};
 use super::{Action, Commit, entry::Entry};
 use crate::{Error, ErrorKind, Result, sealed::Sealed};
 
+/// How the holder of a copy's pin begins.
+pub(crate) const COPY_HOLDER: &str = "copy ";
+
 /// The store as of some entry. A summary file holds one.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct State {
@@ -79,6 +82,31 @@ impl State {
     /// The live commits of a run, oldest first. The last one is the run's latest.
     pub fn live<'a>(&'a self, run: &str) -> impl DoubleEndedIterator<Item = &'a Record> {
         self.commits.iter().filter(move |r| r.commit.run == run && r.status == Status::Live)
+    }
+
+    /// The run's last commit, whatever has become of it since.
+    pub fn newest(&self, run: &str) -> Option<&Record> {
+        self.commits.iter().rfind(|record| record.commit.run == run)
+    }
+
+    /// Whether both logs have commits of the run, and no job of it is known to both.
+    pub fn is_stranger_to(&self, other: &Self, run: &str) -> bool {
+        self.newest(run).and(other.newest(run)).is_some()
+            && self.jobs(run).is_disjoint(&other.jobs(run))
+    }
+
+    fn jobs(&self, run: &str) -> HashSet<&str> {
+        let claimed = self.runs.get(run).into_iter().flat_map(|w| w.fenced.iter().chain([&w.job]));
+        let committed = self.commits.iter().map(|r| &r.commit).filter(|commit| commit.run == run);
+        let jobs = claimed.map(String::as_str).chain(committed.map(Commit::job));
+        jobs.filter(|job| !job.is_empty()).collect()
+    }
+
+    /// Whether a copy is bringing in files that look like garbage until it commits. No file may be
+    /// deleted then.
+    pub fn awaits_a_copy(&self, time: u64) -> bool {
+        let mut pins = self.commits.iter().flat_map(|record| &record.pins);
+        pins.any(|(holder, until)| holder.starts_with(COPY_HOLDER) && Some(time) < *until)
     }
 
     /// The commit with this id, unless it was dropped.

@@ -1,0 +1,187 @@
+//! Moving committed files, verified and in bounded memory.
+
+use std::{collections::HashSet, sync::Arc};
+
+use futures::{StreamExt, TryStreamExt, stream, try_join};
+use parking_lot::Mutex;
+use serde::Serialize;
+use tokio::sync::{Semaphore, mpsc};
+
+use crate::{
+    Bytes, Error, ErrorKind, FileRef, Hasher, Result, Store, compute, log::Commit, read_exact,
+    twice,
+};
+
+const BLOCK_BYTES: u64 = 4 << 20;
+const READS_AHEAD: usize = 4;
+/// A file takes a slot for each block that it can have in flight.
+const SLOTS: usize = 4 * READS_AHEAD;
+/// A store retries each request, but a write that fails halfway takes a new file.
+const WRITES: usize = 3;
+
+/// What a copy has done so far.
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Counts {
+    /// The files written.
+    pub files_written: u64,
+    /// Their size.
+    pub bytes_written: u64,
+    /// The paths of those that replaced a committed file that was damaged or missing.
+    pub repaired: Vec<String>,
+    /// The bytes that have been copied or checked, unfinished files included.
+    #[serde(skip)]
+    pub bytes_done: u64,
+    /// The bytes that have to be.
+    #[serde(skip)]
+    pub bytes_expected: u64,
+}
+
+/// Where a copy notes what it does, for another thread or task to read. Clones share it.
+#[derive(Clone, Default)]
+pub struct Progress(Arc<Mutex<Counts>>);
+
+impl Progress {
+    /// The counts now.
+    pub fn counts(&self) -> Counts {
+        self.0.lock().clone()
+    }
+
+    pub(super) fn expect<'a>(&self, commits: impl Iterator<Item = &'a Commit>) {
+        let mut seen = HashSet::new();
+        let files = commits.flat_map(Commit::all_files).filter(|file| seen.insert(&file.path));
+        let bytes = files.fold(0, |sum: u64, file| sum.saturating_add(file.size));
+        let mut counts = self.0.lock();
+        counts.bytes_expected = counts.bytes_done.saturating_add(bytes);
+    }
+
+    fn advance(&self, bytes: u64) {
+        self.0.lock().bytes_done += bytes;
+    }
+}
+
+/// A file that the destination should have.
+pub(super) struct Need<'a> {
+    pub file: &'a FileRef,
+    /// Whether a commit of the destination lists it.
+    pub held: bool,
+    /// Whether its size is proof enough.
+    pub trusted: bool,
+}
+
+pub(super) struct Transfer {
+    pub source: Arc<dyn Store>,
+    pub destination: Arc<dyn Store>,
+    pub progress: Progress,
+}
+
+impl Transfer {
+    /// Copies each file that the destination does not have whole.
+    pub(super) async fn provide(&self, needs: &[Need<'_>]) -> Result<()> {
+        let slots = Semaphore::new(SLOTS);
+        let work: Vec<_> = needs.iter().map(|need| self.provide_one(need, &slots)).collect();
+        stream::iter(work).buffer_unordered(SLOTS).try_collect().await
+    }
+
+    /// Those of `files` that the destination lacks, or has in another size.
+    pub(super) async fn absent<'a>(&self, files: &[&'a FileRef]) -> Result<Vec<&'a FileRef>> {
+        let looks: Vec<_> = files.iter().map(|file| self.has(file)).collect();
+        let there: Vec<bool> = stream::iter(looks).buffered(SLOTS).try_collect().await?;
+        Ok(files.iter().zip(there).filter(|(_, there)| !there).map(|(file, _)| *file).collect())
+    }
+
+    async fn has(&self, file: &FileRef) -> Result<bool> {
+        match self.destination.size(&file.path).await {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(false),
+            size => Ok(size? == file.size),
+        }
+    }
+
+    async fn provide_one(&self, need: &Need<'_>, slots: &Semaphore) -> Result<()> {
+        let file = need.file;
+        let there = self.has(file).await?;
+        if there && need.trusted {
+            self.progress.advance(file.size);
+            return Ok(());
+        }
+        let blocks = file.size.div_ceil(BLOCK_BYTES).clamp(1, READS_AHEAD as u64);
+        let _slots = slots.acquire_many(blocks as u32).await;
+        if there {
+            match self.read(&*self.destination, file, None).await {
+                Err(error) if error.kind() == ErrorKind::Damaged => {}
+                checked => return checked,
+            }
+        }
+        twice(|| self.write(file)).await?;
+        let mut counts = self.progress.0.lock();
+        counts.files_written += 1;
+        counts.bytes_written += file.size;
+        counts.repaired.extend(need.held.then(|| file.path.clone()));
+        Ok(())
+    }
+
+    /// The file gets its name only after its hash has been checked.
+    async fn write(&self, file: &FileRef) -> Result<()> {
+        let mut attempts = 0;
+        loop {
+            attempts += 1;
+            let mut writer = self.destination.write(&file.path, file.size).await?;
+            let (blocks, mut arrivals) = mpsc::channel(1);
+            let append = async {
+                while let Some(block) = arrivals.recv().await {
+                    writer.append(block).await.map_err(Failed::Write)?;
+                }
+                Ok(())
+            };
+            let read = async { self.read(&*self.source, file, Some(blocks)).await.map_err(Failed::Read) };
+            let written = match try_join!(read, append) {
+                Ok(_) => writer.finish().await,
+                Err(Failed::Write(error)) => Err(error),
+                Err(Failed::Read(error)) => return Err(error),
+            };
+            match written {
+                // A prune of the destination takes unfinished files that it holds for garbage.
+                Err(error)
+                    if matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::NotFound)
+                        && attempts < WRITES => {}
+                written => return written,
+            }
+        }
+    }
+
+    /// Reads a whole file, passes its blocks on, and fails unless its hash is the committed one.
+    async fn read(
+        &self,
+        store: &dyn Store,
+        file: &FileRef,
+        blocks: Option<mpsc::Sender<Bytes>>,
+    ) -> Result<()> {
+        let (path, size) = (&*file.path, file.size);
+        let mut reads = stream::iter((0..size).step_by(BLOCK_BYTES as usize))
+            .map(|at| read_exact(store, path, at, BLOCK_BYTES.min(size - at)))
+            .buffered(READS_AHEAD);
+        let mut hasher = Hasher::default();
+        while let Some(block) = reads.try_next().await? {
+            let data = block.clone();
+            let hashing = compute(move || {
+                hasher.update(&data);
+                hasher
+            });
+            self.progress.advance(block.len() as u64);
+            if let Some(blocks) = &blocks {
+                // This fails only after the writer has, which says why.
+                drop(blocks.send(block).await);
+            }
+            hasher = hashing.await;
+        }
+        if hasher.finish() != file.hash {
+            return Err(Error::damaged(store.url(path), "its hash is not the committed one"));
+        }
+        Ok(())
+    }
+}
+
+enum Failed {
+    Read(Error),
+    Write(Error),
+}
