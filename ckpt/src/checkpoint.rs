@@ -7,11 +7,16 @@ use shardmill_store::{
     twice,
 };
 
-use crate::{Description, Header, Target, catalog::Directory, load::Reader};
+use crate::{
+    Description, Header, Target,
+    catalog::Directory,
+    load::{Reader, Sources},
+};
 
 /// A checkpoint's description and directory. Its methods are local, and check all that they read.
 pub struct Checkpoint {
     pub(crate) store: Arc<dyn Store>,
+    pub(crate) sources: Sources,
     pub(crate) description: Description,
     pub(crate) directory: Directory,
 }
@@ -22,17 +27,29 @@ pub(crate) async fn read_description(store: &dyn Store, root: &FileRef) -> Resul
 
 impl Checkpoint {
     pub(crate) async fn open(store: Arc<dyn Store>, root: &FileRef) -> Result<Self> {
-        let description = read_description(&*store, root).await?;
+        Self::open_any(store, Vec::new(), root).await
+    }
+
+    /// Whatever is damaged in `store` is read from the `spares`, which hold the same checkpoint.
+    pub(crate) async fn open_any(
+        store: Arc<dyn Store>,
+        spares: Vec<Arc<dyn Store>>,
+        root: &FileRef,
+    ) -> Result<Self> {
+        let sources = Sources::new(Arc::clone(&store), spares);
+        let sealed = sources.read(&root.path, |store| get(store, root)).await?;
+        let description = Description::unseal(&sealed, &store.url(&root.path))?;
         let Description { catalog, directory_offset: offset, directory_hash, .. } = &description;
-        let directory = twice(|| async {
-            let data =
-                read_exact(&*store, &catalog.path, *offset, catalog.size.saturating_sub(*offset))
-                    .await?;
-            Directory::parse(&data, *directory_hash, *offset)
-                .map_err(|what| Error::damaged(store.url(&catalog.path), what))
-        })
-        .await?;
-        Ok(Self { store, description, directory })
+        let directory = sources
+            .read(&catalog.path, |store| async move {
+                let data =
+                    read_exact(store, &catalog.path, *offset, catalog.size.saturating_sub(*offset))
+                        .await?;
+                Directory::parse(&data, *directory_hash, *offset)
+                    .map_err(|what| Error::damaged(store.url(&catalog.path), what))
+            })
+            .await?;
+        Ok(Self { store, sources, description, directory })
     }
 
     /// Its step, lineage, metadata and files.
@@ -60,7 +77,7 @@ impl Checkpoint {
         let missing =
             || Error::new(ErrorKind::NotFound, format!("{} has no file {name:?}", self.name()));
         let file = self.description.files.get(name).ok_or_else(missing)?;
-        block_on(twice(|| get(&*self.store, file)))
+        block_on(self.sources.read(&file.path, |store| get(store, file)))
     }
 
     /// Fills `targets` from the tensors of the same keys and shapes, casting between floats.

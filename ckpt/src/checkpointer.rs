@@ -8,6 +8,7 @@ use shardmill_store::{Error, Result, Store};
 use crate::{
     Compression, Group, History, Hold, Reference, Retention,
     description::check_run,
+    mirror::Mirrors,
     save::{MIN_MEMORY, Saver},
 };
 
@@ -30,6 +31,8 @@ pub struct Options {
     /// Whether to compare the replicas of all tensors, or of none. `None` leaves it to each
     /// tensor's [`Replicas`](crate::Replicas).
     pub check_replicas: Option<bool>,
+    /// Other stores, by path or URL, to which each checkpoint is copied in the background.
+    pub mirrors: Vec<String>,
 }
 
 impl Default for Options {
@@ -42,6 +45,7 @@ impl Default for Options {
             memory_budget: 16 << 30,
             timeout: 1800.0,
             check_replicas: None,
+            mirrors: Vec::new(),
         }
     }
 }
@@ -73,6 +77,7 @@ pub struct Checkpointer {
     pub(crate) options: Arc<Options>,
     pub(crate) group: Box<dyn Group>,
     pub(crate) saver: Saver,
+    pub(crate) mirrors: Arc<Mirrors>,
     process: u32,
 }
 
@@ -87,13 +92,14 @@ impl Checkpointer {
             )));
         }
         let options = Arc::new(options);
-        let saver = Saver::new(&store, &options, group.rank(), group.size());
-        Ok(Self { store, options, group, saver, process: std::process::id() })
+        let mirrors = Mirrors::open(&store, &options, group.rank(), group.size())?;
+        let saver = Saver::new(&store, &options, &mirrors, group.rank(), group.size());
+        Ok(Self { store, options, group, saver, mirrors, process: std::process::id() })
     }
 
     /// The store's checkpoints, for listing, pinning and pruning. This is local.
     pub fn history(&self) -> History {
-        History::new(Arc::clone(&self.store))
+        History::new(Arc::clone(&self.store)).with_mirrors(&self.mirrors)
     }
 
     /// Waits until the run has a checkpoint newer than log entry `after`, and holds the oldest

@@ -39,6 +39,7 @@ pub(crate) async fn prune(
         crate::history::readable(state, 0)
             .map_err(|error| error.context("nothing is pruned while the log is damaged"))?;
         dropped = retention.expired(state, run, now()).into_iter().map(Summary::of).collect();
+        dropped.retain(|summary: &Summary| !crate::mirror::is_being_copied(store, &summary.id));
         let mut ids = abandoned(state, run, &files, now());
         ids.extend(dropped.iter().map(|summary| summary.id.clone()));
         Ok(ids)

@@ -37,6 +37,9 @@ pub struct Options {
     /// Delete all but this many of the newest checkpoints [default: keep all]
     #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..))]
     pub keep_last: Option<u64>,
+    /// A second run folder or URL, which gets a copy of each checkpoint; may be given again
+    #[arg(long = "mirror", value_name = "RUN")]
+    pub mirrors: Vec<String>,
 
     /// Each dataset's share of the rows; 0.8,1000:0.2 changes one at step 1000
     #[arg(long, value_name = "W", num_args = 1.., value_parser = schedule::<f64>)]
@@ -132,6 +135,7 @@ impl Default for Options {
             seed: 0,
             save_every: 100,
             keep_last: None,
+            mirrors: Vec::new(),
             weights: Vec::new(),
             seq_len: 256,
             global_batch_size: 8.into(),
@@ -197,6 +201,7 @@ impl Options {
             ("--data", datasets > 0),
             ("--model", !self.model.is_empty()),
             ("--run-dir", !self.run_dir.is_empty()),
+            ("--mirror", !self.mirrors.iter().any(String::is_empty)),
         ];
         for (flag, given) in given {
             require(given, || format!("{flag} is empty"))?;

@@ -47,7 +47,10 @@ impl Saves {
         let store = shardmill_store::open(&options.in_run("checkpoints"))?;
         // Tensor-parallel peers compute their copies of a weight apart, and may round otherwise.
         let (keep_last, check_replicas) = (options.keep_last, Some(false));
-        let settings = shardmill_ckpt::Options { keep_last, check_replicas, ..<_>::default() };
+        let mirror = |run: &String| format!("{}/checkpoints", run.trim_end_matches('/'));
+        let mirrors = options.mirrors.iter().map(mirror).collect();
+        let settings =
+            shardmill_ckpt::Options { keep_last, check_replicas, mirrors, ..<_>::default() };
         Ok(Self {
             checkpointer: Checkpointer::new(store, settings, group)?,
             first_rank,
@@ -137,8 +140,8 @@ impl Saves {
         Ok(Some(saved))
     }
 
-    /// Waits until every save has ended, and the pruning after it.
+    /// Waits until every save has ended, and the pruning and mirroring after it.
     pub fn settle(&mut self) -> Result<()> {
-        self.checkpointer.wait()
+        self.checkpointer.close()
     }
 }

@@ -4,7 +4,7 @@ mod follow;
 mod rebuild;
 mod reference;
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use serde::Serialize;
 use shardmill_store::{
@@ -12,10 +12,15 @@ use shardmill_store::{
     log::{Action, Kind, Log, Record, State, Status, now},
 };
 
-pub(crate) use self::rebuild::{check_is_no_other_thing, check_log_is_not_lost, readable};
+pub(crate) use self::rebuild::{
+    check_is_no_other_thing, check_log_is_not_lost, holds_a_whole_checkpoint, readable,
+};
 pub use self::{follow::Hold, reference::Reference};
 use crate::{
-    Checkpoint, Description, Pruned, Retention, checkpoint::read_description, prune::prune,
+    Checkpoint, Description, Pruned, Retention,
+    checkpoint::read_description,
+    mirror::{Mirrors, Survey},
+    prune::prune,
 };
 
 /// The holder of the pins that users set by hand.
@@ -66,17 +71,30 @@ impl Summary {
 /// A `step` of `None` means the run's latest checkpoint.
 pub struct History {
     store: Arc<dyn Store>,
+    mirrors: Weak<Mirrors>,
 }
 
 impl History {
     /// Touches no storage.
     pub fn new(store: Arc<dyn Store>) -> Self {
-        Self { store }
+        Self { store, mirrors: Weak::new() }
+    }
+
+    /// A checkpointer's history lists, opens and pins what its mirrors hold too.
+    pub(crate) fn with_mirrors(self, mirrors: &Arc<Mirrors>) -> Self {
+        Self { mirrors: Arc::downgrade(mirrors), ..self }
+    }
+
+    async fn survey(&self) -> Result<Survey> {
+        match self.mirrors.upgrade() {
+            Some(mirrors) => mirrors.survey().await,
+            None => Ok(Survey::alone(&self.store, open_log(&self.store).await?.state())),
+        }
     }
 
     /// The checkpoints of all runs, oldest first.
     pub fn list(&self) -> Result<Vec<Summary>> {
-        Ok(block_on(open_log(&self.store))?.state().commits.iter().map(Summary::of).collect())
+        Ok(block_on(self.survey())?.state.commits.iter().map(Summary::of).collect())
     }
 
     /// The step of the run's latest checkpoint, if it has one.
@@ -101,12 +119,13 @@ impl History {
     /// Opens a checkpoint for reading.
     pub fn open(&self, run: &str, step: Option<u64>) -> Result<Checkpoint> {
         block_on(async {
-            let log = open_log(&self.store).await?;
-            let record = find(self.store.location(), log.state(), run, step)?;
+            let survey = self.survey().await?;
+            let record = find(self.store.location(), &survey.state, run, step)?;
             if step.is_none() {
-                readable(log.state(), record.number)?;
+                readable(&survey.state, record.number)?;
             }
-            Checkpoint::open(Arc::clone(&self.store), &record.commit.root).await
+            let mut stores = survey.stores_with(&record.commit.id);
+            Checkpoint::open_any(stores.remove(0), stores, &record.commit.root).await
         })
     }
 
@@ -164,13 +183,25 @@ impl History {
     /// Keeps a checkpoint from being pruned, or lets go of it.
     pub fn pin(&self, run: &str, step: Option<u64>, pinned: bool) -> Result<Summary> {
         block_on(async {
-            let (mut log, location) = (open_log(&self.store).await?, self.store.location());
-            log.append(|state| {
-                let id = find(location, state, run, step)?.commit.id.clone();
-                Ok(Some(Action::Pin { id, holder: USER.into(), until: (!pinned).then_some(0) }))
-            })
-            .await?;
-            find(location, log.state(), run, step).map(Summary::of)
+            let survey = self.survey().await?;
+            let id = &find(self.store.location(), &survey.state, run, step)?.commit.id;
+            let pin = async |store: &Arc<dyn Store>| {
+                let (mut log, until) = (open_log(store).await?, (!pinned).then_some(0));
+                log.append(|_| {
+                    Ok(Some(Action::Pin { id: id.clone(), holder: USER.into(), until }))
+                })
+                .await?;
+                let record = log.state().find(id).map(Summary::of);
+                record.ok_or_else(|| absent(store.location(), log.state(), run, step))
+            };
+            let stores = survey.stores_with(id);
+            let summary = pin(&stores[0]).await?;
+            for mirror in &stores[1..] {
+                if let Err(error) = pin(mirror).await {
+                    log::warn!("the pin has not changed in {}: {error}", mirror.location());
+                }
+            }
+            Ok(summary)
         })
     }
 

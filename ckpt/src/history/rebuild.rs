@@ -34,6 +34,18 @@ pub(crate) async fn check_log_is_not_lost(store: &dyn Store) -> Result<()> {
     }
 }
 
+/// Whether a store holds a description and all the files that it names.
+pub(crate) async fn holds_a_whole_checkpoint(store: &dyn Store) -> Result<bool> {
+    let files = store.list("").await?;
+    for file in files.iter().filter(|file| described(file).is_some()) {
+        match recover(store, &files, &file.path).await {
+            Err(error) if matches!(error.kind(), ErrorKind::Damaged | ErrorKind::NotFound) => {}
+            recovered => return recovered.map(|_| true),
+        }
+    }
+    Ok(false)
+}
+
 /// Fails if a folder without a log holds what the caller probably meant to resume from.
 pub(crate) async fn check_is_no_other_thing(store: &dyn Store) -> Result<()> {
     for Listed { path, .. } in store.list("").await? {

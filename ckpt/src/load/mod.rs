@@ -2,6 +2,7 @@
 
 mod read;
 mod select;
+mod sources;
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -18,8 +19,9 @@ pub use self::{
 pub(crate) use self::{
     read::{Reader, pack_reads},
     select::{below, listing},
+    sources::Sources,
 };
-use crate::{Checkpoint, Checkpointer, Parent, Reference, history, save::Known};
+use crate::{Checkpoint, Checkpointer, Parent, Reference, history, mirror::Survey, save::Known};
 
 /// Which checkpoint to load, and how much of it. They must be the same on all ranks.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -67,6 +69,8 @@ struct Candidate {
     /// Its `store` is set if it lies in another one.
     parent: Parent,
     root: FileRef,
+    /// Otherwise, those of the run's stores that hold it: 0 is its own, and the rest are mirrors.
+    holders: Vec<usize>,
     /// Whether it was asked for by name, so that no other will do.
     named: bool,
     /// Whether an earlier load found it damaged.
@@ -74,10 +78,12 @@ struct Candidate {
 }
 
 impl Candidate {
-    fn new(Record { commit, status, .. }: &Record, store: Option<String>, named: bool) -> Self {
+    fn new(record: &Record, survey: &Survey, store: Option<String>, named: bool) -> Self {
+        let Record { commit, status, .. } = record;
+        let (root, holders) = (commit.root.clone(), survey.holders(&commit.id));
         let (run, id, step) = (commit.run.clone(), commit.id.clone(), commit.step.unwrap_or(0));
         let suspect = !named && *status == Status::Damaged;
-        Self { parent: Parent { store, run, step, id }, root: commit.root.clone(), named, suspect }
+        Self { parent: Parent { store, run, step, id }, root, holders, named, suspect }
     }
 }
 
@@ -106,14 +112,15 @@ impl Checkpointer {
             let whole = (options.init_from.is_some() && !from_base).then(LoadOptions::default);
             match self.try_load(&candidate, whole.as_ref().unwrap_or(options), &mut wanted) {
                 Ok((checkpoint, verified)) => {
-                    let Candidate { parent, named, suspect, .. } = candidate;
+                    let Candidate { parent, holders, named, suspect, .. } = candidate;
                     let own = parent.store.is_none() && parent.run == self.options.run;
                     let rewound = own && (options.rewind || suspect || !damaged.is_empty());
                     if rewound {
-                        let rewind = || block_on(self.rewind(&parent, &damaged, named)).map(Some);
+                        let rewind =
+                            || block_on(self.rewind(&parent, &holders, &damaged, named)).map(Some);
                         self.group.decide("load: rewind", rewind)?;
                     }
-                    let verified = parent.store.is_none().then_some(verified);
+                    let verified = (holders.first() == Some(&0)).then_some(verified);
                     self.saver.loaded(parent, verified, rewound);
                     return Ok(Some(checkpoint));
                 }
@@ -129,13 +136,13 @@ impl Checkpointer {
     /// Reads the log afresh each time: what looked like damage may have been a prune.
     async fn choose(&self, options: &LoadOptions, damaged: &Damaged) -> Result<Option<Candidate>> {
         let (run, location) = (&self.options.run, self.store.location());
-        let log = history::open_log(&self.store).await?;
-        let state = log.state();
+        let survey = self.mirrors.survey().await?;
+        let state = &survey.state;
         let damage = |record: &Record| {
             damaged.iter().find(|(id, _)| *id == record.commit.id).map(|(_, e)| e.clone())
         };
         let named = |record: &Record, store| {
-            damage(record).map_or(Ok(Some(Candidate::new(record, store, true))), Err)
+            damage(record).map_or(Ok(Some(Candidate::new(record, &survey, store, true))), Err)
         };
         if options.step.is_some() {
             return named(history::find(location, state, run, options.step)?, None);
@@ -146,7 +153,7 @@ impl Checkpointer {
             if let Some(error) = newest_damage().or(history::readable(state, record.number).err()) {
                 log::warn!("falling back to step {}: {error}", record.commit.step.unwrap_or(0));
             }
-            return Ok(Some(Candidate::new(record, None, false)));
+            return Ok(Some(Candidate::new(record, &survey, None, false)));
         }
         if let Some(error) = newest_damage().or(history::readable(state, 0).err()) {
             return Err(
@@ -176,9 +183,12 @@ impl Checkpointer {
         wanted: &mut impl FnMut(&Arc<Contents>) -> Result<Wanted<'a>>,
     ) -> Result<(Arc<Checkpoint>, Known)> {
         let mut open = || {
-            let other = candidate.parent.store.as_deref().map(shardmill_store::open).transpose()?;
-            let store: Arc<dyn Store> = other.unwrap_or_else(|| Arc::clone(&self.store));
-            let checkpoint = Arc::new(block_on(Checkpoint::open(store, &candidate.root))?);
+            let mut stores = match &candidate.parent.store {
+                Some(other) => vec![shardmill_store::open(other)?],
+                None => self.stores_at(&candidate.holders)?,
+            };
+            let opening = Checkpoint::open_any(stores.remove(0), stores, &candidate.root);
+            let checkpoint = Arc::new(block_on(opening)?);
             let contents = Arc::new(Contents::new(checkpoint, options)?);
             Ok((wanted(&contents)?, contents))
         };
@@ -198,38 +208,69 @@ impl Checkpointer {
         Ok((Arc::clone(contents.checkpoint()), verified?))
     }
 
-    /// Logs that the run goes on from `to`. A fallback that cannot be logged, as by a job that
-    /// may only read, is a warning: the next load finds the same damage.
-    async fn rewind(&self, to: &Parent, damaged: &Damaged, asked: bool) -> Result<()> {
-        let damaged: Vec<String> = damaged.iter().map(|(id, _)| id.clone()).collect();
-        let append = async {
-            let mut log = Log::open(Arc::clone(&self.store)).await?;
-            log.append(|state| {
-                let target = state.find(&to.id);
-                let after = target.map_or(0, |record| record.number);
-                let later: Vec<_> = state.live(&to.run).filter(|r| r.number > after).collect();
-                let live = target.is_some_and(|record| record.status == Status::Live);
-                // A checkpoint committed since the choice is not this load's to set aside.
-                let ours = asked || later.iter().all(|record| damaged.contains(&record.commit.id));
-                let needed = ours && !(live && later.is_empty());
-                Ok(needed.then(|| Action::Rewind { to: to.id.clone(), damaged: damaged.clone() }))
-            })
-            .await
-        };
-        match append.await {
-            Err(error) if !asked => {
-                log::warn!("the fallback to step {} is not recorded: {error}", to.step);
-                Ok(())
-            }
-            result => result,
-        }
+    fn stores_at(&self, holders: &[usize]) -> Result<Vec<Arc<dyn Store>>> {
+        let stores = self.mirrors.stores();
+        let found: Option<Vec<_>> = holders.iter().map(|at| stores.get(*at).cloned()).collect();
+        found.ok_or_else(|| Error::invalid("all ranks must be given the same mirrors"))
     }
+
+    /// Logs that the run goes on from `to`, in each store that holds it. A fallback that cannot be
+    /// logged, as by a job that may only read, is a warning: the next load finds the same damage.
+    async fn rewind(
+        &self,
+        to: &Parent,
+        holders: &[usize],
+        damaged: &Damaged,
+        asked: bool,
+    ) -> Result<()> {
+        let damaged: Vec<String> = damaged.iter().map(|(id, _)| id.clone()).collect();
+        if asked && holders.first() != Some(&0) {
+            let own = Log::open(Arc::clone(&self.store)).await?;
+            if own.state().live(&to.run).next().is_some() {
+                return Err(Error::invalid(format!(
+                    "step {} is only in a mirror, so {} cannot be rewound to it; load it without \
+                     `rewind`, and the next save goes on from it",
+                    to.step,
+                    self.store.location()
+                )));
+            }
+        }
+        for (at, store) in self.stores_at(holders)?.into_iter().enumerate() {
+            match log_rewind(store, to, &damaged, asked).await {
+                Err(error) if !asked || at > 0 => {
+                    log::warn!("the fallback to step {} is not recorded: {error}", to.step);
+                }
+                result => result?,
+            }
+        }
+        Ok(())
+    }
+}
+
+async fn log_rewind(
+    store: Arc<dyn Store>,
+    to: &Parent,
+    damaged: &[String],
+    asked: bool,
+) -> Result<()> {
+    let mut log = Log::open(store).await?;
+    log.append(|state| {
+        let target = state.find(&to.id);
+        let after = target.map_or(0, |record| record.number);
+        let later: Vec<_> = state.live(&to.run).filter(|r| r.number > after).collect();
+        let live = target.is_some_and(|record| record.status == Status::Live);
+        // A checkpoint committed since the choice is not this load's to set aside.
+        let ours = asked || later.iter().all(|record| damaged.contains(&record.commit.id));
+        let needed = ours && !(live && later.is_empty());
+        Ok(needed.then(|| Action::Rewind { to: to.id.clone(), damaged: damaged.into() }))
+    })
+    .await
 }
 
 /// The run's live checkpoints, oldest first, and the damaged ones that directly follow them: until
 /// the run saves again, a file that was only absent or has been restored brings its step back.
 fn candidates<'a>(state: &'a State, run: &'a str) -> Vec<&'a Record> {
-    let last = state.live(run).next_back().map_or(0, |record| record.number);
-    let later = state.commits.iter().filter(|r| r.commit.run == run && r.number > last);
+    let last = state.commits.iter().rposition(|r| r.commit.run == run && r.status == Status::Live);
+    let later = state.commits[last.map_or(0, |at| at + 1)..].iter().filter(|r| r.commit.run == run);
     state.live(run).chain(later.take_while(|r| r.status == Status::Damaged)).collect()
 }

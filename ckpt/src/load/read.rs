@@ -4,7 +4,7 @@ use std::{cell::RefCell, collections::BTreeMap, marker::PhantomData, ops::Range}
 
 use futures::{StreamExt, TryStreamExt, stream};
 use shardmill_store::{
-    Bytes, Error, ErrorKind, Hash, Result, block_on, cpu_pool, read_exact, twice,
+    Bytes, Error, ErrorKind, Hash, Result, Store, block_on, cpu_pool, read_exact,
 };
 use tokio::sync::oneshot;
 
@@ -95,10 +95,6 @@ impl<'a> Reader<'a> {
         &self.checkpoint.directory.tensors[tensor].header
     }
 
-    fn damaged(&self, path: &str, what: String) -> Error {
-        Error::damaged(self.checkpoint.store.url(path), what)
-    }
-
     /// Fills each target from the stored tensor beside it, and gives the tiles verified.
     pub(crate) fn fill(&self, targets: Vec<(usize, &Target<'_>)>) -> Result<Known> {
         let mut by_tensor: BTreeMap<usize, Vec<&Target<'_>>> = BTreeMap::new();
@@ -131,6 +127,10 @@ impl<'a> Reader<'a> {
             }
         }
         let packs = self.checkpoint.description.packs.clone();
+        // A save must not point at a pack that its own store has lost.
+        let lost =
+            Vec::from_iter(packs.iter().map(|p| self.checkpoint.sources.is_replaced(&p.path)));
+        tiles.retain(|(_, tile)| !lost[tile.place.pack as usize]);
         Ok(Known { packs, tiles: tiles.iter().map(|(_, tile)| (tile.hash, tile.place)).collect() })
     }
 
@@ -190,7 +190,7 @@ impl<'a> Reader<'a> {
 
     /// The tiles that touch the boxes of each tensor, in the order of the tensors.
     pub(crate) fn find(&self, boxes: &BTreeMap<usize, Vec<&Region>>) -> Result<Vec<Needed>> {
-        let Checkpoint { store, description, directory } = self.checkpoint;
+        let Checkpoint { store, sources, description, directory } = self.checkpoint;
         let catalog = &description.catalog.path;
         let wanted =
             |tensor: usize, region: &Region| boxes[&tensor].iter().any(|b| b.touches(region));
@@ -200,24 +200,29 @@ impl<'a> Reader<'a> {
         let pages: Vec<(usize, &Page)> =
             pages.filter(|(tensor, page)| wanted(*tensor, &page.hull)).collect();
         let read = async |(range, pages): (Range<u64>, &[(usize, &Page)])| {
-            twice(|| async {
-                let data =
-                    read_exact(&**store, catalog, range.start, range.end - range.start).await?;
-                let mut tiles = Vec::new();
-                for &(tensor, page) in pages {
-                    let page = page.parse(
-                        within(&data, &range, &page.bytes),
-                        self.header(tensor),
-                        &description.packs,
-                    );
-                    let page = page.map_err(|what| self.damaged(catalog, what))?.into_iter();
-                    tiles.extend(
-                        page.filter(|tile| wanted(tensor, &tile.region)).map(|tile| (tensor, tile)),
-                    );
-                }
-                Ok(tiles)
-            })
-            .await
+            let (range, wanted) = (&range, &wanted);
+            sources
+                .read(catalog, |store| async move {
+                    let data =
+                        read_exact(store, catalog, range.start, range.end - range.start).await?;
+                    let mut tiles = Vec::new();
+                    for &(tensor, page) in pages {
+                        let page = page.parse(
+                            within(&data, range, &page.bytes),
+                            self.header(tensor),
+                            &description.packs,
+                        );
+                        let page = page
+                            .map_err(|what| Error::damaged(store.url(catalog), what))?
+                            .into_iter();
+                        tiles.extend(
+                            page.filter(|tile| wanted(tensor, &tile.region))
+                                .map(|tile| (tensor, tile)),
+                        );
+                    }
+                    Ok(tiles)
+                })
+                .await
         };
         let reads = merge(&pages, |(_, page)| (0, page.bytes.clone()));
         let tiles: Vec<Needed> =
@@ -232,9 +237,10 @@ impl<'a> Reader<'a> {
                     own.iter().filter_map(|(_, tile)| tile.region.intersect(region)).collect();
                 if !region.is_tiled_by(&pieces) {
                     let key = &self.header(tensor).key;
-                    return Err(
-                        self.damaged(catalog, format!("its tiles do not cover {key}{region}"))
-                    );
+                    return Err(Error::damaged(
+                        store.url(catalog),
+                        format!("its tiles do not cover {key}{region}"),
+                    ));
                 }
             }
         }
@@ -250,24 +256,35 @@ impl<'a> Reader<'a> {
         mut failed: impl FnMut(&str, Error) -> Result<()>,
     ) -> Result<()> {
         let reads = pack_reads(tiles);
-        let Checkpoint { store, description, .. } = self.checkpoint;
+        let Checkpoint { sources, description, .. } = self.checkpoint;
         let path = |tiles: &[Needed]| &description.packs[tiles[0].1.place.pack as usize].path;
         cpu_pool().in_place_scope(|scope| {
-            let read = async |(range, tiles): (Range<u64>, _)| {
-                let attempt = || async {
-                    let data =
-                        read_exact(&**store, path(tiles), range.start, range.end - range.start)
-                            .await;
-                    let data = data.map_err(|error| error.context(&self.header(tiles[0].0).key))?;
+            let fetch = async |range: Range<u64>, tiles| {
+                let range = &range;
+                let attempt = |store: &'a dyn Store| async move {
+                    let data = read_exact(store, path(tiles), range.start, range.end - range.start);
+                    let data = data.await.map_err(|e| e.context(&self.header(tiles[0].0).key))?;
                     let (range, (done, result)) = (range.clone(), oneshot::channel());
+                    let url = store.url(path(tiles));
                     scope.spawn(move |_| {
-                        drop(done.send(self.unpack(path(tiles), &data, &range, tiles, take)))
+                        drop(done.send(self.unpack(&url, &data, &range, tiles, take)))
                     });
                     result.await.unwrap_or_else(|_| {
                         Err(Error::new(ErrorKind::Interrupted, "a thread stopped"))
                     })
                 };
-                (path(tiles), twice(attempt).await)
+                sources.read(path(tiles), attempt).await
+            };
+            let read = async |(range, tiles): (Range<u64>, _)| {
+                let mut result = fetch(range, tiles).await;
+                // Each store may have lost another of these tiles.
+                if sources.has_spares()
+                    && result.as_ref().is_err_and(|e| e.kind() == ErrorKind::Damaged)
+                {
+                    let each = stream::iter(tiles.chunks(1)).map(Ok);
+                    result = each.try_for_each(|one| fetch(one[0].1.place.bytes(), one)).await;
+                }
+                (path(tiles), result)
             };
             block_on(async {
                 let mut results = stream::iter(reads).map(read).buffer_unordered(READS_IN_FLIGHT);
@@ -281,7 +298,7 @@ impl<'a> Reader<'a> {
 
     fn unpack(
         &self,
-        path: &str,
+        url: &str,
         data: &Bytes,
         range: &Range<u64>,
         tiles: &[Needed],
@@ -296,8 +313,8 @@ impl<'a> Reader<'a> {
                 let len = region.volume() as usize * usize::from(header.dtype.size);
                 match place.codec.decode(within(data, range, &place.bytes()), len, decoded) {
                     Some(tile) if Hash::of(tile) == *hash => take(needed, tile),
-                    _ => Err(self.damaged(
-                        path,
+                    _ => Err(Error::damaged(
+                        url,
                         format!(
                             "{}{region}, at byte {}, fails its checksum",
                             header.key, place.offset

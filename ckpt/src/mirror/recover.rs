@@ -35,7 +35,11 @@ impl Mirrors {
         }
         match check_log_is_not_lost(&*self.primary).await {
             Err(error) if error.kind() == ErrorKind::Damaged && !self.is_empty() => {
-                if holds_a_whole_checkpoint(&*self.primary).await? { Err(error) } else { Ok(()) }
+                if holds_a_whole_checkpoint(&*self.primary).await? {
+                    Err(error)
+                } else {
+                    Ok(())
+                }
             }
             checked => checked,
         }

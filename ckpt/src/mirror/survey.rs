@@ -21,6 +21,7 @@ pub(crate) struct Survey {
     pub state: State,
     /// Each store's own, in the order of [`Mirrors::stores`]. `None` if it was not reached.
     logs: Vec<Option<State>>,
+    stores: Vec<Arc<dyn Store>>,
 }
 
 impl Survey {
@@ -28,6 +29,20 @@ impl Survey {
     pub(crate) fn holders(&self, id: &str) -> Vec<usize> {
         let holds = |at: &usize| self.logs[*at].as_ref().is_some_and(|log| log.find(id).is_some());
         (0..self.logs.len()).filter(holds).collect()
+    }
+
+    /// The same, as stores.
+    pub(crate) fn stores_with(&self, id: &str) -> Vec<Arc<dyn Store>> {
+        self.holders(id).into_iter().map(|at| Arc::clone(&self.stores[at])).collect()
+    }
+
+    /// What one store's log says.
+    pub(crate) fn alone(store: &Arc<dyn Store>, state: &State) -> Self {
+        Self {
+            state: state.clone(),
+            logs: vec![Some(state.clone())],
+            stores: vec![Arc::clone(store)],
+        }
     }
 }
 
@@ -46,7 +61,8 @@ impl Mirrors {
         let (own, others) = join(own, join_all(stores[1..].iter().map(look))).await;
         let own = own.map_err(|error| match (error.kind(), stores.get(1)) {
             (ErrorKind::Unavailable | ErrorKind::Refused, Some(mirror)) => {
-                let remedy = format!("to go on without it, save to its mirror {}", mirror.location());
+                let remedy =
+                    format!("to go on without it, save to its mirror {}", mirror.location());
                 Error::new(error.kind(), format!("{error}; {remedy}"))
             }
             _ => error,
@@ -81,7 +97,8 @@ impl Mirrors {
             }
         }
         self.note_claims(logs[1..].iter().flatten());
-        Ok(Survey { state: merge(&own, &Vec::from_iter(logs[1..].iter().flatten()), run), logs })
+        let state = merge(&own, &Vec::from_iter(logs[1..].iter().flatten()), run);
+        Ok(Survey { state, logs, stores })
     }
 }
 
@@ -108,11 +125,13 @@ fn merge(own: &State, mirrors: &[&State], run: &str) -> State {
     }
     let order = |record: Option<&Record>| record.map(|record| record.commit.order());
     // Two jobs get one generation if the second could not reach the mirror. Its own store has it.
-    let writers = own.writers(run);
-    let rival = |r: &Record| r.commit.generation == writers.generation && r.commit.job() != writers.job;
+    let rival = |Record { commit, .. }: &Record| {
+        let ours = own.newest(run).map(|record| &record.commit);
+        ours.is_some_and(|ours| ours.generation == commit.generation && ours.job() != commit.job())
+    };
     let newest = |log: &State| {
         let mut records = log.commits.iter().filter(|record| record.commit.run == run);
-        order(records.rfind(|record| !rival(record) || own.find(&record.commit.id).is_some()))
+        order(records.rfind(|record| !rival(record)))
     };
     let mut logs = Vec::from_iter(std::iter::once(own).chain(mirrors.iter().copied()).enumerate());
     logs.sort_by_key(|(at, log)| (Reverse(newest(log)), *at > 0, order(log.live(run).next_back())));
@@ -120,8 +139,8 @@ fn merge(own: &State, mirrors: &[&State], run: &str) -> State {
     let (mut records, mut seen) = (Vec::new(), HashSet::new());
     let first = logs[0].1;
     let set_aside = (order(first.live(run).next_back()), newest(first));
-    for (rank, (at, log)) in logs.iter().enumerate() {
-        for record in log.commits.iter().filter(|r| r.commit.run == run && (*at == 0 || !rival(r))) {
+    for (rank, (_, log)) in logs.iter().enumerate() {
+        for record in log.commits.iter().filter(|r| r.commit.run == run && !rival(r)) {
             if seen.insert(&record.commit.id) {
                 let (mut record, place) = (record.clone(), order(Some(record)));
                 if rank > 0 && set_aside.0 < place && place < set_aside.1 {

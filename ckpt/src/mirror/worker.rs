@@ -228,7 +228,8 @@ impl Mirror {
         loop {
             let mut pair = self.open().await?;
             let mut pending = self.pending(&pair).into_iter();
-            let next = pending.find(|commit| self.is_shared(commit) && !staged.contains(&commit.id));
+            let next =
+                pending.find(|commit| self.is_shared(commit) && !staged.contains(&commit.id));
             let Some(commit) = next else { return Ok(()) };
             drop(pair.stage(&commit, self.route.part, self.route.parts).await);
             staged.insert(commit.id);
@@ -305,6 +306,7 @@ fn check_is_current(pair: &Pair, run: &str) -> Result<()> {
         return Ok(());
     }
     let step = latest.commit.step.unwrap_or(0);
-    let message = format!("its log has a later checkpoint or another job, and cannot take step {step}");
+    let message =
+        format!("its log has a later checkpoint or another job, and cannot take step {step}");
     Err(Error::new(ErrorKind::Conflict, message))
 }

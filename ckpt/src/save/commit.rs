@@ -29,6 +29,7 @@ use crate::{
     DatasetRef, Description, Options, Parent,
     catalog::{Index, Merger, unencodable},
     description::{Attempt, DESCRIPTION},
+    mirror::Mirrors,
     prune::{delete_all, prune},
 };
 
@@ -49,6 +50,8 @@ pub(super) struct Job {
 #[derive(Default)]
 struct Carried {
     log: Option<Log>,
+    /// Whether the log has been found deleted, and begun again.
+    reopened: bool,
     generation: Option<u64>,
     known: Known,
     saved: Option<Parent>,
@@ -60,6 +63,7 @@ struct Carried {
 pub(super) struct Writer {
     store: Arc<dyn Store>,
     options: Arc<Options>,
+    mirrors: Arc<Mirrors>,
     rank: usize,
     ranks: usize,
     speed: Speed,
@@ -70,12 +74,14 @@ impl Writer {
     pub(super) fn new(
         store: &Arc<dyn Store>,
         options: &Arc<Options>,
+        mirrors: &Arc<Mirrors>,
         rank: usize,
         ranks: usize,
     ) -> Self {
         Self {
             store: Arc::clone(store),
             options: Arc::clone(options),
+            mirrors: Arc::clone(mirrors),
             rank,
             ranks,
             speed: Speed::default(),
@@ -109,6 +115,9 @@ impl Writer {
         let mut carried = std::mem::take(&mut *self.carried.lock());
         let outcome = self.save(&job, chunks, &mut carried, &reporter).await;
         let committed = outcome.is_ok();
+        if committed {
+            self.mirrors.committed(&job.attempt.job, job.attempt.step);
+        }
         reporter.report(outcome);
         if committed
             && self.rank == 0
@@ -168,7 +177,10 @@ impl Writer {
 
     async fn log<'a>(&self, carried: &'a mut Carried) -> Result<&'a mut Log> {
         let log = match carried.log.take() {
-            Some(mut log) => log.refresh().await.map(|()| log)?,
+            Some(mut log) => {
+                carried.reopened |= self.mirrors.refresh(&mut log).await?;
+                log
+            }
             None => Log::open(Arc::clone(&self.store)).await?,
         };
         Ok(carried.log.insert(log))
@@ -182,14 +194,15 @@ impl Writer {
 
     /// Fences earlier writers of the run, at the job's first save.
     async fn claim(&self, Attempt { run, job, .. }: &Attempt, carried: &mut Carried) -> Result<()> {
-        if self.rank > 0 || carried.generation.is_some() {
+        if self.rank > 0 || carried.generation.is_some() && self.mirrors.is_empty() {
             return Ok(());
+        }
+        if let Some(generation) = carried.generation {
+            return self.mirrors.reclaim(self.log(carried).await?, job, generation).await;
         }
         let (location, mut generation) = (self.store.location(), 0);
         let log = self.log(carried).await?;
-        if log.state().entries == 0 {
-            crate::history::check_log_is_not_lost(&*self.store).await?;
-        }
+        self.mirrors.before_claim(log).await?;
         log.append(|state| {
             if state.commits.iter().any(|record| record.commit.kind != Kind::Checkpoint) {
                 return Err(Error::invalid(format!("{location} holds a dataset; save elsewhere")));
@@ -240,6 +253,11 @@ impl Writer {
                     "the run has gone on without it, or pruned it",
                 ));
             }
+            let index = index_path(attempt, self.rank);
+            if std::mem::take(&mut carried.reopened) && self.store.size(&index).await.is_err() {
+                let lost = Error::damaged(self.store.url(&index), "it was deleted with its store");
+                return self.publish(attempt, Err(lost)).await;
+            }
             poll.pause(reporter, || "rank 0 has not committed it".into()).await?;
         }
     }
@@ -253,7 +271,10 @@ impl Writer {
     ) -> Result<()> {
         let attempt = &job.attempt;
         let described = async {
-            self.describe(job, self.merge(attempt, index?, reporter).await?, carried).await
+            let merger = self.merge(attempt, index?, reporter).await?;
+            // The store may have been deleted since the save began.
+            self.claim(attempt, carried).await?;
+            self.describe(job, merger, carried).await
         };
         let (commit, parent) = match described.await {
             Ok(described) => described,
@@ -362,7 +383,9 @@ impl Writer {
             let path = pack.path.clone();
             async move { store.size(&path).await }
         };
-        let checks: Vec<_> = commit.reused.iter().map(exists).collect();
+        // A run with mirrors goes on in a store that was deleted, so no pack is taken on trust.
+        let packs = if self.mirrors.is_empty() { &commit.reused } else { &description.packs };
+        let checks: Vec<_> = packs.iter().map(exists).collect();
         try_join!(
             try_join_all(uploads.iter().map(|(path, data)| put(store, path, data.clone()))),
             stream::iter(checks).buffered(REQUESTS_IN_FLIGHT).try_collect::<Vec<_>>(),

@@ -28,7 +28,9 @@ pub use self::{
     saving::{Saved, Saving},
     share::{Share, Ticket},
 };
-use crate::{Checkpointer, DatasetRef, Layout, Options, Parent, description::Attempt};
+use crate::{
+    Checkpointer, DatasetRef, Layout, Options, Parent, description::Attempt, mirror::Mirrors,
+};
 
 /// Above any real value, and low enough that every rank can read them all when it loads.
 pub(crate) const MAX_VALUE_BYTES: usize = 256 << 20;
@@ -139,11 +141,12 @@ impl Saver {
     pub(crate) fn new(
         store: &Arc<dyn Store>,
         options: &Arc<Options>,
+        mirrors: &Arc<Mirrors>,
         rank: usize,
         ranks: usize,
     ) -> Self {
         Self {
-            writer: Arc::new(Writer::new(store, options, rank, ranks)),
+            writer: Arc::new(Writer::new(store, options, mirrors, rank, ranks)),
             job: unique_id(),
             counter: 0,
             plan: None,

@@ -13,7 +13,7 @@ use super::{
     Saved, Saver, Saving, State,
     plan::{Plan, Signature},
 };
-use crate::{History, Options, Reference};
+use crate::{History, Options, Reference, mirror::Mirrors};
 
 /// What one rank makes for one save, and hands to all.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -51,7 +51,12 @@ impl Share {
         let signature = Signature::of(&state);
         let alone = [signature.offer()?];
         let plan = Arc::new(Plan::new(signature, &alone, 0, &options));
-        let mut saver = Saver::new(&shardmill_store::open(&store)?, &options, rank, ranks);
+        if !options.mirrors.is_empty() {
+            return Err(Error::invalid("only a Checkpointer has mirrors; use `shardmill copy`"));
+        }
+        let store = shardmill_store::open(&store)?;
+        let mirrors = Mirrors::open(&store, &options, rank, ranks)?;
+        let mut saver = Saver::new(&store, &options, &mirrors, rank, ranks);
         saver.job = job;
         let saving =
             saver.start(&options.run, step, plan, state, (Instant::now(), Duration::ZERO))?;

@@ -50,6 +50,8 @@ class Checkpointer:
     Args:
         run: The branch. Runs in one store share tiles, and each has its own latest checkpoint.
         local_dir: Reserved for a local tier. It must be None.
+        mirrors: Other stores, to which each checkpoint is copied in the background. `load` takes
+            the newest from any of them, and from one what another has lost.
         keep_last: After each save, prune all but this many of the newest checkpoints.
         keep_every: When pruning, also keep the steps that are multiples of this.
         codec: When floats are compressed, without loss. "auto" does so while the store is slow.
@@ -67,6 +69,7 @@ class Checkpointer:
         *,
         run: str = "main",
         local_dir: None = None,
+        mirrors: str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | None = (),
         keep_last: int | None = None,
         keep_every: int | None = None,
         codec: Literal["auto", "float", "none"] = "auto",
@@ -81,6 +84,7 @@ class Checkpointer:
         self.location, self.run = os.fspath(location), run
         options = {
             "run": run,
+            "mirrors": _locations(mirrors),
             "keep_last": keep_last,
             "keep_every": keep_every,
             "codec": codec,
@@ -221,11 +225,11 @@ class Checkpointer:
         self._open().wait()
 
     def close(self) -> None:
-        """Waits as `wait` does, and frees the snapshot's memory."""
+        """Waits for saves and mirrors, warns of a mirror that is behind, and frees memory."""
         if self._native is None:
             return
         try:
-            self._native.wait()
+            self._native.close()
         except Error:
             self._release()
             raise
@@ -265,9 +269,19 @@ class Checkpointer:
 def _wait_unattended(native: _native.Checkpointer) -> None:
     """A program that ends without `close` still finishes its saves."""
     try:
-        native.wait()
+        native.close()
     except Error as error:
         logging.getLogger("shardmill").error("%s", error)
+
+
+def _locations(
+    given: str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | None,
+) -> list[str]:
+    try:
+        several = [given] if isinstance(given, str | os.PathLike) else given or ()
+        return [os.fspath(location) for location in several]
+    except TypeError:
+        raise InvalidError(f"mirrors is a list of paths or URLs, not {given!r:.80}") from None
 
 
 def _step(step: SupportsIndex) -> int:

@@ -99,6 +99,10 @@ impl Checkpointer {
         self.with(py, shardmill_ckpt::Checkpointer::wait)
     }
 
+    fn close(&self, py: Python<'_>) -> PyResult<()> {
+        self.with(py, shardmill_ckpt::Checkpointer::close)
+    }
+
     fn follow(
         &self,
         py: Python<'_>,

@@ -147,7 +147,9 @@ impl Pair {
                 continue;
             }
             let what = match last.kind {
-                _ if led || ahead => format!("has gone on past {}, and cannot take it", Item::of(last)),
+                _ if led || ahead => {
+                    format!("has gone on past {}, and cannot take it", Item::of(last))
+                }
                 Kind::Dataset => format!("holds another dataset, or a version that {from} lacks"),
                 Kind::Checkpoint if self.source().is_stranger_to(self.destination(), run) => {
                     format!("holds another run named {run:?}")
@@ -210,7 +212,8 @@ impl Pair {
             commit.all_files().partition(|file| held.contains(&*file.path));
         self.provide(commit.all_files().skip(1).collect()).await?;
 
-        let (source, place) = (self.source.state(), self.transfer.destination.location().to_owned());
+        let (source, place) =
+            (self.source.state(), self.transfer.destination.location().to_owned());
         let changed = |what: &str| {
             Error::new(ErrorKind::Conflict, format!("{place} {what} during the copy; copy again"))
         };
@@ -227,7 +230,9 @@ impl Pair {
         // The root comes after the claim: a folder with a root and no log reads as a lost log.
         self.provide(vec![&commit.root]).await?;
         let gone = self.transfer.absent(&fresh).await?;
-        gone.iter().for_each(|file| drop(self.provided.remove(&file.path)));
+        for file in &gone {
+            self.provided.remove(&file.path);
+        }
         self.provide(gone).await?;
 
         self.follow_rewind(run, true).await?;
@@ -273,7 +278,11 @@ impl Pair {
                 return Err(self.refusal(format!("has its own {}; {NEW_PLACE}", file.path)));
             }
             let held = theirs.is_some();
-            needs.push(Need { file, held, trusted: if held { self.trust.0 } else { self.trust.1 } });
+            needs.push(Need {
+                file,
+                held,
+                trusted: if held { self.trust.0 } else { self.trust.1 },
+            });
         }
         self.transfer.provide(&needs).await?;
         self.provided.extend(files.into_iter().map(|file| file.path.clone()));

@@ -133,7 +133,8 @@ impl Transfer {
                 }
                 Ok(())
             };
-            let read = async { self.read(&*self.source, file, Some(blocks)).await.map_err(Failed::Read) };
+            let read =
+                async { self.read(&*self.source, file, Some(blocks)).await.map_err(Failed::Read) };
             let written = match try_join!(read, append) {
                 Ok(_) => writer.finish().await,
                 Err(Failed::Write(error)) => Err(error),

@@ -102,8 +102,8 @@ impl Log {
     }
 
     /// As [`refresh`](Self::refresh), but if the log has been deleted since it was read, starts
-    /// again with whatever has taken its place.
-    pub async fn refresh_or_reopen(&mut self) -> Result<()> {
+    /// again with whatever has taken its place, and gives `true`.
+    pub async fn refresh_or_reopen(&mut self) -> Result<bool> {
         let last = self.state.entries;
         let same = last == 0
             || match read_entry(&*self.store, last).await {
@@ -113,10 +113,10 @@ impl Log {
                 Err(error) => return Err(error),
             };
         if same {
-            return self.refresh().await;
+            return self.refresh().await.map(|()| false);
         }
         *self = Self::open(Arc::clone(&self.store)).await?;
-        Ok(())
+        Ok(true)
     }
 
     /// Whether this log has had `commit`, or a later one of its job, even if that is dropped now.
