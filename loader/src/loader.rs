@@ -13,7 +13,7 @@ use crate::{
     options::{MAX_STEP, require},
     order::{Material, Order, SOURCES_IN_FLIGHT},
     pipeline::{Maker, Pipeline},
-    resume::{resume, shape},
+    resume::{pinned_versions, resume, shape},
     rows::View,
     state::{Cursor, Shape, merged},
 };
@@ -171,8 +171,21 @@ impl Loader {
 
     /// Goes on from a state that was saved on any number of ranks. From the next step on, this
     /// loader's weights, batch size, length and objective apply. An error changes nothing.
-    pub fn load_state(&mut self, mut state: State) -> Result<()> {
+    ///
+    /// A source that has been appended to is read in the version that the state was saved on.
+    pub fn load_state(&mut self, state: State) -> Result<()> {
         self.check_process()?;
+        let Some(datasets) = pinned_versions(&state, &self.datasets)? else {
+            return self.go_on_from(state);
+        };
+        let mut pinned = Self::new(self.options.clone(), datasets)?;
+        pinned.go_on_from(state)?;
+        pinned.stats = self.stats;
+        *self = pinned;
+        Ok(())
+    }
+
+    fn go_on_from(&mut self, mut state: State) -> Result<()> {
         // After a seek to before a resume, the same options must lead through the same history.
         if let Some(Cursor { step, samples }) =
             state.resumed_at.take().filter(|at| at.step > state.step)

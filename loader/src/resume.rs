@@ -70,6 +70,25 @@ pub(crate) fn resume(
     Ok(Resumed { state, given: given.collect() })
 }
 
+/// `datasets` in the versions that `state` reads, if any of those is not the one that is open.
+pub(crate) fn pinned_versions(state: &State, datasets: &[Dataset]) -> Result<Option<Vec<Dataset>>> {
+    let hash = |dataset: &Dataset| dataset.manifest().content_hash;
+    let known: BTreeSet<_> = state.sources.iter().map(|source| source.content_hash).collect();
+    let mut missing: Vec<_> = (&known - &datasets.iter().map(hash).collect()).into_iter().collect();
+    let (mut pinned, mut changed) = (datasets.to_vec(), false);
+    for dataset in pinned.iter_mut().filter(|dataset| !known.contains(&hash(dataset))) {
+        if !missing.is_empty()
+            && let Some(version) = dataset.version_with(&missing)?
+        {
+            let (location, number) = (dataset.store().location(), version.version());
+            log::warn!("the loader goes on with version {number} of {location}, as it was saved");
+            missing.retain(|other| *other != hash(&version));
+            (*dataset, changed) = (version, true);
+        }
+    }
+    Ok(changed.then_some(pinned))
+}
+
 fn empty(options: &LoaderOptions, manifest: &Manifest) -> State {
     State {
         version: VERSION,

@@ -23,6 +23,31 @@ pub(crate) struct Document {
     pub origin: Origin,
 }
 
+/// A document in a batch.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Entry<'a> {
+    /// Little-endian ids, back to back.
+    pub ids: &'a [u8],
+    /// The bytes of an id.
+    pub width: usize,
+    /// Of its ids and its loss mask.
+    pub hash: Hash,
+    /// Where it came from.
+    pub origin: &'a Origin,
+    tokens: (usize, usize),
+    flips: &'a [usize],
+}
+
+impl Entry<'_> {
+    /// The offsets at which its loss mask flips, rising. Tokens before the first one have loss.
+    pub fn flips(&self) -> Vec<usize> {
+        let mut marks = Tokens::new(self.width);
+        marks.extend_marks(0, &[], self.flips, self.tokens.0..self.tokens.1);
+        marks.flips
+    }
+}
+
 impl Batch {
     /// An empty batch for a dataset with this tokenizer.
     pub fn new(tokenizer: &TokenizerInfo) -> Self {
@@ -60,6 +85,44 @@ impl Batch {
         Ok(())
     }
 
+    /// Adds a document from the [`Entry::ids`] and [`Entry::flips`] of another batch's.
+    pub fn push_stored(&mut self, ids: &[u8], flips: &[usize], origin: Origin) -> Result<()> {
+        let (start, length) = (self.tokens.len(), ids.len() / self.tokens.width);
+        if ids.len() != length.max(1) * self.tokens.width
+            || !flips.is_sorted_by(|a, b| a < b)
+            || flips.last() >= Some(&length)
+        {
+            return Err(Error::invalid(format!("{origin}: these are not a document's ids")));
+        }
+        self.tokens.ids.extend_from_slice(ids);
+        self.tokens.extend_marks(start, &[0], flips, 0..length);
+        self.documents.push(Document::within(&self.tokens, start..start + length, origin));
+        Ok(())
+    }
+
+    /// The whole documents of `tokens`, each with the next of `origins`.
+    pub(crate) fn of_tokens(
+        vocab_size: u64,
+        tokens: Tokens,
+        origins: impl Iterator<Item = Origin>,
+    ) -> Self {
+        let ends = tokens.starts.iter().skip(1).copied().chain([tokens.len()]);
+        let documents = tokens.starts.iter().zip(ends).zip(origins);
+        let documents =
+            documents.map(|((&start, end), origin)| Document::within(&tokens, start..end, origin));
+        Self { vocab_size, documents: documents.collect(), tokens }
+    }
+
+    /// Its documents, in order.
+    pub fn iter(&self) -> impl Iterator<Item = Entry<'_>> {
+        self.documents.iter().map(|document| document.entry(&self.tokens))
+    }
+
+    /// Leaves out the documents that `keep` refuses. It sees each once, in order.
+    pub fn retain(&mut self, mut keep: impl FnMut(Entry) -> bool) {
+        self.documents.retain(|document| keep(document.entry(&self.tokens)));
+    }
+
     /// How many documents it holds.
     pub fn documents(&self) -> u64 {
         self.documents.len() as u64
@@ -67,7 +130,25 @@ impl Batch {
 
     /// How many tokens it holds.
     pub fn tokens(&self) -> u64 {
-        self.tokens.len() as u64
+        self.documents.iter().map(|document| document.tokens.len() as u64).sum()
+    }
+}
+
+impl Document {
+    fn within(all: &Tokens, tokens: Range<usize>, origin: Origin) -> Self {
+        let mut marks = Tokens::new(all.width);
+        marks.extend_marks(0, &[], &all.flips, tokens.clone());
+        let ids = &all.ids[tokens.start * all.width..tokens.end * all.width];
+        let mask = (!marks.flips.is_empty()).then(|| Tokens { ids: ids.into(), ..marks }.mask());
+        let masked = mask.iter().flatten().filter(|loss| !**loss).count();
+        let hash = content::of_document(ids, mask.as_deref());
+        Self { loss_tokens: (tokens.len() - masked) as u64, tokens, hash, origin }
+    }
+
+    fn entry<'a>(&'a self, all: &'a Tokens) -> Entry<'a> {
+        let (Range { start, end }, width) = (self.tokens.clone(), all.width);
+        let (ids, flips) = (&all.ids[start * width..end * width], &all.flips);
+        Entry { ids, width, hash: self.hash, origin: &self.origin, tokens: (start, end), flips }
     }
 }
 

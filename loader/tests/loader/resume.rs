@@ -1,10 +1,10 @@
 //! What may change at a resume, and what may not.
 
-use std::collections::BTreeSet;
+use std::{collections::BTreeSet, sync::Arc};
 
 use serde_json::{Value, json};
 use shardmill_loader::{Loader, LoaderOptions, Objective, Packing, Schedule, Source, State};
-use shardmill_shards::Layout;
+use shardmill_shards::{Batch, Draft, Layout, Origin, Series};
 use shardmill_testkit::{scratch, write_dataset};
 
 use crate::support::{Data, open, refusal, resumed, rows, sorted_tokens, stored, take};
@@ -183,6 +183,33 @@ fn changed_data_is_noticed_while_its_weight_is_0_for_a_time() {
     let mut loader = with(&old);
     take(&mut loader, 10);
     assert!(refusal(with(&new).load_state(stored(&loader))).contains("the data has changed"));
+}
+
+#[test]
+fn a_run_goes_on_with_its_own_version_of_a_dataset_that_was_appended_to() {
+    let data = Data::new(1..5000, 40);
+    let options = data.options(16, 8);
+    let (mut unbroken, mut stopped) = (open(&options), open(&options));
+    take(&mut stopped, 5);
+    let mut latest = data.dataset.clone();
+    for version in [2, 3] {
+        let (manifest, folder) = (latest.manifest(), format!("data/{version}"));
+        let layout = Layout { frame_tokens: manifest.frame_tokens, ..Layout::default() };
+        let store = Arc::clone(data.store());
+        let mut series = Series::new(store, folder.clone(), &manifest.tokenizer, layout).unwrap();
+        let mut batch = Batch::new(&manifest.tokenizer);
+        batch.push(&[9000; 500], None, Origin::default()).unwrap();
+        series.write(&batch).unwrap();
+        let mut draft = Draft::after(&latest);
+        draft.shards = series.finish().unwrap();
+        latest = draft.commit(Arc::clone(data.store()), &folder).unwrap();
+    }
+    let (fresh, mut going_on) = (open(&options), resumed(&options, &stopped));
+    assert_eq!([&fresh, &going_on].map(|loader| loader.dataset_ids()[0].version), [3, 1]);
+    let expected: Vec<_> = take(&mut unbroken, 60)[5..].iter().map(rows).collect();
+    assert_eq!(take(&mut going_on, 55).iter().map(rows).collect::<Vec<_>>(), expected);
+    going_on.load_state(stored(&fresh)).unwrap();
+    assert_eq!(going_on.dataset_ids()[0].tokens, 5999);
 }
 
 #[test]

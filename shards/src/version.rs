@@ -1,0 +1,159 @@
+//! The one commit that makes durable shards a version of a dataset.
+
+use std::{collections::HashSet, sync::Arc};
+
+use bytes::Bytes;
+use shardmill_store::{
+    Error, ErrorKind, FileRef, Hash, Result, Store, block_on,
+    log::{Action, Commit, Kind, Log, State},
+    put,
+    sealed::Sealed,
+    unique_id,
+};
+
+use crate::{Dataset, Manifest, Shard, TokenizerInfo, dataset::RUN};
+
+/// A version that is not committed yet.
+#[non_exhaustive]
+pub struct Draft {
+    /// The documents that it adds.
+    pub shards: Vec<Shard>,
+    /// Durable files that are kept with it and that no reader needs.
+    pub attached: Vec<FileRef>,
+    /// The account of how it was made.
+    pub ingest: serde_json::Value,
+    number: u64,
+    tokenizer: TokenizerInfo,
+    tokenizer_files: Vec<(String, Bytes)>,
+    frame_tokens: u64,
+    earlier: Vec<Shard>,
+}
+
+impl Draft {
+    /// Version 1. `tokenizer_files` are (name, bytes).
+    pub fn first(
+        tokenizer: TokenizerInfo,
+        tokenizer_files: Vec<(String, Bytes)>,
+        frame_tokens: u64,
+    ) -> Self {
+        let (shards, attached, ingest, earlier) = Default::default();
+        let number = 1;
+        Self { shards, attached, ingest, number, tokenizer, tokenizer_files, frame_tokens, earlier }
+    }
+
+    /// The version after `base`, which starts with its documents. New shards must have been
+    /// written with its tokenizer and its size of frame.
+    pub fn after(base: &Dataset) -> Self {
+        let Manifest { tokenizer, frame_tokens, shards, .. } = base.manifest();
+        let first = Self::first(tokenizer.clone(), Vec::new(), *frame_tokens);
+        Self { number: base.version() + 1, earlier: shards.clone(), ..first }
+    }
+
+    /// Fails unless version `number` is the next that `store` can take.
+    pub fn check_next(store: &Arc<dyn Store>, number: u64) -> Result<()> {
+        check_next(block_on(Log::open(Arc::clone(store)))?.state(), number, store.location())
+    }
+
+    /// Writes the manifest into `folder` and makes the version visible, unless another came first.
+    pub fn commit(self, store: Arc<dyn Store>, folder: &str) -> Result<Dataset> {
+        self.publish(store, (unique_id(), folder), &mut Vec::new())
+    }
+
+    /// `written` gets the files that it writes, and is emptied once a commit may be naming them.
+    pub(crate) fn publish(
+        self,
+        store: Arc<dyn Store>,
+        (id, folder): (String, &str),
+        written: &mut Vec<String>,
+    ) -> Result<Dataset> {
+        let (manifest, commit) = block_on(self.describe(&*store, id, folder, written))?;
+        let mut log = block_on(Log::open(Arc::clone(&store)))?;
+        let (location, mut proposed, mut refused) = (store.location(), false, false);
+        let result = block_on(log.append(|state| {
+            refused = state.writers(RUN).counter >= commit.counter;
+            refused &= state.find(&commit.id).is_none();
+            check_next(state, commit.counter, location)?;
+            proposed = true;
+            Ok(Some(Action::Commit(Box::new(commit.clone()))))
+        }));
+        // An entry whose writing failed may still have taken effect, and needs its files then.
+        if proposed && !refused {
+            written.clear();
+        }
+        result.map(|()| Dataset::new(store, commit.counter, manifest))
+    }
+
+    /// Writes all that is left but the log's entry.
+    async fn describe(
+        mut self,
+        store: &dyn Store,
+        id: String,
+        folder: &str,
+        written: &mut Vec<String>,
+    ) -> Result<(Manifest, Commit)> {
+        let earlier = self.earlier.iter().flat_map(|shard| [&shard.file, &shard.provenance]);
+        let earlier = earlier.chain(self.tokenizer.files.values().filter(|_| self.number > 1));
+        let held: HashSet<_> = earlier.map(|file| file.path.clone()).collect();
+        self.earlier.append(&mut self.shards);
+        if self.earlier.is_empty() {
+            return Err(Error::invalid("a dataset needs at least one document"));
+        }
+        for (name, data) in self.tokenizer_files {
+            let path = format!("{folder}/tokenizer/{name}");
+            written.push(path.clone());
+            self.tokenizer.files.insert(name, put(store, &path, data).await?);
+        }
+        let manifest = Manifest::new(self.tokenizer, self.frame_tokens, self.earlier, self.ingest);
+        let all = manifest.files().cloned().chain(self.attached);
+        let (reused, files) = all.partition(|file| held.contains(&file.path));
+        let path = format!("{folder}/manifest.json");
+        written.push(path.clone());
+        let commit = Commit {
+            id,
+            kind: Kind::Dataset,
+            run: RUN.into(),
+            generation: 0,
+            counter: self.number,
+            step: None,
+            rewinds_to: None,
+            root: put(store, &path, manifest.seal()?).await?,
+            files,
+            reused,
+        };
+        Ok((manifest, commit))
+    }
+}
+
+fn check_next(state: &State, number: u64, location: &str) -> Result<()> {
+    state.readable_after(0)?;
+    let last = state.commits.last().map(|record| (record.commit.kind, record.commit.counter));
+    let held = match last {
+        None if state.entries == 0 && number == 1 => return Ok(()),
+        Some((Kind::Dataset, last)) if last + 1 == number => return Ok(()),
+        _ if number > 1 => {
+            let message = format!("{location} changed while this append ran; run it again");
+            return Err(Error::new(ErrorKind::Conflict, message));
+        }
+        Some((Kind::Dataset, _)) => "another dataset",
+        _ => "checkpoints",
+    };
+    let message = format!("{location} already holds {held}; choose another place, or delete it");
+    Err(Error::new(ErrorKind::Exists, message))
+}
+
+impl Dataset {
+    /// The newest version in its store that has one of these content hashes.
+    pub fn version_with(&self, content_hashes: &[Hash]) -> Result<Option<Self>> {
+        let log = block_on(Log::open(Arc::clone(self.store())))?;
+        for number in log.state().live(RUN).rev().map(|record| record.commit.counter) {
+            let version = match number == self.version() {
+                true => self.clone(),
+                false => Self::open_in(Arc::clone(self.store()), Some(number))?,
+            };
+            if content_hashes.contains(&version.manifest().content_hash) {
+                return Ok(Some(version));
+            }
+        }
+        Ok(None)
+    }
+}
