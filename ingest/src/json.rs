@@ -1,57 +1,172 @@
-//! One line of JSON Lines to its text and id, without building the rest of the record.
+//! One JSON record to its wanted fields, without building the rest of it.
 
-use std::{collections::BTreeMap, fmt};
+use std::{borrow::Cow, fmt};
 
 use serde::{
     Deserialize, Deserializer,
-    de::{self, IgnoredAny, MapAccess, Visitor},
+    de::{self, MapAccess, Visitor},
 };
 use serde_json::value::RawValue;
 
-use crate::{Options, encode::Record, input::no_such_field};
+use crate::{
+    fields::{self, Shape, Wanted},
+    record::{Found, ZERO_BYTES},
+};
 
 /// The record on a line, or what is wrong with it.
-pub(crate) fn parse(line: &str, options: &Options) -> Result<Record<'static>, String> {
-    if let Ok(Some(record)) = fields(line, options) {
-        return Ok(record);
+pub(crate) fn parse(line: &str, wanted: &Wanted) -> Result<Found, String> {
+    // The text is nearly all of a record, so it is unescaped in the same pass that finds its end.
+    let direct = wanted.shape == Shape::Text && !wanted.values.contains(&wanted.text);
+    let direct = direct.then_some(&*wanted.text);
+    if let Ok(object) = Object::parse(line, direct) {
+        return object.found(wanted);
     }
     let line = without_non_finite_numbers(line);
-    fields(&line, options).ok().flatten().ok_or_else(|| fault(&line, &options.text_field))
+    match Object::parse(&line, direct).or_else(|_| Object::parse(&line, None)) {
+        Ok(object) => object.found(wanted),
+        Err(error) => Err(fault(&line, &error)),
+    }
 }
 
-fn fields(line: &str, options: &Options) -> serde_json::Result<Option<Record<'static>>> {
-    let mut parser = serde_json::Deserializer::from_str(line);
-    let record = parser.deserialize_map(Fields(options))?;
-    parser.end().map(|()| record)
+/// The same for an item of an array, which may be a bare text.
+pub(crate) fn parse_item(item: &str, wanted: &Wanted) -> Result<Found, String> {
+    match item.starts_with('"') {
+        true => {
+            text(item, "it").map(|(text, repaired)| Found { text, repaired, ..Found::default() })
+        }
+        false if item.starts_with('{') => parse(item, wanted),
+        false => Err(format!("it is {}, not an object or a text", kind(item))),
+    }
 }
 
-struct Fields<'a>(&'a Options);
+/// Whether a line is an object with the wanted fields, spelled exactly so.
+pub(crate) fn is_record(line: &str, wanted: &Wanted) -> bool {
+    let line = without_non_finite_numbers(line);
+    let spelled = |object: Object| object.entries.iter().any(|(name, _)| **name == wanted.text);
+    Object::parse(&line, None).is_ok_and(spelled) && parse(&line, wanted).is_ok()
+}
 
-impl<'de> Visitor<'de> for Fields<'_> {
-    type Value = Option<Record<'static>>;
+/// The value at a dotted path within a value. A number in the path is a place in a list, from 0.
+pub(crate) fn descend<'a>(json: &'a str, path: Option<&str>) -> Option<&'a str> {
+    let Some(path) = path else { return Some(json) };
+    if !json.starts_with('[') {
+        return Object::parse(json, None).ok()?.get(path);
+    }
+    let (place, rest) = path.split_once('.').map_or((path, None), |(a, b)| (a, Some(b)));
+    let items: Vec<&RawValue> = serde_json::from_str(json).ok()?;
+    descend(items.get(place.parse::<usize>().ok()?)?.get(), rest)
+}
+
+/// The string that a value is, and whether it was repaired. `what` names the value in a fault.
+pub(crate) fn text(json: &str, what: impl fmt::Display) -> Result<(String, bool), String> {
+    match json.starts_with('"').then(|| serde_json::from_str(json)) {
+        Some(Ok(Text(text, repaired))) => Ok((text, repaired)),
+        Some(Err(error)) => Err(format!("{what} is not a JSON string: {error}")),
+        None => Err(format!("{what} is {}, not text", kind(json))),
+    }
+}
+
+/// A value as a document's id.
+pub(crate) fn id(json: &str) -> Option<String> {
+    (json != "null").then(|| text(json, "").map_or_else(|_| json.into(), |(text, _)| text))
+}
+
+pub(crate) fn kind(json: &str) -> &'static str {
+    match json.bytes().next() {
+        None | Some(b'n') => "null",
+        Some(b'{') => "an object",
+        Some(b'[') => "a list",
+        Some(b't' | b'f') => "a boolean",
+        Some(b'"') => "a text",
+        Some(_) => "a number",
+    }
+}
+
+#[derive(Default)]
+struct Object<'a> {
+    /// The field that was to be read directly.
+    text: Option<Text>,
+    entries: Vec<(Cow<'a, str>, &'a str)>,
+}
+
+impl<'a> Object<'a> {
+    fn parse(json: &'a str, direct: Option<&str>) -> serde_json::Result<Self> {
+        let mut parser = serde_json::Deserializer::from_str(json);
+        let object = parser.deserialize_map(Entries(direct))?;
+        parser.end().map(|()| object)
+    }
+
+    fn names(&self) -> impl Iterator<Item = &str> + Clone {
+        self.entries.iter().map(|(name, _)| &**name)
+    }
+
+    fn get(&self, path: &str) -> Option<&'a str> {
+        let (at, rest) = fields::choose(self.names(), path)?;
+        descend(self.entries[at].1, rest)
+    }
+
+    fn found(mut self, wanted: &Wanted) -> Result<Found, String> {
+        let (text, repaired) = match self.text.take() {
+            Some(Text(text, repaired)) => (text, repaired),
+            None => {
+                let mut first = "";
+                for field in wanted.required().into_iter().rev() {
+                    first = self.get(field.0).ok_or_else(|| self.lacks(field))?;
+                }
+                match wanted.shape {
+                    Shape::Text => text(first, format_args!("its field {:?}", wanted.text))?,
+                    _ => Default::default(),
+                }
+            }
+        };
+        let values = wanted.values.iter().map(|path| self.get(path).map(String::from)).collect();
+        Ok(Found { text, id: self.get(&wanted.id).and_then(id), values, repaired })
+    }
+
+    fn lacks(&self, field: (&str, &str)) -> String {
+        if let [(name, value)] = &*self.entries
+            && value.strip_prefix('[').is_some_and(|rest| rest.trim_start().starts_with('{'))
+            && serde_json::from_str::<Vec<&RawValue>>(value)
+                .is_ok_and(|items| descend(items[0].get(), Some(field.0)).is_some())
+        {
+            return format!(
+                "it is an object around a list of records; `jq -c '.[{name:?}][]'` takes them out"
+            );
+        }
+        // Those one level down are shown too, as that is where a missing field often is.
+        let inner = self.entries.iter().filter_map(|(name, value)| {
+            let object = Object::parse(value, None).ok()?;
+            Some(object.names().map(|inner| format!("{name}.{inner}")).collect::<Vec<_>>())
+        });
+        fields::missing("field", field, self.names().map(String::from).chain(inner.flatten()))
+    }
+}
+
+struct Entries<'a>(Option<&'a str>);
+
+impl<'de> Visitor<'de> for Entries<'_> {
+    type Value = Object<'de>;
 
     fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str("an object")
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
-        let (mut text, mut id) = (None::<Text>, None);
-        while let Some(Text(key, _)) = map.next_key()? {
-            if key == self.0.text_field {
-                text = Some(map.next_value()?);
-            } else if key == self.0.id_field {
-                id = match map.next_value::<&RawValue>()?.get() {
-                    "null" => None,
-                    raw if raw.starts_with('"') => {
-                        Some(serde_json::from_str::<Text>(raw).map_err(de::Error::custom)?.0)
-                    }
-                    raw => Some(raw.into()),
-                };
+        let mut object = Object::default();
+        while let Some(key) = map.next_key::<&RawValue>()? {
+            let name = match key.get() {
+                key if key.contains('\\') => {
+                    text(key, "a name").map_err(de::Error::custom)?.0.into()
+                }
+                key => Cow::from(&key[1..key.len() - 1]),
+            };
+            if self.0 == Some(&*name) {
+                object.text = Some(map.next_value()?);
             } else {
-                map.next_value::<IgnoredAny>()?;
+                object.entries.push((name, map.next_value::<&RawValue>()?.get()));
             }
         }
-        Ok(text.map(|Text(text, repaired)| Record { text: text.into(), id, repaired }))
+        Ok(object)
     }
 }
 
@@ -107,44 +222,49 @@ pub(crate) fn without_non_finite_numbers(line: &str) -> String {
     out
 }
 
-fn fault(line: &str, field: &str) -> String {
-    let fields: BTreeMap<String, &RawValue> = match serde_json::from_str(line) {
-        Ok(fields) => fields,
-        Err(_) if line.contains('\0') => {
-            return "it holds zero bytes, so it is binary, or UTF-16 without a byte-order mark; \
-                    save the file as UTF-8"
-                .into();
-        }
-        Err(_) if line.trim_start().starts_with('[') => {
-            return "this is a JSON array, and JSON Lines has one object a line; `jq -c '.[]'` \
-                    converts a file"
-                .into();
-        }
-        Err(_) if line.trim() == "{" => {
-            return "this object goes on over several lines, and JSON Lines has one a line; \
-                    `jq -c .` converts a file, and --format text takes it as text"
-                .into();
-        }
-        Err(_) if line.trim().contains("}\r{") => {
-            return "its lines end in a bare carriage return; save the file with LF or CRLF".into();
-        }
-        Err(_) if !line.trim_start().starts_with('{') => {
-            let start: String = line.chars().take(40).collect();
-            return format!("it is not a JSON object, but starts with {start:?}");
-        }
-        Err(error) => {
-            let cause = error.to_string().replace(" at line 1 column ", " at byte ");
-            return format!("it is not one whole JSON object: {cause}");
-        }
+/// Turns each escape of half a surrogate pair into that of U+FFFD, and says whether there was one.
+pub(crate) fn mend_surrogates(json: &mut String) -> bool {
+    let unit = |json: &str, at: usize| {
+        u16::from_str_radix(json.get(at..at + 6)?.strip_prefix("\\u")?, 16).ok()
     };
-    let kind = match fields.get(field).and_then(|value| value.get().bytes().next()) {
-        None => return no_such_field("field", field, fields.keys().map(String::as_str)),
-        Some(b'n') => "null",
-        Some(b'{') => "an object",
-        Some(b'[') => "a list",
-        Some(b't' | b'f') => "a boolean",
-        Some(b'"') => return format!("its field {field:?} is there twice, once not as text"),
-        Some(_) => "a number",
-    };
-    format!("its field {field:?} is {kind}, not text")
+    let (mut at, mut mended) = (0, false);
+    while let Some(next) = json.as_bytes().get(at..).and_then(|rest| memchr::memchr(b'\\', rest)) {
+        at += next;
+        at += match (unit(json, at), unit(json, at + 6)) {
+            (Some(0xD800..=0xDBFF), Some(0xDC00..=0xDFFF)) => 12,
+            (Some(0xD800..=0xDFFF), _) => {
+                json.replace_range(at..at + 6, "\\uFFFD");
+                mended = true;
+                6
+            }
+            _ => 2,
+        };
+    }
+    mended
+}
+
+fn fault(line: &str, error: &serde_json::Error) -> String {
+    let trimmed = line.trim();
+    if line.contains('\0') {
+        ZERO_BYTES.into()
+    } else if trimmed.starts_with('[') {
+        "this is a JSON array, where JSON Lines has one object a line; --format json reads a file \
+         that is all one array"
+            .into()
+    } else if trimmed == "{" {
+        "this object goes on over several lines, where JSON Lines has one a line; --format json \
+         reads a file of such objects, and --format text takes it as text"
+            .into()
+    } else if trimmed.contains("}\r{") {
+        "its lines end in a bare carriage return; save the file with LF or CRLF".into()
+    } else if !trimmed.starts_with('{') {
+        let start: String = line.chars().take(40).collect();
+        format!("it is not a JSON object, but starts with {start:?}")
+    } else if line.contains('\n') {
+        let cause = error.to_string().replace(" at line ", " at its line ");
+        format!("it is not one whole JSON object: {cause}")
+    } else {
+        let cause = error.to_string().replace(" at line 1 column ", " at byte ");
+        format!("it is not one whole JSON object: {cause}")
+    }
 }

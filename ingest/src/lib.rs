@@ -12,11 +12,14 @@
 //! One thread reads the inputs and cuts them into jobs (`input/`). Every core parses and tokenizes
 //! jobs (`encode.rs`), and the caller's thread writes their results in order (`pipeline.rs`).
 
+mod chat;
 mod encode;
+mod fields;
 mod input;
 mod json;
 mod options;
 mod pipeline;
+mod record;
 mod summary;
 mod tokenizer;
 
@@ -24,12 +27,14 @@ use std::{path::Path, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 use serde_json::json;
-use shardmill_shards::{Dataset, Layout, Writer};
+use shardmill_shards::{Batch, Dataset, Layout, Writer};
 use shardmill_store::{Error, ErrorKind, Hash, Hasher, Result};
 
 use crate::{
     encode::Encoder,
-    input::Input,
+    fields::Wanted,
+    input::{Job, Part},
+    record::Reject,
     tokenizer::{Files, Tokenizer},
 };
 pub use crate::{
@@ -62,12 +67,13 @@ pub fn ingest(options: &Options, mut progress: impl FnMut(Progress)) -> Result<S
         let message = format!("--out {} is a file; give a folder for the dataset", options.out);
         return Err(Error::invalid(message));
     }
+    let wanted = Wanted::new(options, &[])?;
     let inputs = input::find(options)?;
     let existing = match Dataset::open_in(Arc::clone(&store), None) {
         Err(error) if error.kind() == ErrorKind::NotFound => None,
         result => Some(result?),
     };
-    let files = Files::fetch(&options.tokenizer)?;
+    let files = Files::of(options)?;
     let settings = json!({
         "inputs": options.inputs,
         "format": options.format,
@@ -93,8 +99,7 @@ pub fn ingest(options: &Options, mut progress: impl FnMut(Progress)) -> Result<S
     let mut counts = Counts { files: inputs.len() as u64, ..Counts::default() };
     counts.input_bytes = inputs.iter().map(|input| input.size).sum();
     let (mut first_rejected, mut has_ids) = (None, false);
-    let encoder = Encoder { tokenizer, options: options.clone() };
-    let encode = move |job| encoder.encode(job);
+    let encode = move |job| encode(job, &wanted, &tokenizer);
     let input_hash = pipeline::run(inputs, options, encode, |encoded, done| {
         for (error, number) in encoded.rejected.into_iter().zip(counts.rejected..) {
             if options.on_error == OnError::Fail {
@@ -126,10 +131,40 @@ pub fn ingest(options: &Options, mut progress: impl FnMut(Progress)) -> Result<S
     Ok(summarize(&writer.commit(json!(account))?, account, false))
 }
 
-fn fingerprint(settings: &serde_json::Value, files: &Files, inputs: &[Input]) -> Hash {
+/// What became of a job.
+struct Encoded {
+    batch: Batch,
+    counts: Counts,
+    rejected: Vec<Reject>,
+    has_ids: bool,
+}
+
+fn encode(job: Job, wanted: &Wanted, tokenizer: &Tokenizer) -> Encoded {
+    let (mut batch, mut encoder) = (Batch::new(&tokenizer.info), Encoder::new(tokenizer));
+    let (mut counts, mut rejected, mut has_ids) = (Counts::default(), Vec::new(), false);
+    record::parse(job, wanted, |record| {
+        counts.records += 1;
+        match record.and_then(|record| Ok((encoder.encode(&record, &mut batch)?, record))) {
+            Ok((Some(encoded), record)) => {
+                has_ids |= record.origin.id.is_some();
+                counts.documents += 1;
+                counts.repaired += u64::from(record.repaired);
+                counts.slow_documents += u64::from(encoded.slow);
+                counts.text_bytes += encoded.text_bytes;
+                counts.tokens += encoded.tokens;
+            }
+            Ok((None, _)) => counts.empty += 1,
+            Err(reject) => rejected.push(reject),
+        }
+    });
+    counts.rejected = rejected.len() as u64;
+    Encoded { batch, counts, rejected, has_ids }
+}
+
+fn fingerprint(settings: &serde_json::Value, files: &Files, inputs: &[Part]) -> Hash {
     let mut hasher = Hasher::default();
     hasher.update(format!("{settings} {}", files.hash()).as_bytes());
-    for Input { name, size, .. } in inputs {
+    for Part { name, size, .. } in inputs {
         hasher.update(format!("{name}\0{size}\0").as_bytes());
     }
     hasher.finish()
@@ -139,7 +174,7 @@ fn fingerprint(settings: &serde_json::Value, files: &Files, inputs: &[Input]) ->
 fn recognize(
     dataset: &Dataset,
     fingerprint: Hash,
-    inputs: Vec<Input>,
+    inputs: Vec<Part>,
     options: &Options,
     mut progress: impl FnMut(Progress),
 ) -> Result<Summary> {

@@ -6,12 +6,14 @@ use clap::{Args, ValueEnum};
 use serde::{Deserialize, Serialize};
 use shardmill_shards::{Codec, Layout};
 
+use crate::input::Stream;
+
 /// The settings of an ingest, which are also the flags of `shardmill ingest`.
 #[derive(Clone, Debug, Args, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Options {
-    /// Files, folders or quoted globs, local or s3://
+    /// Files, folders or quoted globs, local or in a bucket, or - for standard input
     #[arg(value_name = "INPUT", required = true)]
     pub inputs: Vec<String>,
     /// A model's name on the Hugging Face Hub, a tokenizer.json, or a folder with one
@@ -23,12 +25,30 @@ pub struct Options {
     /// How to read the inputs [default: by each file's extension]
     #[arg(long)]
     pub format: Option<Format>,
-    /// The field or column that holds a document's text
+    /// The field or column that holds a document's text; a dotted path finds a nested one
     #[arg(long, value_name = "NAME", default_value_t = Self::default().text_field)]
     pub text_field: String,
     /// The field or column that is kept as a document's id, where there is one
     #[arg(long, value_name = "NAME", default_value_t = Self::default().id_field)]
     pub id_field: String,
+    /// Read conversations from this field, and put the loss on the assistant's messages
+    #[arg(long, value_name = "NAME")]
+    pub messages_field: Option<String>,
+    /// Read pairs, with the prompt in this field [with --completion-field: prompt]
+    #[arg(long, value_name = "NAME")]
+    pub prompt_field: Option<String>,
+    /// Read pairs, with the completion in this field [with --prompt-field: completion]
+    #[arg(long, value_name = "NAME")]
+    pub completion_field: Option<String>,
+    /// A Jinja file that renders conversations, or none to only join pairs [default: the tokenizer's]
+    #[arg(long, value_name = "FILE|none")]
+    pub chat_template: Option<String>,
+    /// Take quotes in CSV and TSV files as ordinary text
+    #[arg(long)]
+    pub no_quotes: bool,
+    #[arg(skip)]
+    #[serde(skip)]
+    pub(crate) stream: Option<Stream>,
     /// What a bad record does
     #[arg(long, default_value = "fail")]
     pub on_error: OnError,
@@ -58,6 +78,12 @@ impl Options {
         let inputs = inputs.into_iter().map(Into::into).collect();
         Self { inputs, tokenizer: tokenizer.into(), out: out.into(), ..Self::default() }
     }
+
+    /// The same options, in which the input `-` stands for `stream` and not for standard input.
+    #[must_use]
+    pub fn with_stream(self, stream: impl std::io::Read + Send + 'static) -> Self {
+        Self { stream: Some(Stream::new(stream)), ..self }
+    }
 }
 
 impl Default for Options {
@@ -69,6 +95,12 @@ impl Default for Options {
             format: None,
             text_field: "text".into(),
             id_field: "id".into(),
+            messages_field: None,
+            prompt_field: None,
+            completion_field: None,
+            chat_template: None,
+            no_quotes: false,
+            stream: None,
             on_error: OnError::Fail,
             eos: None,
             bos: None,
@@ -94,6 +126,14 @@ pub enum Format {
     Text,
     /// Each line is one document
     Lines,
+    /// An array of objects or of texts, or objects one after another, or JSON Lines
+    Json,
+    /// Arrow IPC, as a file or a stream
+    Arrow,
+    /// One row a document, under a header
+    Csv,
+    /// The same, with tabs as the likeliest delimiter
+    Tsv,
 }
 
 /// What a bad record does.

@@ -7,7 +7,8 @@ use tokio::sync::{mpsc, oneshot};
 
 use crate::{
     Options,
-    input::{self, Input, JOB_BYTES, Job},
+    fields::Wanted,
+    input::{JOB_BYTES, Job, Part, Reader},
 };
 
 /// How far the reader runs ahead, in jobs of the usual size. This is what bounds memory.
@@ -28,7 +29,7 @@ enum Slot<T> {
 /// The threads are detached, so that an error never waits for a read that hangs. They end when
 /// they find their channels closed.
 pub(crate) fn run<T: Send + 'static>(
-    inputs: Vec<Input>,
+    inputs: Vec<Part>,
     options: &Options,
     work: impl Fn(Job) -> T + Send + Sync + 'static,
     mut take: impl FnMut(T, u64) -> Result<()>,
@@ -46,15 +47,15 @@ pub(crate) fn run<T: Send + 'static>(
             }
         })?;
     }
-    let options = options.clone();
+    let mut reader = Reader::new(options, &Wanted::new(options, &[])?);
     start("shardmill-read", move || {
-        let end = input::read(inputs, &options, &mut |job, position| {
+        let end = reader.read(&inputs, &mut |job, position| {
             let ((result, later), weight) = (oneshot::channel(), job.bytes / JOB_BYTES);
             order.blocking_send(Slot::Job(later, position)).map_err(stopped)?;
             jobs.send((job, result)).map_err(stopped)?;
             (1..weight).try_for_each(|_| order.blocking_send(Slot::Weight).map_err(stopped))
         });
-        drop(order.blocking_send(Slot::End(end)));
+        drop(order.blocking_send(Slot::End(end.map(|read| read.hash))));
     })?;
     drop(waiting);
     loop {

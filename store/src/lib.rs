@@ -71,6 +71,20 @@ pub trait Store: Send + Sync + 'static {
     /// A broken link is listed with a size of 0, and cannot be read.
     async fn list(&self, folder: &str) -> Result<Vec<Listed>>;
 
+    /// The files and the folders directly in a folder, in any order.
+    async fn children(&self, folder: &str) -> Result<(Vec<Listed>, Vec<String>)> {
+        let (mut files, mut folders) = (Vec::new(), Vec::new());
+        let start = if folder.is_empty() { 0 } else { folder.len() + 1 };
+        for file in self.list(folder).await? {
+            match file.path[start..].find('/') {
+                Some(slash) => folders.push(file.path[..start + slash].to_string()),
+                None => files.push(file),
+            }
+        }
+        folders.dedup();
+        Ok((files, folders))
+    }
+
     /// Deletes a file, if it exists.
     async fn delete(&self, path: &str) -> Result<()>;
 

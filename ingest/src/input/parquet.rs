@@ -1,13 +1,16 @@
-//! The text and id columns of a Parquet file, a page at a time.
+//! The wanted columns of a Parquet file.
+//!
+//! A text or an id with one value a row is read a page at a time, without a copy, and so that a
+//! byte that is not UTF-8 costs one row. All else goes through Arrow.
 
-use std::{
-    io::Read,
-    panic::{AssertUnwindSafe, catch_unwind},
-    sync::Arc,
-};
+use std::{ops::Range, sync::Arc};
 
 use bytes::Bytes;
 use parquet::{
+    arrow::{
+        ProjectionMask,
+        arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder},
+    },
     basic::{ConvertedType, Type},
     column::reader::{ColumnReader, ColumnReaderImpl},
     data_type::{ByteArray, DataType},
@@ -18,11 +21,11 @@ use parquet::{
 use shardmill_store::{Error, Result};
 
 use super::{
-    Content, Emit, MAX_RECORD_BYTES, no_such_field,
-    source::{Reader, Source},
-    too_large,
+    Content, Emit, Row, Span, Unit,
+    cells::{self, Columns},
+    source::{Cursor, Source},
 };
-use crate::Options;
+use crate::fields::{self, Shape, Wanted};
 
 /// Few, since each may be a book.
 const ROWS_AT_ONCE: usize = 16;
@@ -31,83 +34,186 @@ struct File(Arc<Source>);
 
 impl Length for File {
     fn len(&self) -> u64 {
-        self.0.input.size
+        self.0.part.size
     }
 }
 
 impl ChunkReader for File {
-    type T = Reader;
+    type T = Cursor;
 
-    fn get_read(&self, start: u64) -> Parsed<Reader> {
-        Ok(self.0.reader(start))
+    fn get_read(&self, start: u64) -> Parsed<Cursor> {
+        Ok(self.0.range(start..u64::MAX))
     }
 
     fn get_bytes(&self, start: u64, length: usize) -> Parsed<Bytes> {
         if start.saturating_add(length as u64) > self.len() {
             return Err(ParquetError::EOF("a page lies past the file's end".into()));
         }
-        let mut data = vec![0; length];
-        self.0.reader(start).read_exact(&mut data)?;
-        Ok(data.into())
+        Ok(self.0.range(start..u64::MAX).bytes(length)?)
     }
-}
-
-pub(super) fn read(source: &Arc<Source>, options: &Options, emit: Emit) -> Result<()> {
-    // The parquet crate meets some kinds of damage with a panic.
-    catch_unwind(AssertUnwindSafe(|| read_rows(source, options, emit)))
-        .unwrap_or_else(|_| Err(unreadable(source, "a page cannot be decoded")))
 }
 
 fn unreadable(source: &Source, cause: impl std::fmt::Display) -> Error {
     source.failed(format!("it is not a whole Parquet file ({cause}); fetch it again"))
 }
 
-fn read_rows(source: &Arc<Source>, options: &Options, emit: Emit) -> Result<()> {
+fn open(source: &Arc<Source>) -> Result<SerializedFileReader<File>> {
+    if source.part.is_stream() {
+        return Err(source.failed("Parquet is read from its end, so save it in a file first"));
+    }
+    SerializedFileReader::new(File(Arc::clone(source))).map_err(|error| unreadable(source, error))
+}
+
+/// Runs of row groups of about `bytes`.
+pub(super) fn divide(source: &Arc<Source>, bytes: u64) -> Result<Vec<Span>> {
+    let file = cells::guarded(|| open(source), |cause| unreadable(source, cause))?;
+    let groups = file.metadata().row_groups();
+    let (mut spans, mut first, mut held, mut left) = (Vec::new(), 0, 0, source.part.size);
+    for (group, end) in groups.iter().zip(1..) {
+        held = left.min(held + group.compressed_size().max(0) as u64);
+        if held >= bytes || end == groups.len() {
+            let bytes = if end == groups.len() { left } else { held };
+            spans.push(Span::Groups { groups: first..end, bytes });
+            (first, held, left) = (end, 0, left - bytes);
+        }
+    }
+    Ok(spans)
+}
+
+pub(super) fn read(source: &Arc<Source>, wanted: &Wanted, emit: Emit) -> Result<()> {
+    cells::guarded(|| read_rows(source, wanted, emit), |cause| unreadable(source, cause))
+}
+
+fn read_rows(source: &Arc<Source>, wanted: &Wanted, emit: Emit) -> Result<()> {
     let failed = |error: ParquetError| unreadable(source, error);
-    let file = SerializedFileReader::new(File(Arc::clone(source))).map_err(failed)?;
-    let (schema, field) = (file.metadata().file_metadata().schema_descr(), &options.text_field);
-    let mut names = schema.root_schema().get_fields().iter().map(|field| field.name());
-    let is_text = |column: &usize| {
-        let column = schema.column(*column);
-        column.physical_type() == Type::BYTE_ARRAY
-            && column.converted_type() != ConvertedType::DECIMAL
+    let file = open(source)?;
+    let schema = file.metadata().file_metadata().schema_descr();
+    let Leaves { text, id, others } = Leaves::of(schema, wanted).map_err(|f| source.failed(f))?;
+    source.expect_cursors(others.len() + 2);
+    let groups = match &source.part.span {
+        Span::Groups { groups, .. } => groups.clone(),
+        _ => 0..file.num_row_groups(),
     };
-    let Some(text_column) = flat_column(schema, field).filter(is_text) else {
-        let missing = no_such_field("column", field, names.clone());
-        return Err(source.failed(match names.any(|name| name == field) {
-            true => format!("its column {field:?} is not text; choose one with --text-field"),
-            false => missing,
-        }));
-    };
-    let id_column = flat_column(schema, &options.id_field);
-    let mut row = 0;
-    for number in 0..file.num_row_groups() {
-        let group = file.get_row_group(number).map_err(failed)?;
-        let ColumnReader::ByteArrayColumnReader(mut texts) =
-            group.get_column_reader(text_column).map_err(failed)?
-        else {
-            return Err(unreadable(source, "its columns are not those of its schema"));
-        };
-        let ids = id_column.map(|column| group.get_column_reader(column)).transpose();
-        let mut ids = ids.map_err(failed)?;
+    if groups.end > file.num_row_groups() {
+        return Err(source.failed("it has changed since the ingest began"));
+    }
+    let arrow = (!others.is_empty()).then(|| {
+        let options = ArrowReaderOptions::new().with_skip_arrow_metadata(true);
+        ArrowReaderMetadata::try_new(Arc::new(file.metadata().clone()), options)
+    });
+    let arrow = arrow.transpose().map_err(failed)?;
+    let before = file.metadata().row_groups()[..groups.start].iter();
+    let mut number: u64 = before.map(|group| group.num_rows() as u64).sum();
+    for at in groups {
+        let group = file.get_row_group(at).map_err(failed)?;
+        let column =
+            |leaf| Ok((group.get_column_reader(leaf)?, schema.column(leaf).max_def_level()));
+        let mut texts = text.map(column).transpose().map_err(failed)?;
+        let mut ids = id.map(column).transpose().map_err(failed)?;
+        let batches = arrow.clone().map(|arrow| {
+            ParquetRecordBatchReaderBuilder::new_with_metadata(File(Arc::clone(source)), arrow)
+                .with_row_groups(vec![at])
+                .with_projection(ProjectionMask::leaves(schema, others.iter().copied()))
+                .with_batch_size(ROWS_AT_ONCE)
+                .build()
+        });
+        let mut batches = batches.transpose().map_err(failed)?;
         let mut left = group.metadata().num_rows() as usize;
         while left > 0 {
             let rows = left.min(ROWS_AT_ONCE);
-            let mut ids = next_ids(&mut ids, rows).map_err(failed)?.into_iter();
-            for text in next(&mut texts, rows, |text| text).map_err(failed)? {
-                let id = ids.next().flatten();
-                row += 1;
-                let content = match text {
-                    None => Content::Bad(format!("its column {field:?} is null, not text")),
-                    Some(text) if text.len() > MAX_RECORD_BYTES => too_large("split this one"),
-                    Some(text) => Content::Cell(Bytes::from_owner(Owned(text)), id),
+            let columns = match batches.as_mut().map(Iterator::next) {
+                None => Columns::default(),
+                Some(Some(Ok(batch))) if batch.num_rows() == rows => Columns::of(&batch, wanted),
+                Some(Some(Err(error))) => return Err(unreadable(source, error)),
+                Some(_) => return Err(unreadable(source, "its columns differ in length")),
+            };
+            let ids = ids.as_mut().map(|(ids, defined)| next_ids(ids, *defined, rows));
+            let mut ids = ids.transpose().map_err(failed)?.map(Vec::into_iter);
+            let mut texts = match &mut texts {
+                Some((ColumnReader::ByteArrayColumnReader(texts), defined)) => {
+                    let own = |text| Bytes::from_owner(Owned(text));
+                    Some(next(texts, *defined, rows, own).map_err(failed)?.into_iter())
+                }
+                Some(_) => {
+                    return Err(unreadable(source, "its columns are not those of its schema"));
+                }
+                None => None,
+            };
+            for row in 0..rows {
+                let text = match &mut texts {
+                    Some(texts) => texts.next().flatten().ok_or_else(|| cells::null(&wanted.text)),
+                    None => columns.text(row, wanted),
                 };
-                emit(row, content)?;
+                let id = ids.as_mut().map_or_else(|| columns.id(row), |ids| ids.next().flatten());
+                let row = text.map(|text| Row { text, id, values: columns.values(row) });
+                number += 1;
+                emit(Unit::Row, number, row.map_or_else(Content::Bad, Row::checked))?;
             }
             left -= rows;
         }
     }
     Ok(())
+}
+
+/// The columns to read, by their numbers.
+struct Leaves {
+    text: Option<usize>,
+    id: Option<usize>,
+    others: Vec<usize>,
+}
+
+impl Leaves {
+    fn of(schema: &SchemaDescriptor, wanted: &Wanted) -> Result<Self, String> {
+        for field in wanted.required() {
+            if below(schema, field.0).is_none() {
+                let mut names: Vec<_> = schema
+                    .columns()
+                    .iter()
+                    .map(|leaf| {
+                        let parts = leaf.path().parts();
+                        if leaf.max_rep_level() == 0 { parts.join(".") } else { parts[0].clone() }
+                    })
+                    .collect();
+                names.dedup();
+                return Err(fields::missing("column", field, names));
+            }
+        }
+        let mut others = Vec::new();
+        let mut flat = |path: &str| {
+            let (leaves, is_flat) = below(schema, path)?;
+            others.extend(leaves.clone().filter(|_| !is_flat));
+            is_flat.then_some(leaves.start)
+        };
+        let text = (wanted.shape == Shape::Text).then(|| flat(&wanted.text)).flatten();
+        let id = flat(&wanted.id);
+        if let Some(text) = text.map(|leaf| schema.column(leaf))
+            && (text.physical_type() != Type::BYTE_ARRAY
+                || text.converted_type() == ConvertedType::DECIMAL)
+        {
+            return Err(cells::not_text(&wanted.text));
+        }
+        others
+            .extend(wanted.values.iter().filter_map(|path| below(schema, path)).flat_map(|b| b.0));
+        Ok(Self { text, id, others })
+    }
+}
+
+/// The columns that hold what is at `path`, and whether that is one column with one value a row.
+fn below(schema: &SchemaDescriptor, path: &str) -> Option<(Range<usize>, bool)> {
+    let (mut node, mut rest, mut names) = (schema.root_schema(), Some(path), Vec::new());
+    let is_struct = |node: &parquet::schema::types::Type| {
+        node.is_group() && node.get_basic_info().converted_type() == ConvertedType::NONE
+    };
+    while let Some(path) = rest.filter(|_| is_struct(node)) {
+        let (at, tail) = fields::choose(node.get_fields().iter().map(|field| field.name()), path)?;
+        (node, rest) = (&node.get_fields()[at], tail);
+        names.push(node.name().to_string());
+    }
+    let within = |leaf: &usize| schema.column(*leaf).path().parts().starts_with(&names);
+    let first = (0..schema.num_columns()).find(within)?;
+    let count = (first..schema.num_columns()).take_while(within).count();
+    let is_flat = node.is_primitive() && schema.column(first).max_rep_level() == 0;
+    (!is_flat || rest.is_none()).then_some((first..first + count, is_flat))
 }
 
 struct Owned(ByteArray);
@@ -118,24 +224,20 @@ impl AsRef<[u8]> for Owned {
     }
 }
 
-/// The top-level column of this name, if it has one value a row.
-fn flat_column(schema: &SchemaDescriptor, name: &str) -> Option<usize> {
-    schema.columns().iter().position(|c| c.path().parts() == [name] && c.max_rep_level() == 0)
-}
-
-fn next_ids(column: &mut Option<ColumnReader>, rows: usize) -> Parsed<Vec<Option<String>>> {
+fn next_ids(column: &mut ColumnReader, defined: i16, rows: usize) -> Parsed<Vec<Option<String>>> {
     match column {
-        Some(ColumnReader::ByteArrayColumnReader(ids)) => {
-            next(ids, rows, |id| String::from_utf8_lossy(id.data()).into())
+        ColumnReader::ByteArrayColumnReader(ids) => {
+            next(ids, defined, rows, |id| String::from_utf8_lossy(id.data()).into())
         }
-        Some(ColumnReader::Int32ColumnReader(ids)) => next(ids, rows, |id| id.to_string()),
-        Some(ColumnReader::Int64ColumnReader(ids)) => next(ids, rows, |id| id.to_string()),
+        ColumnReader::Int32ColumnReader(ids) => next(ids, defined, rows, |id| id.to_string()),
+        ColumnReader::Int64ColumnReader(ids) => next(ids, defined, rows, |id| id.to_string()),
         _ => Ok(Vec::new()),
     }
 }
 
 fn next<T: DataType, V>(
     column: &mut ColumnReaderImpl<T>,
+    defined: i16,
     rows: usize,
     convert: impl Fn(T::T) -> V,
 ) -> Parsed<Vec<Option<V>>> {
@@ -144,6 +246,7 @@ fn next<T: DataType, V>(
         return Err(ParquetError::EOF("a column has fewer rows than its row group".into()));
     }
     let mut values = values.into_iter().map(convert);
-    let value = |row| if present.get(row) == Some(&0) { None } else { values.next() };
+    let is_null = |row| present.get(row).is_some_and(|level| *level < defined);
+    let value = |row| if is_null(row) { None } else { values.next() };
     Ok((0..rows).map(value).collect())
 }

@@ -5,17 +5,18 @@ use std::{collections::BTreeMap, path::Path, thread};
 use bytes::Bytes;
 use hf_hub::{HFClientSync, HFError};
 use serde_json::Value;
-use shardmill_store::{Error, ErrorKind, Hash, Result, block_on};
+use shardmill_store::{Error, ErrorKind, Hash, Result, Store, block_on};
 
-use crate::{input::split, json::without_non_finite_numbers};
+use crate::{Options, input::split, json::without_non_finite_numbers, record::utf8};
 
 pub(super) const TOKENIZER: &str = "tokenizer.json";
 /// The model's file, which may name special tokens and is not stored with the dataset.
 pub(super) const CONFIG: &str = "config.json";
+pub(super) const CHAT_TEMPLATE: &str = "chat_template.jinja";
 const OPTIONAL: [&str; 5] = [
     "tokenizer_config.json",
     "special_tokens_map.json",
-    "chat_template.jinja",
+    CHAT_TEMPLATE,
     "chat_template.json",
     CONFIG,
 ];
@@ -29,6 +30,19 @@ pub(crate) struct Files {
 }
 
 impl Files {
+    /// Those of `--tokenizer`, with the file of `--chat-template` in place of its own template.
+    pub(crate) fn of(options: &Options) -> Result<Self> {
+        let mut files = Self::fetch(&options.tokenizer)?;
+        if let Some(location) = options.chat_template.as_deref().filter(|given| *given != "none") {
+            let (folder, name) = split(location);
+            let store = shardmill_store::open(if folder.is_empty() { "." } else { folder })?;
+            let template = read(&*store, name).map_err(|error| error.context("--chat-template"))?;
+            files.files.insert(CHAT_TEMPLATE, template);
+        }
+        Ok(files)
+    }
+
+    /// Without `--chat-template`, so an ingest calls [`Files::of`].
     pub(crate) fn fetch(name: &str) -> Result<Self> {
         let is_location = name.contains("://") || Path::new(name).exists();
         let files = if is_location {
@@ -56,6 +70,11 @@ impl Files {
         files.map(|(name, data)| (name.into(), data)).collect()
     }
 
+    pub(super) fn text(&self, file: &str) -> Result<Option<&str>> {
+        let text = self.files.get(file).map(|data| utf8(data)).transpose();
+        text.map_err(|fault| Error::invalid(format!("tokenizer {}: {file}: {fault}", self.name)))
+    }
+
     /// One of the files, parsed, or null if there is none.
     pub(super) fn json(&self, file: &str) -> Result<Value> {
         self.files.get(file).map_or(Ok(Value::Null), |data| {
@@ -80,19 +99,23 @@ fn from_store(location: &str) -> Result<BTreeMap<&'static str, Bytes>> {
     let store = shardmill_store::open(if folder.is_empty() { "." } else { folder })?;
     let mut files = BTreeMap::new();
     for (name, path) in [(TOKENIZER, main)].into_iter().chain(OPTIONAL.map(|name| (name, name))) {
-        match block_on(store.read(path, 0..MAX_BYTES + 1)) {
-            Ok(data) if data.len() as u64 > MAX_BYTES => {
-                return Err(Error::invalid(format!("{path} has over {} MiB", MAX_BYTES >> 20)));
-            }
-            Ok(data) if data.starts_with("\u{feff}".as_bytes()) => {
-                files.insert(name, data.slice(3..))
-            }
+        match read(&*store, path) {
             Ok(data) => files.insert(name, data),
             Err(error) if error.kind() == ErrorKind::NotFound && name != TOKENIZER => None,
             Err(error) => return Err(error),
         };
     }
     Ok(files)
+}
+
+fn read(store: &dyn Store, path: &str) -> Result<Bytes> {
+    match block_on(store.read(path, 0..MAX_BYTES + 1))? {
+        data if data.len() as u64 > MAX_BYTES => {
+            Err(Error::invalid(format!("{path} has over {} MiB", MAX_BYTES >> 20)))
+        }
+        data if data.starts_with("\u{feff}".as_bytes()) => Ok(data.slice(3..)),
+        data => Ok(data),
+    }
 }
 
 fn from_hub(name: &str) -> Result<BTreeMap<&'static str, Bytes>> {

@@ -1,5 +1,6 @@
 //! Text to the ids of `tokenizers` 0.23, by the far faster 1.0 wherever that gives the same.
 
+mod chat;
 mod disputed;
 mod files;
 mod pieces;
@@ -20,7 +21,7 @@ use tokenizers_fast::pipeline::{EncodeOptions, PipelineToken, PipelineTokenizer}
 
 pub(crate) use self::files::Files;
 use self::special::Specials;
-use crate::{Options, Special};
+use crate::{Options, Special, chat::Chat, encode::Encoded, fields::Shape};
 
 const FAST: &str = "tokenizers 1.0.0-rc.3";
 const REFERENCE: &str = "tokenizers 0.23";
@@ -40,16 +41,24 @@ pub(crate) struct Tokenizer {
     pub eos: Option<Special>,
     pub bos: Option<Special>,
     engines: Engines,
+    chat: Option<Chat>,
+    /// The id that the model gives to what it does not know.
+    unknown: Option<u32>,
 }
 
 impl Tokenizer {
     pub(crate) fn load(files: &Files, options: &Options) -> Result<Self> {
         let (mut file, hidden) = (files.json(files::TOKENIZER)?, unique_id());
+        let is_chat = Shape::of(options) != Shape::Text;
         prepare::keep_to_the_text(&mut file);
-        if !options.parse_special_tokens {
+        let unknown = prepare::unknown_id(&file);
+        if is_chat && !options.parse_special_tokens {
+            prepare::hide_control_tokens(&mut file, &hidden, &chat::named_tokens(files)?);
+        } else if !options.parse_special_tokens {
             prepare::hide_special_tokens(&mut file, &hidden);
         }
-        let parse = options.parse_special_tokens;
+        // In a conversation the engines look for special tokens, under their hidden names.
+        let parse = options.parse_special_tokens || is_chat;
         let invalid = |error| {
             let name = &files.name;
             Error::invalid(format!("tokenizer {name} is not a valid tokenizer.json: {error}"))
@@ -61,7 +70,10 @@ impl Tokenizer {
             let fast = scope.spawn(|| guarded(|| Fast::load(file, parse)));
             let mut reference = guarded(move || text.parse::<Reference>()).map_err(invalid)?;
             reference.set_encode_special_tokens(!parse);
-            let (mut info, eos, bos) = describe(&reference, &hidden, files, options)?;
+            let chat =
+                is_chat.then(|| chat::load(&reference, &hidden, files, options)).transpose()?;
+            let templated = chat.as_ref().is_some_and(Chat::has_template);
+            let (mut info, eos, bos) = describe(&reference, &hidden, files, options, templated)?;
             let fast = fast.join().unwrap_or_else(|_| Err("its thread failed".into()));
             let fast = fast.map_err(|cause| format!("the fast one refuses it ({cause})"));
             let fast = fast.and_then(|fast| fast.checked(&reference)).inspect_err(|cause| {
@@ -71,17 +83,13 @@ impl Tokenizer {
                 );
                 info.engine = REFERENCE.into();
             });
-            Ok(Self { info, eos, bos, engines: Engines { reference, fast: fast.ok(), cuttable } })
+            let engines = Engines { reference, fast: fast.ok(), cuttable };
+            Ok(Self { info, eos, bos, engines, chat, unknown })
         })
     }
 
-    /// A document's ids with its start and end tokens, and whether the slow engine made them.
-    /// `None` if the text gives no token.
-    pub(crate) fn encode<'a>(
-        &self,
-        text: &str,
-        ids: &'a mut Ids,
-    ) -> Result<Option<(&'a [u32], bool)>, String> {
+    /// Puts a document's ids in `ids`, with its start and end tokens. `None` if it gives no token.
+    pub(crate) fn encode(&self, text: &str, ids: &mut Ids) -> Result<Option<Encoded>, String> {
         ids.clear();
         ids.extend(self.info.bos.map(PipelineToken::from));
         let start = ids.len();
@@ -90,7 +98,11 @@ impl Tokenizer {
             return Ok(None);
         }
         ids.extend(self.info.eos.map(PipelineToken::from));
-        Ok(Some((PipelineToken::cast_slice(ids), slow)))
+        Ok(Some(Encoded { tokens: ids.len() as u64, text_bytes: text.len() as u64, slow }))
+    }
+
+    pub(crate) fn plain(ids: &Ids) -> &[u32] {
+        PipelineToken::cast_slice(ids)
     }
 }
 
@@ -100,6 +112,7 @@ fn describe(
     hidden: &str,
     files: &Files,
     options: &Options,
+    templated: bool,
 ) -> Result<(TokenizerInfo, Option<Special>, Option<Special>)> {
     let vocabulary = reference.get_vocab(true);
     let vocabulary: HashMap<&str, u32> = vocabulary
@@ -107,10 +120,14 @@ fn describe(
         .map(|(token, id)| (token.strip_prefix(hidden).unwrap_or(token), *id))
         .collect();
     let specials = Specials::new(files, &vocabulary)?;
-    let eos = specials.eos(options.eos.as_deref())?;
+    // A template ends a conversation itself. Its end token is still what the model stops at.
+    let (eos, stops_at) = match specials.eos(options.eos.as_deref()) {
+        named if templated && options.eos.is_none() => (None, named.ok().flatten()),
+        eos => (eos?, None),
+    };
     let bos = specials.given("--bos", options.bos.as_deref())?;
     let info = TokenizerInfo {
-        eos: eos.as_ref().map(|eos| eos.id),
+        eos: eos.as_ref().or(stops_at.as_ref()).map(|eos| eos.id),
         bos: bos.as_ref().map(|bos| bos.id),
         pad: specials.named("pad").and_then(Result::ok).map(|pad| pad.id),
         ..TokenizerInfo::new(&files.name, FAST, vocabulary.iter().map(|(token, id)| (*id, *token)))
@@ -176,7 +193,8 @@ impl Fast {
     /// Itself, if it gives the ids of `reference` for the probes.
     fn checked(self, reference: &Reference) -> Result<Self, String> {
         let added = reference.get_added_tokens_decoder();
-        let added: String = added.values().map(|token| format!("a {}b", token.content)).collect();
+        let added: String =
+            added.values().map(|token| format!("a {0}b{0} c\n{0}\n", token.content)).collect();
         let agrees = |text: &&str| {
             let (mut ids, expected) = (Ids::new(), guarded(|| reference.encode_fast(*text, false)));
             !self.encode(text, &mut ids) || expected.is_ok_and(|expected| ids == expected.get_ids())

@@ -1,6 +1,6 @@
 //! Changes to a `tokenizer.json` before an engine loads it. The dataset stores it unchanged.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 
 use serde_json::Value;
 use tokenizers_fast::utils::byte_level::BYTES_CHAR_LOOKUP;
@@ -23,14 +23,34 @@ pub(super) fn keep_to_the_text(file: &mut Value) {
 /// vocabulary still finds it: T5 would turn the text `</s>` into its end token.
 pub(super) fn hide_special_tokens(file: &mut Value, prefix: &str) {
     let Some(model) = file.get("model").and_then(Value::as_object) else { return };
-    let needed = |token: &str| {
-        // These stand for ordinary text.
-        token.chars().count() < 2
-            || token.starts_with("<0x")
-            || model.get("unk_token").is_some_and(|unknown| unknown == token)
-    };
+    let unknown = model.get("unk_token").cloned();
+    hide(file, prefix, |token| {
+        token["special"] == true && Some(&token["content"]) != unknown.as_ref()
+    });
+}
+
+/// The same for an engine that is to look for special tokens, and so must not see any by its own
+/// name. A token that `named` gives a role is one too, as it is for transformers.
+pub(super) fn hide_control_tokens(
+    file: &mut Value,
+    prefix: &str,
+    named: &BTreeMap<String, String>,
+) {
+    let is_named = |token: &Value| named.values().any(|named| token["content"] == **named);
+    hide(file, prefix, |token| token["special"] == true || is_named(token));
+}
+
+pub(super) fn unknown_id(file: &Value) -> Option<u32> {
+    let model = &file["model"];
+    let named = || model["vocab"][model["unk_token"].as_str()?].as_u64();
+    model["unk_id"].as_u64().or_else(named)?.try_into().ok()
+}
+
+fn hide(file: &mut Value, prefix: &str, is_special: impl Fn(&Value) -> bool) {
+    // These stand for ordinary text.
+    let needed = |token: &str| token.chars().count() < 2 || token.starts_with("<0x");
     let added = file["added_tokens"].as_array().into_iter().flatten();
-    let special = added.filter(|token| token["special"] == true);
+    let special = added.filter(|token| is_special(token));
     let special = special.filter_map(|token| token["content"].as_str());
     let special: HashSet<String> = special.filter(|t| !needed(t)).map(String::from).collect();
 
@@ -44,6 +64,7 @@ pub(super) fn hide_special_tokens(file: &mut Value, prefix: &str) {
     if let Some(Value::Array(added)) = file.get_mut("added_tokens") {
         added.iter_mut().for_each(|token| hide(token.get_mut("content")));
     }
+    hide(file.pointer_mut("/model/unk_token"));
     match file.pointer_mut("/model/vocab") {
         Some(Value::Array(pieces)) => pieces.iter_mut().for_each(|piece| hide(piece.get_mut(0))),
         Some(Value::Object(vocab)) => {

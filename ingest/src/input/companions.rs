@@ -1,0 +1,118 @@
+//! Files that stand beside a corpus and are no part of it, and inputs that may not be meant.
+
+use std::collections::{HashMap, HashSet};
+
+use super::{
+    Part,
+    find::{format_of, resolve, split},
+    unpack::named_as_archive,
+};
+use crate::Format;
+
+/// What publishers, the Hub, `datasets` and Spark put beside a corpus, without extensions.
+const COMPANIONS: [&str; 14] = [
+    "readme",
+    "license",
+    "licence",
+    "checksums",
+    "md5sums",
+    "sha1sums",
+    "sha256sums",
+    "sha512sums",
+    "dataset_dict",
+    "dataset_info",
+    "dataset_infos",
+    "_success",
+    "_metadata",
+    "_common_metadata",
+];
+/// Of a single file's checksum, and of the pictures in a dataset's card.
+const EXTENSIONS: [&str; 9] =
+    [".md5", ".sha1", ".sha256", ".sha512", ".png", ".jpg", ".jpeg", ".gif", ".webp"];
+/// The splits that a model should not be trained on.
+const HELD_OUT: [&str; 4] = ["test", "validation", "valid", "dev"];
+const NAMES_SHOWN: usize = 5;
+
+/// A folder's files, less its notes about them if all the others hold records.
+pub(super) fn without(mut files: Vec<Part>) -> Vec<Part> {
+    let saved: HashSet<String> = {
+        let arrows = files.iter().filter(|file| file.name.ends_with(".arrow"));
+        let arrows: HashSet<_> = arrows.map(|file| split(&file.name).0).collect();
+        let states = files.iter().map(|file| split(&file.name));
+        let states =
+            states.filter(|(folder, name)| *name == "state.json" && arrows.contains(folder));
+        states.map(|(folder, _)| folder.into()).collect()
+    };
+    // In a folder that `save_to_disk` made, a later `map` or `shuffle` leaves copies of the data.
+    let of_datasets = |file: &Part| {
+        let (folder, name) = split(&file.name);
+        saved.contains(folder)
+            && (["state.json", "dataset_info.json"].contains(&name) || name.starts_with("cache-"))
+    };
+    let is_companion = |file: &Part| {
+        let name = split(&file.name).1.to_ascii_lowercase();
+        let holds_records =
+            || format_of(&name).is_ok_and(|kind| kind != Format::Text && !name.ends_with(".json"));
+        of_datasets(file)
+            || EXTENSIONS.iter().any(|extension| name.ends_with(extension))
+            || (COMPANIONS.contains(&name.split('.').next().unwrap_or_default())
+                && !holds_records())
+    };
+    let mut others = files.iter().filter(|file| !is_companion(file)).peekable();
+    let all_records = others.peek().is_some() && others.all(|file| file.format != Format::Text);
+    let is_left =
+        |file: &mut Part| if all_records { is_companion(file) } else { of_datasets(file) };
+    let left: Vec<_> = files.extract_if(.., is_left).collect();
+    let left = left.iter().filter(|file| !of_datasets(file));
+    let left = left.filter(|file| !file.name.ends_with("/dataset_dict.json"));
+    warn("left out as notes about the data", left.map(|file| &*file.name));
+    files
+}
+
+/// Of what one folder or glob has given.
+pub(super) fn warn_of_mixtures(files: &[Part]) {
+    let (texts, tables): (Vec<_>, Vec<_>) = files.iter().partition(|f| f.format == Format::Text);
+    let Some(first) = tables.first() else { return };
+    let what = "beside files of records, each of these is taken as one text";
+    warn(what, texts.iter().map(|file| &*file.name));
+    let shared = |folder: &&str| tables.iter().all(|file| file.name.starts_with(folder));
+    let folders = first.name.rmatch_indices('/').map(|(at, _)| &first.name[..=at]);
+    let shared = folders.into_iter().find(shared).map_or(0, str::len);
+    let is_of = |file: &Part, splits: &[&str]| {
+        file.name[shared..].split(['/', '-', '_', '.']).any(|word| splits.contains(&word))
+    };
+    if tables.iter().any(|file| is_of(file, &["train"])) {
+        let held_out = tables.iter().filter(|f| is_of(f, &HELD_OUT) && !is_of(f, &["train"]));
+        warn("these seem to be held-out splits, and are read too", held_out.map(|f| &*f.name));
+    }
+}
+
+/// Of a file that is reached twice, or that stands beside a compressed one of the same name.
+pub(super) fn warn_of_repeats(inputs: &[Part]) {
+    let (mut folders, mut seen, mut repeats) = (HashMap::new(), HashMap::new(), Vec::new());
+    let mut numbers = HashMap::new();
+    for (number, Part { name, .. }) in inputs.iter().enumerate() {
+        let (folder, file) = split(name);
+        let folder = *folders.entry(folder).or_insert_with(|| {
+            let next = numbers.len();
+            *numbers.entry(resolve(folder)).or_insert(next)
+        });
+        let stem = file.rsplit_once('.').filter(|_| named_as_archive(file)).map(|(stem, _)| stem);
+        let first = *seen.entry((folder, stem.unwrap_or(file))).or_insert(number);
+        if first < number {
+            repeats.push(format!("{name} after {}", inputs[first].name));
+        }
+    }
+    warn("these seem to repeat an earlier input, and their documents are kept again", repeats);
+}
+
+/// One warning for all `names`, if there are any.
+pub(super) fn warn(what: &str, names: impl IntoIterator<Item: Into<String>>) {
+    let mut names = names.into_iter();
+    let shown: Vec<String> = names.by_ref().take(NAMES_SHOWN).map(Into::into).collect();
+    match names.count() {
+        _ if shown.is_empty() => {}
+        0 => log::warn!("{what}: {}", shown.join(", ")),
+        more => log::warn!("{what}: {} and {more} more", shown.join(", ")),
+    }
+}

@@ -1,0 +1,124 @@
+//! Finding a CSV file's header, which also shows how the file is written.
+
+use memchr::{memchr, memchr_iter};
+
+use super::split::{Dialect, Split};
+use crate::{
+    Format,
+    fields::{self, Wanted},
+    input::Part,
+    record::{self, ZERO_BYTES},
+};
+
+/// Titles, notes and blank lines above the header.
+const MAX_LINES_ABOVE: usize = 50;
+
+pub(super) struct Header {
+    pub dialect: Dialect,
+    /// Without the empty ones at the end.
+    pub names: Vec<String>,
+    pub line: u64,
+    /// Where the records start.
+    pub end: usize,
+    /// Whether every line end, within cells too, was turned into CRLF or CR.
+    pub converted: bool,
+}
+
+impl Header {
+    /// The first line of `start` that names the wanted columns, with any usual delimiter.
+    pub(super) fn find(
+        start: &[u8],
+        part: &Part,
+        wanted: &Wanted,
+        quotes: bool,
+    ) -> Result<Self, String> {
+        let first_feed = memchr(b'\n', start);
+        let end = if first_feed.is_none() && start.contains(&b'\r') { b'\r' } else { b'\n' };
+        let converted = memchr_iter(b'\n', start).all(|at| start[..at].ends_with(b"\r"));
+        let delimiters = if part.format == Format::Tsv { b"\t,;|" } else { b",;\t|" };
+        let starts = [0].into_iter().chain(memchr_iter(end, start).map(|at| at + 1));
+        let mut candidates = Vec::new();
+        for (at, line) in starts.zip(1..).take(MAX_LINES_ABOVE + 1) {
+            for &delimiter in delimiters {
+                let dialect = Dialect { delimiter, end, quotes, spaced: false };
+                candidates.extend(Self::read(start, at, line, dialect, converted));
+            }
+        }
+        let lacks = |header: &Self| {
+            wanted.required().into_iter().find(|(path, _)| header.column(path).is_none())
+        };
+        let Some(at) = candidates.iter().position(|header| lacks(header).is_none()) else {
+            if start.contains(&0) {
+                return Err(ZERO_BYTES.into());
+            }
+            let widest =
+                candidates.iter().take(5 * delimiters.len()).rev().max_by_key(|h| h.names.len());
+            let (names, field) = widest.map_or((&[][..], None), |h| (&h.names, lacks(h)));
+            return Err(fields::missing("column", field.unwrap_or(wanted.required()[0]), names));
+        };
+        let mut header = candidates.swap_remove(at);
+        for (path, _) in wanted.required() {
+            if header.names.iter().filter(|name| *name == path).count() > 1 {
+                return Err(format!(
+                    "line {}: two columns are named {path:?}; rename one",
+                    header.line
+                ));
+            }
+        }
+        let mut above = start.split(|byte| *byte == end).take(header.line as usize - 1);
+        if above
+            .any(|line| !line.starts_with(b"sep=") && line.iter().any(u8::is_ascii_alphanumeric))
+        {
+            log::warn!(
+                "{}: the header is on line {}, and all above it is left out",
+                part.name,
+                header.line
+            );
+        }
+        if header.dialect.delimiter == b'\t' && quotes && header.never_quotes(&start[header.end..])
+        {
+            header.dialect.quotes = false;
+        }
+        Ok(header)
+    }
+
+    fn read(
+        start: &[u8],
+        at: usize,
+        line: u64,
+        mut dialect: Dialect,
+        converted: bool,
+    ) -> Option<Self> {
+        let (data, mut cells) = (&start[at..], Vec::new());
+        let first = &data[..memchr(dialect.end, data).unwrap_or(data.len())];
+        let mut delimiters = memchr_iter(dialect.delimiter, first).peekable();
+        dialect.spaced =
+            delimiters.peek().is_some() && delimiters.all(|at| first.get(at + 1) == Some(&b' '));
+        let Split::Record(length) = dialect.split(data, true, &mut cells) else { return None };
+        if cells.len() == 1 {
+            dialect.delimiter = dialect.end;
+        }
+        let name = |cell: &super::split::Cell| {
+            record::utf8(&cell.of(data)).map_or_else(|_| "?".into(), String::from)
+        };
+        let mut names: Vec<String> = cells.iter().map(name).collect();
+        while names.pop_if(|name| name.trim().is_empty()).is_some() {}
+        Some(Self { dialect, names, line, end: at + length, converted })
+    }
+
+    pub(super) fn column(&self, path: &str) -> Option<usize> {
+        fields::choose(self.names.iter(), path).filter(|(_, rest)| rest.is_none()).map(|(at, _)| at)
+    }
+
+    /// Many programs write tabs between cells and give quotes no meaning. Each line of such a file
+    /// is a whole record, and a cell that starts with a quote seldom obeys the rules of quoting.
+    fn never_quotes(&self, records: &[u8]) -> bool {
+        let whole = &records[..memchr::memrchr(self.dialect.end, records).unwrap_or(records.len())];
+        let lines = whole.split(|byte| *byte == self.dialect.end);
+        let mut lines = lines.filter(|line| !line.trim_ascii().is_empty());
+        let is_record = |line: &[u8]| memchr_iter(b'\t', line).count() + 1 == self.names.len();
+        let misquoted =
+            |line| matches!(self.dialect.split(line, true, &mut Vec::new()), Split::Malformed(_));
+        lines.clone().all(is_record) && lines.any(misquoted)
+    }
+}

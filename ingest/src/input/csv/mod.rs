@@ -1,0 +1,146 @@
+//! CSV and TSV, as spreadsheets, libraries and people write them.
+
+mod header;
+mod split;
+
+use std::sync::Arc;
+
+use memchr::{memchr, memchr_iter, memmem};
+use shardmill_store::Result;
+
+use self::{
+    header::Header,
+    split::{Cell, Split},
+};
+use super::{Content, Emit, JOB_BYTES, MAX_RECORD_BYTES, Row, Unit, source::Source, unpack};
+use crate::{
+    fields::{Shape, Wanted},
+    record::utf8,
+};
+
+/// What is looked at to learn how a file is written.
+const SAMPLE_BYTES: usize = 4 << 20;
+
+pub(super) fn read(source: &Arc<Source>, wanted: &Wanted, quotes: bool, emit: Emit) -> Result<()> {
+    let (mut text, mut data) = (unpack::text(source)?, Vec::new());
+    let mut ended = text.append(&mut data, SAMPLE_BYTES)?;
+    if ended && data.trim_ascii().is_empty() {
+        return Ok(());
+    }
+    let header = Header::find(&data, &source.part, wanted, quotes).map_err(|f| source.failed(f))?;
+    let (dialect, table) = (header.dialect, Table::new(&header, wanted));
+    let lines = |data: &[u8]| memchr_iter(dialect.end, data).count() as u64;
+    let (mut at, mut line, mut cells) = (header.end, 1 + lines(&data[..header.end]), Vec::new());
+    while at < data.len() || !ended {
+        let rest = &data[at..];
+        let first_line = || memchr(dialect.end, rest).map_or(rest.len(), |end| end + 1);
+        let (length, content) = match dialect.split(rest, ended, &mut cells) {
+            Split::Record(length) => (length, table.content(rest, &cells)),
+            // Where the record should have ended is not known, so the next line starts another.
+            Split::Malformed(fault) if ended || memchr(dialect.end, rest).is_some() => {
+                let remedy = "mend it, or give --no-quotes if quotes mean nothing in this file";
+                (first_line(), Some(Content::Bad(format!("{fault}; {remedy}"))))
+            }
+            _ if rest.len() > MAX_RECORD_BYTES => {
+                return Err(source.failed(format!(
+                    "line {line}: a quote is never closed, or the record has more than the {} MiB \
+                     that one may have; mend the file",
+                    MAX_RECORD_BYTES >> 20
+                )));
+            }
+            _ => {
+                data.drain(..std::mem::take(&mut at));
+                // Doubling keeps the rereading of a long record linear.
+                let more = data.len().min(MAX_RECORD_BYTES + 1 - data.len()).max(JOB_BYTES);
+                ended = text.append(&mut data, more)?;
+                continue;
+            }
+        };
+        content.map_or(Ok(()), |content| emit(Unit::Line, line, content))?;
+        line += lines(&rest[..length]);
+        at += length;
+    }
+    Ok(())
+}
+
+/// Where the wanted cells are.
+struct Table<'a> {
+    header: &'a Header,
+    text: Option<usize>,
+    id: Option<usize>,
+    /// Each with whether it is metadata.
+    values: Vec<(Option<usize>, bool)>,
+}
+
+impl<'a> Table<'a> {
+    fn new(header: &'a Header, wanted: &Wanted) -> Self {
+        let text = header.column(&wanted.text).filter(|_| wanted.shape == Shape::Text);
+        let values = wanted.values.iter().enumerate();
+        let values = values.map(|(at, path)| (header.column(path), at >= wanted.metadata));
+        Self { header, text, id: header.column(&wanted.id), values: values.collect() }
+    }
+
+    /// `None` for an empty row, and for a header that joining files has repeated.
+    fn content(&self, record: &[u8], cells: &[Cell]) -> Option<Content> {
+        let names = &self.header.names;
+        let is_blank = |cell: &Cell| cell.is_empty() || cell.of(record).trim_ascii().is_empty();
+        let is_name = |(name, cell): (&String, &Cell)| *cell.of(record) == *name.as_bytes();
+        let is_header = || {
+            names.len() > 1 && cells.len() >= names.len() && names.iter().zip(cells).all(is_name)
+        };
+        let is_one_text = names.len() == 1 && !cells[0].is_empty();
+        if !is_one_text && (cells.iter().all(is_blank) || is_header()) {
+            return None;
+        }
+        if cells.len() < names.len() || !cells[names.len()..].iter().all(is_blank) {
+            let delimiter = char::from(self.header.dialect.delimiter);
+            return Some(Content::Bad(format!(
+                "it has {} cells where the header has {}; a cell that holds {delimiter:?} or a line \
+                 end needs quotes around it",
+                cells.len(),
+                names.len()
+            )));
+        }
+        Some(self.row(record, cells).map_or_else(Content::Bad, Row::checked))
+    }
+
+    fn row(&self, record: &[u8], cells: &[Cell]) -> Result<Row, String> {
+        let bytes =
+            |column: usize| self.with_plain_line_ends(cells[column].of(record).into_owned());
+        let value = |&(column, is_metadata): &(Option<usize>, bool)| {
+            column.map(|column| Ok(as_json(utf8(&bytes(column))?, is_metadata))).transpose()
+        };
+        let id = self.id.map(bytes).filter(|id| !id.is_empty());
+        Ok(Row {
+            text: self.text.map(bytes).unwrap_or_default().into(),
+            id: id.map(|id| String::from_utf8_lossy(&id).into()),
+            values: self.values.iter().map(value).collect::<Result<_, String>>()?,
+        })
+    }
+
+    fn with_plain_line_ends(&self, mut cell: Vec<u8>) -> Vec<u8> {
+        if self.header.dialect.end == b'\r' {
+            cell.iter_mut().filter(|byte| **byte == b'\r').for_each(|byte| *byte = b'\n');
+        } else if self.header.converted && memchr(b'\r', &cell).is_some() {
+            let (mut plain, mut from) = (Vec::with_capacity(cell.len()), 0);
+            for at in memmem::find_iter(&cell, b"\r\n") {
+                plain.extend_from_slice(&cell[std::mem::replace(&mut from, at + 1)..at]);
+            }
+            plain.extend_from_slice(&cell[from..]);
+            return plain;
+        }
+        cell
+    }
+}
+
+fn as_json(cell: &str, is_metadata: bool) -> String {
+    let word = cell.trim();
+    match word {
+        _ if !is_metadata => {}
+        "" => return "null".into(),
+        "true" | "True" | "TRUE" | "false" | "False" | "FALSE" => return word.to_lowercase(),
+        _ if word.parse::<serde_json::Number>().is_ok() => return word.into(),
+        _ => {}
+    }
+    serde_json::to_string(cell).unwrap_or_default()
+}

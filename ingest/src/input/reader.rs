@@ -1,0 +1,186 @@
+//! Parts to jobs.
+
+use std::{collections::VecDeque, sync::Arc};
+
+use shardmill_store::{Hash, Hasher, Result};
+
+use super::{
+    Content, Emit, JOB_BYTES, Job, Part, Piece, Span, Stores, Stream, Unit, arrow, csv, lines,
+    parquet, source::Source,
+};
+use crate::{Format, Options, fields::Wanted};
+
+/// What a record costs besides its bytes, so that a job of empty records fills up too.
+const RECORD_BYTES: usize = 128;
+/// Reads of the next files start early, up to this many files and bytes.
+const FILES_AHEAD: usize = 128;
+const BYTES_AHEAD: u64 = 8 << 20;
+
+/// Reads on the calling thread. Several may run at once, each on its own parts.
+pub(crate) struct Reader {
+    wanted: Wanted,
+    quotes: bool,
+    stream: Option<Stream>,
+    stores: Stores,
+    /// Where the last range of lines ended: the file, the byte, and the number of the next line.
+    last: Option<(Arc<str>, u64, u64)>,
+}
+
+/// What reading some parts has shown.
+pub(crate) struct Read {
+    /// Of all records, as they were read.
+    pub hash: Hash,
+    /// If the last part was a range of lines, the `row` of the range that follows it.
+    pub next_row: Option<u64>,
+}
+
+impl Reader {
+    pub(crate) fn new(options: &Options, wanted: &Wanted) -> Self {
+        let (wanted, stream) = (wanted.clone(), options.stream.clone());
+        Self { wanted, quotes: !options.no_quotes, stream, stores: Stores::default(), last: None }
+    }
+
+    /// Cuts each file of more than `bytes` into parts of about that size, where its format allows.
+    /// That takes one or two reads of such a file, and none of any other.
+    pub(crate) fn divide(&mut self, files: Vec<Part>, bytes: u64) -> Result<Vec<Part>> {
+        let mut parts = Vec::with_capacity(files.len());
+        for file in files {
+            let spans = match file.format {
+                _ if file.span != Span::Whole || file.size <= bytes => Vec::new(),
+                Format::Parquet => parquet::divide(&self.open(&file)?, bytes)?,
+                Format::Json | Format::Jsonl | Format::Lines => {
+                    lines::divide(&self.open(&file)?, bytes)?
+                }
+                _ => Vec::new(),
+            };
+            match spans.len() {
+                0 | 1 => parts.push(file),
+                _ => parts.extend(spans.into_iter().map(|span| Part { span, ..file.clone() })),
+            }
+        }
+        Ok(parts)
+    }
+
+    /// Gives each range of lines its `row`, at the cost of reading those files once.
+    pub(crate) fn number(&mut self, parts: &mut [Part]) -> Result<()> {
+        for part in parts {
+            if let Span::Lines { bytes, row: None } = part.span.clone() {
+                let source = self.open(part)?;
+                let row = Some(self.row_at(&source, lines::start_from(&source, bytes.start)?)?);
+                part.span = Span::Lines { bytes, row };
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives `submit` each job, and the stored bytes of `parts` up to its end. The last job ends
+    /// with the last part, and may be empty.
+    pub(crate) fn read(
+        &mut self,
+        parts: &[Part],
+        submit: &mut dyn FnMut(Job, u64) -> Result<()>,
+    ) -> Result<Read> {
+        let (mut job, mut hasher, mut behind) = (Job::default(), Hasher::default(), 0);
+        let (mut parts, mut opened) = (parts.iter(), VecDeque::<Arc<Source>>::new());
+        let (mut ahead, mut next_row) = (0, None);
+        loop {
+            while opened.len() < FILES_AHEAD
+                && (opened.len() < 2 || ahead < BYTES_AHEAD)
+                && let Some(part) = parts.next()
+            {
+                let source = self.open(part)?;
+                source.prefetch();
+                opened.push_back(source);
+                ahead += part.bytes();
+            }
+            let Some(source) = opened.pop_front() else { break };
+            let part = &source.part;
+            ahead -= part.bytes();
+            let ours = part.is_stream() && self.stream.is_some();
+            let emit: Emit = &mut |unit, row, content| {
+                let unit = if ours && part.format == Format::Jsonl { Unit::Item } else { unit };
+                job.bytes += weigh(&content, &mut hasher);
+                job.pieces.push(Piece { file: Arc::clone(&part.name), unit, row, content });
+                // A piece of lines is a little short of a job, as its last line is left to the next.
+                if job.bytes >= JOB_BYTES * 3 / 4 {
+                    submit(std::mem::take(&mut job), behind + source.progress())?;
+                }
+                Ok(())
+            };
+            match self.read_part(&source, emit) {
+                Ok(row) => next_row = row,
+                Err(error) => {
+                    // A bad record before this point is the first fault, and so the one to report.
+                    submit(job, behind)?;
+                    return Err(error);
+                }
+            }
+            behind += part.bytes();
+        }
+        submit(job, behind)?;
+        Ok(Read { hash: hasher.finish(), next_row })
+    }
+
+    fn open(&mut self, part: &Part) -> Result<Arc<Source>> {
+        Ok(match part.is_stream() {
+            true => Source::stream(part.clone(), self.stream.clone()),
+            false => Source::stored(part.clone(), self.stores.get(part.folder())?),
+        })
+    }
+
+    fn read_part(&mut self, source: &Arc<Source>, emit: Emit) -> Result<Option<u64>> {
+        if let Span::Lines { bytes, row } = &source.part.span {
+            let start = lines::start_from(source, bytes.start)?;
+            let end = lines::start_from(source, bytes.end)?;
+            let row = row.map_or_else(|| self.row_at(source, start), Ok)?;
+            let next = lines::read_range(source, start..end, row, emit)?;
+            self.last = Some((Arc::clone(&source.part.name), end, next));
+            return Ok(Some(next));
+        }
+        match source.part.format {
+            Format::Json | Format::Jsonl | Format::Lines => lines::read(source, emit),
+            Format::Text => lines::read_whole(source, emit),
+            Format::Csv | Format::Tsv => csv::read(source, &self.wanted, self.quotes, emit),
+            Format::Parquet => parquet::read(source, &self.wanted, emit),
+            Format::Arrow => arrow::read(source, &self.wanted, emit),
+        }?;
+        Ok(None)
+    }
+
+    /// The number of the line that starts at `byte`.
+    fn row_at(&mut self, source: &Arc<Source>, byte: u64) -> Result<u64> {
+        let name = &source.part.name;
+        let known = self.last.take().filter(|(file, at, _)| file == name && *at <= byte);
+        let (from, row) = known.map_or((0, 1), |(_, at, row)| (at, row));
+        let row = row + lines::count(source, from..byte)?;
+        self.last = Some((Arc::clone(name), byte, row));
+        Ok(row)
+    }
+}
+
+/// Hashes some records, and says how much of a job they fill.
+fn weigh(content: &Content, hasher: &mut Hasher) -> usize {
+    let (data, records): (&[u8], _) = match content {
+        Content::Lines(data) | Content::JsonLines(data) => {
+            (data, memchr::memchr_iter(b'\n', data).count())
+        }
+        Content::File(data) | Content::Json(data, _) => (data, 1),
+        Content::Row(row) => (&row.text, 1),
+        Content::Bad(_) => (&[], 1),
+    };
+    hasher.update(&(data.len() as u64).to_le_bytes());
+    hasher.update(data);
+    let mut bytes = data.len() + RECORD_BYTES * records.max(1);
+    if let Content::Row(row) = content {
+        let id = row.id.as_deref().unwrap_or_default();
+        hasher.update(id.as_bytes());
+        bytes += id.len();
+        for value in &row.values {
+            let value = value.as_deref().unwrap_or_default();
+            hasher.update(&[0]);
+            hasher.update(value.as_bytes());
+            bytes += value.len();
+        }
+    }
+    bytes
+}

@@ -1,0 +1,125 @@
+//! A file's bytes, out of whatever archive holds them. Its first bytes say which, not its name.
+
+use std::{
+    io::{self, BufRead, Read},
+    sync::Arc,
+};
+
+use bzip2::bufread::MultiBzDecoder;
+use encoding_rs_io::DecodeReaderBytesBuilder;
+use flate2::bufread::GzDecoder;
+use liblzma::bufread::XzDecoder;
+use shardmill_store::{Error, Result};
+
+use super::source::{Cursor, Source};
+
+pub(super) const EXTENSIONS: [&str; 7] = ["gz", "gzip", "zst", "zstd", "xz", "bz2", "bzip2"];
+/// What `zstd --long=31` needs. Only a file that was made so takes that much memory.
+const MAX_WINDOW_LOG: u32 = 31;
+/// No archive is shorter than its signature and its checksum.
+const SHORTEST_ARCHIVE: usize = 10;
+
+enum Archive {
+    Gzip,
+    Zstd,
+    Xz,
+    Bzip2,
+}
+
+fn archive(start: &[u8]) -> Option<Archive> {
+    match start {
+        [0x1F, 0x8B, ..] => Some(Archive::Gzip),
+        // The second is a skippable frame, which pzstd puts first.
+        [0x28, 0xB5, 0x2F, 0xFD, ..] | [0x50..=0x5F, 0x2A, 0x4D, 0x18, ..] => Some(Archive::Zstd),
+        [0xFD, b'7', b'z', b'X', b'Z', 0, ..] => Some(Archive::Xz),
+        // "BZh9" could start a text, so the signature of the first block, or of the end, counts too.
+        [b'B', b'Z', b'h', b'1'..=b'9', rest @ ..]
+            if rest.starts_with(b"1AY&SY") || rest.starts_with(b"\x17rE8P\x90") =>
+        {
+            Some(Archive::Bzip2)
+        }
+        _ => None,
+    }
+}
+
+pub(super) fn named_as_archive(name: &str) -> bool {
+    name.rsplit_once('.').is_some_and(|(_, last)| EXTENSIONS.contains(&&*last.to_ascii_lowercase()))
+}
+
+/// Whether a file with this start can be read from the middle: it is no archive, and not UTF-16.
+pub(super) fn is_plain(start: &[u8]) -> bool {
+    archive(start).is_none() && !matches!(start, [0xFF, 0xFE, ..] | [0xFE, 0xFF, ..])
+}
+
+pub(super) fn bytes(source: &Arc<Source>) -> Result<Box<dyn Read>> {
+    let open = || -> io::Result<Box<dyn Read>> {
+        let mut stored = source.all();
+        let start = stored.fill_buf()?;
+        let cut = start.len() < 4
+            || (start.len() < SHORTEST_ARCHIVE && matches!(start, [0xFD, ..] | [b'B', b'Z', ..]));
+        Ok(match archive(start) {
+            Some(Archive::Gzip) => Box::new(Members(Some(GzDecoder::new(stored)))),
+            Some(Archive::Zstd) => {
+                let mut zstd = zstd::Decoder::with_buffer(stored)?;
+                zstd.window_log_max(MAX_WINDOW_LOG)?;
+                Box::new(zstd)
+            }
+            Some(Archive::Xz) => Box::new(XzDecoder::new_multi_decoder(stored)),
+            Some(Archive::Bzip2) => Box::new(MultiBzDecoder::new(stored)),
+            None if cut && named_as_archive(&source.part.name) => {
+                return Err(io::ErrorKind::UnexpectedEof.into());
+            }
+            None => Box::new(stored),
+        })
+    };
+    open().map_err(|error| unreadable(source, &error))
+}
+
+/// The file's text, as UTF-8 if it has a byte-order mark and otherwise as it is.
+pub(super) fn text(source: &Arc<Source>) -> Result<Text> {
+    let decoded =
+        DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(bytes(source)?);
+    Ok(Text::new(source, decoded))
+}
+
+pub(super) struct Text {
+    pub source: Arc<Source>,
+    reader: Box<dyn Read>,
+}
+
+impl Text {
+    pub(super) fn new(source: &Arc<Source>, reader: impl Read + 'static) -> Self {
+        Self { source: Arc::clone(source), reader: Box::new(reader) }
+    }
+
+    /// Appends up to `bytes`, and says whether the file has ended.
+    pub(super) fn append(&mut self, data: &mut Vec<u8>, bytes: usize) -> Result<bool> {
+        let read = (&mut self.reader).take(bytes as u64).read_to_end(data);
+        Ok(read.map_err(|error| unreadable(&self.source, &error))? < bytes)
+    }
+}
+
+pub(super) fn unreadable(source: &Source, error: &io::Error) -> Error {
+    source.failed(format!("the archive is cut short or damaged ({error}); fetch it again"))
+}
+
+/// The members of a gzip file. Zeros may follow the last, as block devices and `dd` leave them.
+struct Members(Option<GzDecoder<Cursor>>);
+
+impl Read for Members {
+    fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
+        while let Some(member) = &mut self.0 {
+            let read = member.read(out)?;
+            if read > 0 || out.is_empty() {
+                return Ok(read);
+            }
+            let Some(mut rest) = self.0.take().map(GzDecoder::into_inner) else { break };
+            if rest.fill_buf()?.first().is_some_and(|byte| *byte != 0) {
+                self.0 = Some(GzDecoder::new(rest));
+            } else if !Read::bytes(rest).all(|byte| matches!(byte, Ok(0))) {
+                return Err(io::Error::other("zeros stand between its members"));
+            }
+        }
+        Ok(0)
+    }
+}

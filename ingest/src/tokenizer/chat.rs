@@ -1,0 +1,139 @@
+//! A conversation's ids and its loss mask.
+
+use std::collections::BTreeMap;
+
+use serde_json::Value;
+use shardmill_store::{Error, Result};
+use tokenizers::Tokenizer as Reference;
+use tokenizers_fast::pipeline::PipelineToken;
+
+use super::{
+    Ids, Tokenizer,
+    files::{CHAT_TEMPLATE, Files},
+};
+use crate::{
+    Options,
+    chat::{Added, Chat, Conversation, Spelled},
+    encode::Encoded,
+    fields::Shape,
+};
+
+/// Those later count first.
+const CONFIGS: [&str; 2] = ["special_tokens_map.json", "tokenizer_config.json"];
+
+/// The tokens that the tokenizer's files name for a role, by names such as `eos_token`.
+pub(super) fn named_tokens(files: &Files) -> Result<BTreeMap<String, String>> {
+    let mut tokens = BTreeMap::new();
+    for config in CONFIGS {
+        let Value::Object(config) = files.json(config)? else { continue };
+        for (name, token) in config.into_iter().filter(|(name, _)| name.ends_with("_token")) {
+            let token = token.as_str().or_else(|| token["content"].as_str());
+            tokens.extend(token.map(|token| (name, token.into())));
+        }
+    }
+    Ok(tokens)
+}
+
+pub(super) fn load(
+    reference: &Reference,
+    hidden: &str,
+    files: &Files,
+    options: &Options,
+) -> Result<Chat> {
+    let templates = match options.chat_template.as_deref() {
+        Some("none") => BTreeMap::new(),
+        _ => templates(files)?,
+    };
+    if templates.is_empty() && Shape::of(options) == Shape::Messages {
+        return Err(Error::invalid(format!(
+            "messages need a chat template; give one with --chat-template, or a tokenizer that has \
+             one in place of {}",
+            files.name
+        )));
+    }
+    let added = reference.get_added_tokens_decoder().into_iter().map(|(id, token)| {
+        let spelling = token.content.strip_prefix(hidden).unwrap_or(&token.content).into();
+        Added { spelling, name: token.content, id }
+    });
+    Chat::new(templates, named_tokens(files)?, added.collect()).map_err(|cause| {
+        let source = options.chat_template.as_ref().unwrap_or(&files.name);
+        Error::invalid(format!("the chat template of {source} cannot be used: {cause}"))
+    })
+}
+
+fn templates(files: &Files) -> Result<BTreeMap<String, String>> {
+    let mut found = files.text(CHAT_TEMPLATE)?.map_or(Value::Null, Value::from);
+    for file in ["tokenizer_config.json", "chat_template.json"] {
+        if found.is_null() {
+            found = files.json(file)?["chat_template"].clone();
+        }
+    }
+    let named =
+        |one: &Value| Some((one["name"].as_str()?.into(), one["template"].as_str()?.into()));
+    Ok(match found {
+        Value::String(source) => [("default".into(), source)].into(),
+        Value::Array(several) => several.iter().filter_map(named).collect(),
+        _ => BTreeMap::new(),
+    })
+}
+
+impl Tokenizer {
+    /// Puts a conversation's ids in `ids`, and in `mask` whether each has loss.
+    pub(crate) fn encode_chat(
+        &self,
+        conversation: &Conversation,
+        ids: &mut Ids,
+        mask: &mut Vec<bool>,
+    ) -> Result<Option<Encoded>, String> {
+        let chat = self.chat.as_ref().ok_or("the tokenizer was not loaded for conversations")?;
+        let Some(spelled) = chat.render(conversation)? else { return Ok(None) };
+        ids.clear();
+        let slow = self.engines.encode(&spelled.text, ids)?;
+        *mask = self.mask(chat, &spelled, Self::plain(ids))?;
+        if let Some(bos) = &self.bos {
+            ids.insert(0, PipelineToken::from(bos.id));
+            mask.insert(0, false);
+        }
+        if let Some(eos) = &self.eos {
+            ids.push(PipelineToken::from(eos.id));
+            mask.push(!chat.has_template());
+        }
+        let encoded = Encoded { tokens: ids.len() as u64, text_bytes: spelled.bytes as u64, slow };
+        Ok((!ids.is_empty()).then_some(encoded))
+    }
+
+    /// A token has loss if any of it lies within an answer.
+    ///
+    /// The fast engine gives no offsets. So the text is encoded from the last control token up to
+    /// an answer's edge, and the ids that are the same as in the whole lie before that edge.
+    fn mask(&self, chat: &Chat, spelled: &Spelled, ids: &[u32]) -> Result<Vec<bool>, String> {
+        // The model itself may give the unknown token.
+        let anchors = |id: u32| chat.is_control(id) && Some(id) != self.unknown;
+        let controls: Vec<_> = spelled.controls.iter().filter(|(_, id)| anchors(*id)).collect();
+        let places: Vec<_> = (0..ids.len()).filter(|at| anchors(ids[*at])).collect();
+        if !places.iter().map(|at| ids[*at]).eq(controls.iter().map(|(_, id)| *id)) {
+            return Err("the tokenizer does not find a special token where the chat template writes \
+                        it; set \"normalized\" and \"single_word\" to false for it in tokenizer.json"
+                .into());
+        }
+        let mut before = Ids::new();
+        // The tokens wholly before a byte, and whether the next one starts before it.
+        let mut edge = |byte: usize| -> Result<(usize, bool), String> {
+            let last = controls.partition_point(|(at, _)| at.start <= byte).checked_sub(1);
+            let (from, first) = last.map_or((0, 0), |last| (controls[last].0.start, places[last]));
+            before.clear();
+            if from < byte {
+                self.engines.encode(&spelled.text[from..byte], &mut before)?;
+            }
+            let same = Self::plain(&before).iter().zip(&ids[first..]).take_while(|(a, b)| a == b);
+            let same = same.count();
+            Ok((first + same, same < before.len()))
+        };
+        let mut mask = vec![false; ids.len()];
+        for answer in spelled.answers.iter().filter(|answer| !answer.is_empty()) {
+            let ((start, _), (end, straddled)) = (edge(answer.start)?, edge(answer.end)?);
+            mask[start..ids.len().min(end + usize::from(straddled)).max(start)].fill(true);
+        }
+        Ok(mask)
+    }
+}
