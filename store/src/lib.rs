@@ -17,6 +17,7 @@
 //! ```
 
 mod buffer;
+mod cache;
 pub mod copy;
 mod error;
 mod file;
@@ -37,6 +38,7 @@ use async_trait::async_trait;
 pub use bytes::Bytes;
 
 pub use buffer::{ALIGN, Buffer, Pool};
+pub use cache::{CacheStats, DiskCache};
 pub use error::{Error, ErrorKind, Result};
 pub use file::{FileRef, FileWriter, check_path, get, put, read_exact, verify};
 pub use guard::{DEFAULT_TIMEOUT, Priority, Retrying, with_priority, with_timeout};

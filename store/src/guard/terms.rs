@@ -22,6 +22,13 @@ pub enum Priority {
     Background,
 }
 
+impl Priority {
+    /// Runs `work`, whose calls to any store have this priority.
+    pub async fn apply<T>(self, work: impl Future<Output = T>) -> T {
+        Terms { priority: Some(self), ..Terms::default() }.apply(work).await
+    }
+}
+
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Terms {
     pub priority: Option<Priority>,

@@ -20,9 +20,9 @@ use std::{
 use async_trait::async_trait;
 use bytes::Bytes;
 
+pub(crate) use self::threads::blocking;
 use self::{
     direct::{Direct, Transfer, refused},
-    threads::blocking,
     writer::{Draft, LocalWriter},
 };
 use crate::{ALIGN, Error, Listed, Pool, Result, Store, Writer, check_path};

@@ -24,7 +24,7 @@ struct Threads {
 }
 
 /// Starts `call` at once, on a new thread if all are busy. The future gives its result.
-pub(super) fn blocking<T, F>(call: F) -> impl Future<Output = T> + Send + use<T, F>
+pub(crate) fn blocking<T, F>(call: F) -> impl Future<Output = T> + Send + use<T, F>
 where
     T: Send + 'static,
     F: FnOnce() -> T + Send + 'static,

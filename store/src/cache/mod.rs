@@ -1,0 +1,237 @@
+//! A disk cache of committed files, which a node's processes share.
+
+mod slots;
+
+use std::{
+    collections::HashMap,
+    io,
+    ops::Range,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use parking_lot::Mutex;
+use serde::Serialize;
+use tokio::time::{Instant, sleep, timeout};
+
+use self::slots::{BLOCK, Found, SLOT, Slots, Span};
+use crate::{
+    Error, FileRef, Hash, Hasher, Listed, Result, Store, StoreStats, Writer, guard::Terms,
+    local::blocking,
+};
+
+/// How long another reader's fetch is waited for. That process may be stopped or hung.
+const PEER_PATIENCE: Duration = Duration::from_secs(2);
+const LONGEST_POLL: Duration = Duration::from_millis(50);
+/// A disk that does not answer for this long is left alone for [`REST`].
+const DISK_PATIENCE: Duration = Duration::from_secs(5);
+const REST: Duration = Duration::from_secs(60);
+/// Longer reads pass the cache by, as it would hold a second copy of each in memory.
+const LONGEST_READ: u64 = 32 << 20;
+
+/// A cache of bounded size in a local folder. A failure of it only ever causes a miss.
+#[derive(Clone)]
+pub struct DiskCache(Arc<Disk>);
+
+struct Disk {
+    slots: Slots,
+    stats: Mutex<CacheStats>,
+    rests_until: Mutex<Option<Instant>>,
+    warned: AtomicBool,
+}
+
+/// What a [`DiskCache`] has done for this process.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct CacheStats {
+    /// Reads that it served whole.
+    pub hits: u64,
+    /// Reads that went to the store, for all or some of their bytes.
+    pub misses: u64,
+    /// The bytes of the hits.
+    pub hit_bytes: u64,
+    /// The bytes that the misses fetched.
+    pub fetched_bytes: u64,
+    /// Reads and writes of its own disk that failed.
+    pub errors: u64,
+}
+
+impl DiskCache {
+    /// The cache in `folder`, which takes at most `bytes` there. The disk is not touched yet.
+    pub fn new(folder: &str, bytes: u64) -> Result<Self> {
+        let folder = std::path::absolute(folder)
+            .map_err(|error| Error::invalid(format!("{folder:?} is not a folder: {error}")))?;
+        let slots = Slots { folder, count: bytes / SLOT as u64 };
+        let (stats, rests_until, warned) = <_>::default();
+        Ok(Self(Arc::new(Disk { slots, stats, rests_until, warned })))
+    }
+
+    /// `store`, with reads of `files` cached. They are known by their hashes, so copies in other
+    /// stores share the cache. A [`reread`](crate::reread) passes it by, and corrects it.
+    pub async fn wrap(&self, store: Arc<dyn Store>, files: &[&FileRef]) -> Arc<dyn Store> {
+        let (mut known, mut set, mut blocks) = (HashMap::new(), Hasher::default(), 0);
+        for &FileRef { path, size, hash } in files {
+            set.update(&hash.0.to_le_bytes());
+            known.entry(path.clone()).or_insert(Known { size: *size, hash: *hash, first: blocks });
+            blocks += size.div_ceil(BLOCK as u64);
+        }
+        let set = set.finish();
+        let base = self.call(move |slots| slots.place(set, blocks)).await.unwrap_or(0);
+        Arc::new(Cached { store, cache: self.clone(), known, base })
+    }
+
+    /// What it has done so far.
+    pub fn stats(&self) -> CacheStats {
+        *self.0.stats.lock()
+    }
+
+    /// `None` if the disk fails or hangs.
+    async fn call<T: Send + 'static>(
+        &self,
+        call: impl FnOnce(&Slots) -> io::Result<T> + Send + 'static,
+    ) -> Option<T> {
+        if self.0.rests_until.lock().is_some_and(|end| Instant::now() < end) {
+            return None;
+        }
+        let disk = Arc::clone(&self.0);
+        let error = match timeout(DISK_PATIENCE, blocking(move || call(&disk.slots))).await {
+            Ok(Ok(value)) => return Some(value),
+            Ok(Err(error)) => error.to_string(),
+            Err(_) => {
+                *self.0.rests_until.lock() = Some(Instant::now() + REST);
+                format!("no answer in {} s", DISK_PATIENCE.as_secs())
+            }
+        };
+        self.0.stats.lock().errors += 1;
+        if !self.0.warned.swap(true, Relaxed) {
+            let folder = self.0.slots.folder.display();
+            log::warn!("the cache in {folder} failed, so more is read from the store: {error}");
+        }
+        None
+    }
+
+    /// What it has of a span, once any other reader that is fetching the rest has done so.
+    async fn look(&self, span: &Span) -> Option<Found> {
+        let (start, mut pause) = (Instant::now(), Duration::from_millis(1));
+        loop {
+            let span = span.clone();
+            let found = self.call(move |slots| slots.look(&span)).await?;
+            if found.missing.is_empty() || found.claim.is_some() || start.elapsed() > PEER_PATIENCE
+            {
+                return Some(found);
+            }
+            sleep(pause).await;
+            pause = LONGEST_POLL.min(2 * pause);
+        }
+    }
+
+    fn count(&self, hit: bool, bytes: usize) {
+        let stats = &mut *self.0.stats.lock();
+        let (reads, total) = match hit {
+            true => (&mut stats.hits, &mut stats.hit_bytes),
+            false => (&mut stats.misses, &mut stats.fetched_bytes),
+        };
+        *reads += 1;
+        *total += bytes as u64;
+    }
+}
+
+struct Known {
+    size: u64,
+    hash: Hash,
+    /// Its first block, among those of its set.
+    first: u64,
+}
+
+struct Cached {
+    store: Arc<dyn Store>,
+    cache: DiskCache,
+    known: HashMap<String, Known>,
+    base: u64,
+}
+
+impl Cached {
+    async fn fetch(&self, path: &str, range: Range<u64>) -> Result<Bytes> {
+        let data = self.store.read(path, range).await?;
+        self.cache.count(false, data.len());
+        Ok(data)
+    }
+}
+
+#[async_trait]
+impl Store for Cached {
+    fn location(&self) -> &str {
+        self.store.location()
+    }
+
+    async fn read(&self, path: &str, range: Range<u64>) -> Result<Bytes> {
+        let Some(file) = self.known.get(path) else { return self.store.read(path, range).await };
+        let (block, end) = (BLOCK as u64, range.end.min(file.size));
+        let blocks = range.start / block..end.div_ceil(block);
+        let most = self.cache.0.slots.count.min(LONGEST_READ / block);
+        if range.start >= end || blocks.end - blocks.start > most {
+            return self.fetch(path, range).await;
+        }
+        let span = Span { hash: file.hash, base: self.base + file.first, blocks: blocks.clone() };
+        let at = |offset: u64| (offset - blocks.start * block) as usize;
+        let found = if Terms::current().reread {
+            let data = vec![0; at(blocks.end * block)];
+            Some(Found { data, missing: blocks.clone(), claim: None })
+        } else {
+            self.cache.look(&span).await
+        };
+        let Some(Found { mut data, missing, claim }) = found else {
+            return self.fetch(path, range).await;
+        };
+        if missing.is_empty() {
+            self.cache.count(true, (end - range.start) as usize);
+        } else {
+            let wanted = missing.start * block..file.size.min(missing.end * block);
+            let fetched = self.fetch(path, wanted.clone()).await?;
+            if fetched.len() as u64 != wanted.end - wanted.start {
+                // The file or the reply is short. Whether that matters is the caller's to judge.
+                return self.fetch(path, range).await;
+            }
+            data[at(wanted.start)..at(wanted.end)].copy_from_slice(&fetched);
+            let keep = move |slots: &Slots| {
+                let _claim = claim;
+                slots.keep(&Span { blocks: missing, ..span }, &fetched)
+            };
+            self.cache.call(keep).await;
+        }
+        Ok(Bytes::from(data).slice(at(range.start)..at(end)))
+    }
+
+    async fn size(&self, path: &str) -> Result<u64> {
+        self.store.size(path).await
+    }
+
+    async fn write(&self, path: &str, expected: u64) -> Result<Box<dyn Writer>> {
+        self.store.write(path, expected).await
+    }
+
+    async fn create(&self, path: &str, data: Bytes) -> Result<()> {
+        self.store.create(path, data).await
+    }
+
+    async fn list(&self, folder: &str) -> Result<Vec<Listed>> {
+        self.store.list(folder).await
+    }
+
+    async fn delete(&self, path: &str) -> Result<()> {
+        self.store.delete(path).await
+    }
+
+    fn stats(&self) -> StoreStats {
+        self.store.stats()
+    }
+
+    fn url(&self, path: &str) -> String {
+        self.store.url(path)
+    }
+}
