@@ -14,8 +14,8 @@ import shardmill
 
 from .harness import SHARDMILL, TOKENIZER, corpus, measure, note
 
-# Two-byte ids that fill the loader's default memory budget four times.
-LEAST_TOKENS = 4 * (256 << 20) // 2
+# Two-byte ids that fill the loader's default memory budget over three times.
+LEAST_TOKENS = (1 << 30) // 2
 SOURCES = 10
 
 

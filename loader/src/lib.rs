@@ -38,9 +38,11 @@ mod random;
 mod resume;
 mod rows;
 mod state;
+mod stats;
 
 pub use batch::{Array, Batch, NO_LOSS};
 pub use forensics::{Document, Sample, SourceSummary};
-pub use loader::{DatasetId, Loader, Stats};
+pub use loader::{DatasetId, Loader};
 pub use options::{ContextLayout, LoaderOptions, Objective, Packing, Schedule, Source, Split};
 pub use state::State;
+pub use stats::Stats;

@@ -5,10 +5,10 @@ use std::{mem::ManuallyDrop, sync::Arc, time::Instant};
 use futures::{StreamExt, TryStreamExt, stream};
 use serde::Serialize;
 use shardmill_shards::Dataset;
-use shardmill_store::{Error, ErrorKind, Hash, Result, block_on, spawn};
+use shardmill_store::{DiskCache, Error, ErrorKind, Hash, Result, StoreStats, block_on, spawn};
 
 use crate::{
-    Batch, LoaderOptions, State,
+    Batch, LoaderOptions, State, Stats,
     batch::{Builder, Recipe},
     options::{MAX_STEP, require},
     order::{Material, Order, SOURCES_IN_FLIGHT},
@@ -24,6 +24,7 @@ pub struct Loader {
     options: LoaderOptions,
     /// In the order of the options' sources.
     pub(crate) datasets: Vec<Dataset>,
+    disk_cache: Option<DiskCache>,
     materials: Vec<Material>,
     recipe: Arc<Recipe>,
     builder: Arc<Builder>,
@@ -33,28 +34,6 @@ pub struct Loader {
     pipeline: ManuallyDrop<Option<Pipeline>>,
     process: u32,
     stats: Stats,
-}
-
-/// What a loader has done since it was opened, on this rank.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
-#[non_exhaustive]
-pub struct Stats {
-    /// Delivered by the iterator.
-    pub batches: u64,
-    /// The inputs of their rows, before any context-parallel slicing.
-    pub tokens: u64,
-    /// Those of them that were padding.
-    pub padding_tokens: u64,
-    /// What packing `none` cut off documents longer than a row.
-    pub truncated_tokens: u64,
-    /// How often the next batch was not ready.
-    pub waits: u64,
-    /// How long the caller waited for data in all.
-    pub wait_seconds: f64,
-    /// Requests for tokens, those made ahead included.
-    pub reads: u64,
-    /// The stored bytes that they returned.
-    pub bytes_read: u64,
 }
 
 /// A dataset that a loader reads.
@@ -84,7 +63,7 @@ impl Loader {
     }
 
     /// A loader over datasets that are already open: one for each of the options' sources.
-    pub fn new(options: LoaderOptions, datasets: Vec<Dataset>) -> Result<Self> {
+    pub fn new(options: LoaderOptions, mut datasets: Vec<Dataset>) -> Result<Self> {
         options.check()?;
         require(datasets.len() == options.sources.len(), || {
             format!(
@@ -97,6 +76,11 @@ impl Loader {
         let recipe = Recipe::new(shape(&options, 1), &options, tokenizer_of(&datasets))?;
         let &LoaderOptions { split, validation_fraction, packing, shuffle, .. } = &options;
         let cache = options.cache_dir.as_deref().map(shardmill_store::open).transpose()?;
+        let disk_cache = options.disk_cache()?;
+        if let Some(disk) = &disk_cache {
+            let cached = stream::iter(datasets).then(async |dataset| dataset.cached(disk).await);
+            datasets = block_on(cached.map(Ok).try_collect())?;
+        }
         let materials = stream::iter(&datasets).map(async |dataset| {
             let view = Arc::new(View::open(dataset.clone(), split, validation_fraction).await?);
             Ok(Material { view, packing, shuffle, cache: cache.clone(), by_width: <_>::default() })
@@ -106,6 +90,7 @@ impl Loader {
         Ok(Self {
             options,
             datasets,
+            disk_cache,
             materials,
             recipe: Arc::new(recipe),
             builder: Arc::default(),
@@ -225,6 +210,10 @@ impl Loader {
             format!("cannot seek to step {step}: the choices are 1 to {most}")
         })?;
         let samples = self.order.samples_in(step - 1);
+        if (self.state.step, self.state.samples) == (step - 1, samples) {
+            // What has been read ahead still holds.
+            return self.check_process();
+        }
         self.edit(|state| (state.step, state.samples) = (step - 1, samples))
     }
 
@@ -238,7 +227,21 @@ impl Loader {
     pub fn stats(&self) -> Stats {
         let add = |(reads, bytes), (more, of)| (reads + more, bytes + of);
         let (reads, bytes_read) = self.datasets.iter().map(Dataset::fetched).fold((0, 0), add);
-        Stats { reads, bytes_read, ..self.stats }
+        let stats = Stats { reads, bytes_read, ..self.stats };
+        if self.check_process().is_err() {
+            return stats;
+        }
+        let (buffered_steps, buffered_seconds) =
+            self.pipeline.as_ref().map(Pipeline::buffered).unwrap_or_default();
+        let cache = self.disk_cache.as_ref().map(DiskCache::stats);
+        Stats { buffered_steps, buffered_seconds, cache, ..stats }
+    }
+
+    /// The counters of its datasets' stores, summed.
+    pub fn storage_stats(&self) -> StoreStats {
+        let mut sum = StoreStats::default();
+        self.datasets.iter().for_each(|dataset| sum.merge(&dataset.store().stats()));
+        sum
     }
 
     /// Changes the state, and drops the batches that were made ahead for the old one.

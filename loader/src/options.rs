@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
-use shardmill_store::{Error, Result};
+use shardmill_store::{DiskCache, Error, Result};
 
 pub(crate) const MAX_SEQ_LEN: usize = 1 << 24;
 pub(crate) const MAX_BATCH_SIZE: u64 = 1 << 20;
@@ -57,10 +57,15 @@ pub struct LoaderOptions {
     pub noise_density: f64,
     /// The mean length of the spans it hides.
     pub mean_span_length: f64,
-    /// The bytes that this loader may hold: decoded tokens, and batches made ahead.
+    /// The bytes that this loader may hold: tokens read ahead or in use, and batches made ahead.
     pub memory_budget: u64,
-    /// Where to keep `best_fit` plans, so that a restart need not make them again.
+    /// The seconds of training to read ahead, as far as the memory allows.
+    pub read_ahead: f64,
+    /// A local folder that keeps what is read for all of a node's ranks, and `best_fit` plans.
+    /// A URL keeps only the plans.
     pub cache_dir: Option<String>,
+    /// The bytes that reads may take there. With 0 it keeps only the plans.
+    pub cache_size: u64,
 }
 
 impl Default for LoaderOptions {
@@ -86,8 +91,10 @@ impl Default for LoaderOptions {
             encoder_decoder: true,
             noise_density: 0.15,
             mean_span_length: 3.0,
-            memory_budget: 256 << 20,
+            memory_budget: 320 << 20,
+            read_ahead: 120.0,
             cache_dir: None,
+            cache_size: 16 << 30,
         }
     }
 }
@@ -210,10 +217,19 @@ impl LoaderOptions {
         require(self.validation_fraction > 0.0 && self.validation_fraction < 1.0, || {
             format!("validation_fraction must be between 0 and 1, not {}", self.validation_fraction)
         })?;
+        require(self.read_ahead >= 0.0, || {
+            format!("read_ahead must be 0 or more seconds, not {}", self.read_ahead)
+        })?;
         let sizes = self.global_batch_size.changes("global_batch_size")?;
         sizes.values().try_for_each(|&size| self.check_batch_size(size))?;
         // A resume may lie past all the others.
         sizes.values().next_back().map_or(Ok(()), |&size| self.check_shared(size))
+    }
+
+    pub(crate) fn disk_cache(&self) -> Result<Option<DiskCache>> {
+        let folder = self.cache_dir.as_deref().map(|it| it.strip_prefix("file://").unwrap_or(it));
+        let folder = folder.filter(|folder| self.cache_size > 0 && !folder.contains("://"));
+        folder.map(|folder| DiskCache::new(folder, self.cache_size)).transpose()
     }
 
     /// Checks that the ranks can share a step of `size` rows.

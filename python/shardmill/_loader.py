@@ -54,8 +54,10 @@ class Loader:
         encoder_decoder: bool = True,
         noise_density: float = 0.15,
         mean_span_length: float = 3.0,
-        memory_budget: int = 256 << 20,
+        memory_budget: int = 320 << 20,
+        read_ahead: float = 120.0,
         cache_dir: Location | None = None,
+        cache_size: int = 16 << 30,
     ) -> None:
         ranks = _layout.ranks(
             mesh,
@@ -90,6 +92,8 @@ class Loader:
             "encoder_decoder": bool(encoder_decoder),
             "noise_density": _real("noise_density", noise_density),
             "mean_span_length": _real("mean_span_length", mean_span_length),
+            "read_ahead": _real("read_ahead", read_ahead),
+            "cache_size": _count("cache_size", cache_size),
             "cache_dir": None if cache_dir is None else _location(cache_dir),
         }
         self._open(options, framework, device, {})

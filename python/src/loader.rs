@@ -66,6 +66,7 @@ impl Loader {
         // Signal handlers run between waits, with the lock free, so they may take the state.
         while next.as_ref().is_err_and(|error| error.kind() == ErrorKind::Interrupted) {
             py.check_signals()?;
+            emit_logs(py)?;
             next = py.detach(|| interruptible(|| true, || self.locked(|it| it.next().transpose())));
         }
         emit_logs(py)?;
@@ -106,7 +107,9 @@ impl Loader {
     }
 
     fn stats<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
-        self.plain(py, |loader| Ok(loader.stats()))
+        let stats = self.plain(py, |loader| Ok(loader.stats()))?;
+        stats.set_item("storage", self.plain(py, |loader| Ok(loader.storage_stats()))?)?;
+        Ok(stats)
     }
 
     fn datasets<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {

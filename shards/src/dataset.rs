@@ -10,7 +10,7 @@ use std::{
 use bytes::Bytes;
 use parking_lot::Mutex;
 use shardmill_store::{
-    Error, ErrorKind, Result, Store, block_on, get,
+    DiskCache, Error, ErrorKind, Result, Store, block_on, get,
     log::{Kind, Log},
     sealed::{MAX_BYTES, Sealed},
 };
@@ -112,6 +112,13 @@ impl Dataset {
             provenance: Mutex::default(),
             tokenizer: OnceLock::new(),
         }))
+    }
+
+    /// The same dataset, whose shards are read through a disk cache.
+    pub async fn cached(&self, cache: &DiskCache) -> Self {
+        let files: Vec<_> = self.manifest().shards.iter().map(|shard| &shard.file).collect();
+        let store = cache.wrap(Arc::clone(self.store()), &files).await;
+        Self::new(store, self.version(), self.manifest().clone())
     }
 
     /// Where it is stored.

@@ -7,7 +7,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use shardmill_store::{Error, ErrorKind, Result, compute, read_exact};
 
 use crate::{
-    Dataset, Tokens,
+    Dataset, Shard, Tokens,
     frame::{self, Frame},
     index::Geometry,
 };
@@ -35,13 +35,16 @@ pub(crate) async fn reread<T, F>(mut read: impl FnMut() -> F) -> Result<T>
 where
     F: Future<Output = Result<T>>,
 {
+    let mut result = read().await;
     for _ in 1..READS {
-        match read().await {
-            Err(error) if error.kind() == ErrorKind::Damaged => {}
-            result => return result,
+        match result {
+            Err(error) if error.kind() == ErrorKind::Damaged => {
+                result = shardmill_store::reread(&error, read()).await
+            }
+            _ => break,
         }
     }
-    read().await
+    result
 }
 
 impl Dataset {
@@ -66,6 +69,22 @@ impl Dataset {
         let pieces = stream::iter(parts).map(|(shard, tokens)| self.fetch_piece(shard, tokens));
         let pieces = pieces.buffered(SHARDS_IN_FLIGHT).try_collect().await?;
         Ok(Fetched { dataset: self.clone(), pieces })
+    }
+
+    /// Fetches frames that are to be held for a while, and does so again until they pass their
+    /// checksums, as [`Self::read`] does.
+    pub async fn fetch_checked(&self, tokens: Range<u64>) -> Result<Fetched> {
+        reread(|| async {
+            let mut fetched = self.fetch(tokens.clone()).await?;
+            compute(move || fetched.check().map(|()| fetched)).await
+        })
+        .await
+    }
+
+    /// The full name of the shard that holds a token, for messages.
+    pub fn url_of(&self, token: u64) -> Option<String> {
+        let number = self.0.token_starts.partition_point(|&start| start <= token) - 1;
+        self.manifest().shards.get(number).map(|shard| self.store().url(&shard.file.path))
     }
 
     async fn fetch_piece(&self, number: usize, tokens: Range<u64>) -> Result<Piece> {
@@ -102,6 +121,21 @@ impl Fetched {
         self.bytes() <= RAW_BYTES && self.pieces.iter().all(|piece| frame::is_raw(&piece.frames))
     }
 
+    fn check(&mut self) -> Result<()> {
+        let manifest = self.dataset.manifest();
+        for Piece { shard, tokens, frames } in &mut self.pieces {
+            // A store's reply may be part of a far larger buffer.
+            *frames = Bytes::copy_from_slice(frames);
+            let (shard, size, mut data) =
+                (&manifest.shards[*shard], manifest.frame_tokens, &frames[..]);
+            for index in tokens.start / size..tokens.end.div_ceil(size) {
+                Frame::parse(&mut data, shard.salt, index)
+                    .map_err(|what| damaged_frame(&self.dataset, shard, index, &what))?;
+            }
+        }
+        Ok(())
+    }
+
     /// Checks and decodes the frames. After [`ErrorKind::Damaged`], a new fetch may do better.
     pub fn decode(&self) -> Result<Tokens> {
         let manifest = self.dataset.manifest();
@@ -114,10 +148,7 @@ impl Fetched {
         for Piece { shard: number, tokens, frames } in &self.pieces {
             let (shard, mut data) = (&manifest.shards[*number], &frames[..]);
             for index in tokens.start / size..tokens.end.div_ceil(size) {
-                let damaged = |what: String| {
-                    let url = self.dataset.store().url(&shard.file.path);
-                    Error::damaged(url, format!("frame {index}: {what}"))
-                };
+                let damaged = |what: String| damaged_frame(&self.dataset, shard, index, &what);
                 let frame = Frame::parse(&mut data, shard.salt, index).map_err(damaged)?;
                 let start = index * size;
                 let part = tokens.start.saturating_sub(start) as usize
@@ -140,4 +171,8 @@ impl Fetched {
         }
         Ok(out)
     }
+}
+
+fn damaged_frame(dataset: &Dataset, shard: &Shard, index: u64, what: &str) -> Error {
+    Error::damaged(dataset.store().url(&shard.file.path), format!("frame {index}: {what}"))
 }

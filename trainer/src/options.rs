@@ -3,7 +3,7 @@
 use clap::{Args, ValueEnum, value_parser};
 use serde::{Deserialize, Serialize};
 use shardmill_loader::{LoaderOptions, Objective, Packing, Schedule};
-use shardmill_store::{Error, Result};
+use shardmill_store::{Error, Result, parse_bytes};
 
 use crate::flags::{named, schedule};
 
@@ -69,6 +69,13 @@ pub struct Options {
     #[arg(long, value_name = "TOKENS", default_value_t = Self::default().mean_span_length)]
     #[arg(help_heading = "Data")]
     pub mean_span_length: f64,
+    /// A folder on this node's own disk, in which its ranks share what they read
+    #[arg(long, value_name = "DIR", help_heading = "Data")]
+    pub cache_dir: Option<String>,
+    /// The most that it holds, such as 500GB
+    #[arg(long, value_name = "SIZE", default_value = "16GiB", value_parser = parse_bytes)]
+    #[arg(requires = "cache_dir", help_heading = "Data")]
+    pub cache_size: u64,
 
     /// AdamW's peak learning rate [default: 0.003 for tiny, else 0.0003]
     #[arg(long, value_name = "RATE", help_heading = "Optimizer")]
@@ -125,7 +132,8 @@ const MAX_STEPS: u64 = 1 << 40;
 
 impl Default for Options {
     fn default() -> Self {
-        let LoaderOptions { noise_density, mean_span_length, .. } = LoaderOptions::default();
+        let LoaderOptions { noise_density, mean_span_length, cache_size, .. } =
+            LoaderOptions::default();
         Self {
             data: Vec::new(),
             model: String::new(),
@@ -144,6 +152,8 @@ impl Default for Options {
             document_masks: false,
             noise_density,
             mean_span_length,
+            cache_dir: None,
+            cache_size,
             lr: None,
             warmup_steps: None,
             decay: Decay::Cosine,

@@ -77,6 +77,7 @@ fn check_same_everywhere(
 ) -> Result<(), Stop> {
     let data = datasets.iter().map(|dataset| dataset.manifest().content_hash.to_string()).collect();
     let shared = Options { data, model: String::new(), run_dir: String::new(), ..options.clone() };
+    let shared = Options { cache_dir: None, cache_size: 0, ..shared };
     let all = ranks.gather(shared.to_json().map(|keys| keys.to_string()))?;
     let Some(rank) = all.iter().position(|theirs| *theirs != all[0]) else { return Ok(()) };
     let [first, other] =
@@ -117,7 +118,9 @@ fn loader_options(
         encoder_decoder,
         noise_density: options.noise_density,
         mean_span_length: options.mean_span_length,
-        cache_dir: Some(options.in_run("cache")),
+        // The run's folder is on the shared store, where only plans are worth keeping.
+        cache_dir: Some(options.cache_dir.clone().unwrap_or_else(|| options.in_run("cache"))),
+        cache_size: if options.cache_dir.is_some() { options.cache_size } else { 0 },
         ..LoaderOptions::default()
     })
 }

@@ -4,29 +4,35 @@
 //! next one needed. Instead an extent stays until its last row is taken, and a row whose extent
 //! finds no room is read alone. Speed then falls gradually as the budget shrinks.
 
-use std::{collections::HashMap, ops::Range, sync::Arc, time::Duration};
+use std::{collections::HashMap, ops::Range, sync::Arc};
 
 use futures::{
     FutureExt,
     future::{BoxFuture, Shared},
 };
-use shardmill_store::{ErrorKind, Result};
-use tokio::{sync::Semaphore, time::sleep};
+use shardmill_store::Result;
+use tokio::sync::Semaphore;
 
-use super::{Maker, Task, extent::Extent};
+use super::{
+    Maker, Task,
+    ahead::{Ahead, Turn},
+    extent::Held,
+    read::Read,
+};
 use crate::{
     order::{EXTENT_TOKENS, Order, lanes_for},
     rows::Rows,
 };
 
-/// More at once would only delay the extents that the next batch is waiting for.
-const EXTENTS_IN_FLIGHT: usize = 32;
-/// A bucket or an NFS mount may deny for a moment that a file exists.
-const PAUSES: [Duration; 2] = [Duration::from_millis(200), Duration::from_secs(1)];
+/// At the start every row needs a read of its own, so a store that takes 100 ms over each keeps up
+/// with a thousand rows a second.
+const EXTENTS_IN_FLIGHT: usize = 96;
+/// What a read holds beside its rows.
+const READ_BYTES: u64 = 512;
 /// What an extent holds for each row, beside its ids.
 const ROW_BYTES: u64 = 128;
 
-pub(super) type Pending = Shared<BoxFuture<'static, Result<Arc<Extent>>>>;
+pub(super) type Pending = Shared<BoxFuture<'static, Result<Arc<Held>>>>;
 
 /// A row, as an index into an extent that may still be on its way.
 pub(super) struct Wanted {
@@ -38,13 +44,17 @@ pub(super) struct Cache {
     /// By source, pass and first row.
     held: HashMap<(usize, u64, u64), Entry>,
     room: u64,
+    budget: u64,
     /// All the data fits, so it is read in full-sized extents and none is ever dropped.
     resident: bool,
     /// The samples of all ranks in the steps so far.
     clock: u64,
     /// A lane comes round again within half as many.
     patience: u64,
+    /// The clock at the last sweep.
+    swept: u64,
     width: u64,
+    pub ahead: Arc<Ahead>,
     permits: Arc<Semaphore>,
 }
 
@@ -63,13 +73,19 @@ struct Run<'a> {
 }
 
 impl Cache {
-    pub fn new(Maker { order, recipe, state, .. }: &Maker, room: u64) -> Self {
+    pub fn new(Maker { order, recipe, state, .. }: &Maker, room: u64, ahead: &Arc<Ahead>) -> Self {
         let (width, patience) = (recipe.width, 4 * lanes_for(state.largest_batch()));
         let sources = order.sources.iter().flatten().map(|source| source.rows());
         let all = sources.map(|rows| rows.len.saturating_mul(row_bytes(rows, width)));
         let resident = all.fold(0, u64::saturating_add) <= room;
         let permits = Arc::new(Semaphore::new(EXTENTS_IN_FLIGHT));
-        Self { held: HashMap::new(), room, resident, clock: 0, patience, width, permits }
+        let (held, clock, swept, ahead) = (HashMap::new(), 0, 0, Arc::clone(ahead));
+        Self { held, room, budget: room, resident, clock, patience, swept, width, ahead, permits }
+    }
+
+    /// What its extents take once they are decoded.
+    pub fn bytes(&self) -> u64 {
+        self.budget - self.room
     }
 
     /// Starts whatever reads `samples` need, which are this rank's part of a step of `size`.
@@ -78,9 +94,14 @@ impl Cache {
         order: &Order,
         samples: &[(usize, u64)],
         size: u64,
+        turn: Turn,
     ) -> Result<Vec<Wanted>> {
         self.clock += size;
-        let (mut wanted, mut run, mut swept) = (Vec::with_capacity(samples.len()), None, false);
+        // Extents that are over would take the room of those that are read far ahead.
+        if turn.far && !self.resident && self.swept + self.patience < self.clock {
+            self.sweep();
+        }
+        let (mut wanted, mut run) = (Vec::with_capacity(samples.len()), None);
         for &(source, number) in samples {
             let at = order.locate((source, number))?;
             let full = (EXTENT_TOKENS / at.rows.mean_tokens(self.width)).max(1);
@@ -90,12 +111,14 @@ impl Cache {
             let (key, numbers) = ((source, at.pass, first), first..at.rows.len.min(first + size));
             if last_use > number && !self.held.contains_key(&key) {
                 let bytes = (numbers.end - first) * row_bytes(at.rows, self.width);
-                if bytes > self.room && !std::mem::replace(&mut swept, true) {
+                if bytes > self.room && self.swept < self.clock {
                     self.sweep();
                 }
                 if let Some(room) = self.room.checked_sub(bytes) {
                     self.room = room;
-                    let extent = self.start(at.rows, numbers);
+                    // One that stays for good is paid for here alone.
+                    let charge = if self.resident { 0 } else { bytes };
+                    let extent = self.start(at.rows, numbers, charge, turn);
                     self.held.insert(key, Entry { extent, bytes, last_use, used: self.clock });
                 }
             }
@@ -110,7 +133,7 @@ impl Cache {
                     }
                     _ => {
                         let next = Run { rows: at.rows, numbers: at.row..at.row + 1 };
-                        self.finish(run.replace(next), &mut wanted);
+                        self.finish(run.replace(next), turn, &mut wanted);
                     }
                 }
                 continue;
@@ -121,10 +144,10 @@ impl Cache {
                 self.room += entry.bytes;
                 self.held.remove(&key);
             }
-            self.finish(run.take(), &mut wanted);
+            self.finish(run.take(), turn, &mut wanted);
             wanted.push(Wanted { extent, index });
         }
-        self.finish(run, &mut wanted);
+        self.finish(run, turn, &mut wanted);
         Ok(wanted)
     }
 
@@ -133,29 +156,24 @@ impl Cache {
     fn sweep(&mut self) {
         let over = self.held.extract_if(|_, entry| entry.used + self.patience < self.clock);
         self.room += over.map(|(_, entry)| entry.bytes).sum::<u64>();
+        self.swept = self.clock;
     }
 
-    fn finish(&self, run: Option<Run>, wanted: &mut Vec<Wanted>) {
+    fn finish(&self, run: Option<Run>, turn: Turn, wanted: &mut Vec<Wanted>) {
         if let Some(Run { rows, numbers }) = run {
             let count = (numbers.end - numbers.start) as usize;
-            let extent = self.start(rows, numbers);
+            let bytes = count as u64 * row_bytes(rows, self.width) + READ_BYTES;
+            let extent = self.start(rows, numbers, bytes, turn);
             wanted.extend((0..count).map(|index| Wanted { extent: extent.clone(), index }));
         }
     }
 
-    fn start(&self, rows: &Arc<Rows>, numbers: Range<u64>) -> Pending {
-        let (rows, width, permits) = (Arc::clone(rows), self.width, Arc::clone(&self.permits));
-        let read = Task::spawn(async move {
-            let _permit = permits.acquire().await;
-            for pause in PAUSES {
-                match Extent::read(&rows, numbers.clone(), width).await {
-                    Err(error) if error.kind() == ErrorKind::Damaged => sleep(pause).await,
-                    result => return result.map(Arc::new),
-                }
-            }
-            Extent::read(&rows, numbers, width).await.map(Arc::new)
-        });
-        read.boxed().shared()
+    fn start(&self, rows: &Arc<Rows>, numbers: Range<u64>, bytes: u64, turn: Turn) -> Pending {
+        self.ahead.begin(turn, bytes);
+        let (rows, width) = (Arc::clone(rows), self.width);
+        let (ahead, permits) = (Arc::clone(&self.ahead), Arc::clone(&self.permits));
+        let read = Read { rows, numbers, width, turn, bytes, ahead, permits };
+        Task::spawn(read.run()).boxed().shared()
     }
 }
 

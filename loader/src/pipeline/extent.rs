@@ -1,29 +1,38 @@
-//! Consecutive rows of a source, read and decoded together and held as narrow ids.
+//! Consecutive rows of a source, read together and held as they are stored or as narrow ids.
 
-use std::ops::Range;
+use std::{ops::Range, sync::OnceLock};
 
 use futures::{StreamExt, TryStreamExt, stream};
-use shardmill_shards::Tokens;
-use shardmill_store::{Error, Result};
+use parking_lot::Mutex;
+use shardmill_shards::{Dataset, Fetched, Tokens};
+use shardmill_store::{Error, Result, compute};
 
 use crate::{
-    rows::{Piece, Rows},
+    rows::{Piece, Rows, running_sums},
     state::merged,
 };
 
 const READS_IN_FLIGHT: usize = 8;
 
-pub(crate) struct Extent {
-    pub tokens: Tokens,
-    /// The pieces of all rows, each with its offset in `tokens`.
+/// Where an extent's rows lie in their dataset.
+pub(super) struct Outline {
+    /// The pieces of all rows, each with its offset among the `needed` tokens.
     pieces: Vec<(Piece, usize)>,
     /// For each row: its part of `pieces`, and the tokens that did not fit it.
     rows: Vec<(Range<usize>, u64)>,
+    needed: Vec<Range<u64>>,
 }
 
-impl Extent {
-    pub async fn read(source: &Rows, numbers: Range<u64>, width: u64) -> Result<Self> {
-        let dataset = &source.view.dataset;
+/// An extent that has arrived, and has passed its checksums.
+pub(super) struct Held {
+    outline: Outline,
+    /// Its frames, with the first token that was asked of each, until they are decoded.
+    stored: Mutex<Vec<(u64, Fetched)>>,
+    tokens: OnceLock<Result<Tokens>>,
+}
+
+impl Outline {
+    pub async fn of(source: &Rows, numbers: Range<u64>, width: u64) -> Result<Self> {
         let (mut pieces, mut rows) = (Vec::new(), Vec::new());
         for (row, truncated) in source.get(numbers.clone(), width).await? {
             rows.push((pieces.len()..pieces.len() + row.len(), truncated));
@@ -32,42 +41,86 @@ impl Extent {
         if rows.len() as u64 != numbers.end - numbers.start {
             return Err(Error::invalid(format!(
                 "the plan in cache_dir does not fit {}; delete it",
-                dataset.store().location()
+                source.view.dataset.store().location()
             )));
         }
-        let needed = merged(pieces.iter().map(|(piece, _)| piece.tokens()).collect(), 0);
-        let mut offsets = Vec::with_capacity(needed.len());
-        let tokens = if let [only] = &needed[..] {
-            offsets.push(0);
-            dataset.read(only.clone()).await?
-        } else {
-            // Ranges that may share a frame are read together, and what lies between is dropped.
-            let reads = merged(needed.clone(), dataset.manifest().frame_tokens);
-            let read = async |range: Range<u64>| Ok((range.clone(), dataset.read(range).await?));
-            let mut reads = stream::iter(reads).map(read).buffered(READS_IN_FLIGHT);
-            let mut tokens = Tokens::new(dataset.manifest().token_width);
-            let total: u64 = needed.iter().map(|range| range.end - range.start).sum();
-            tokens.ids.reserve_exact(total as usize * tokens.width);
-            while let Some::<(Range<u64>, Tokens)>((range, found)) = reads.try_next().await? {
-                for part in needed[offsets.len()..].iter().take_while(|part| part.end <= range.end)
-                {
-                    offsets.push(tokens.len());
-                    let [start, end] = [part.start, part.end].map(|at| (at - range.start) as usize);
-                    tokens.extend(&found, start..end);
-                }
-            }
-            tokens
-        };
+        let mut needed = merged(pieces.iter().map(|(piece, _)| piece.tokens()).collect(), 0);
+        needed.shrink_to_fit();
+        let offsets = running_sums(needed.iter().map(|range| range.end - range.start));
         for (piece, offset) in &mut pieces {
             let at = needed.partition_point(|range| range.start <= piece.start) - 1;
-            *offset = offsets[at] + (piece.start - needed[at].start) as usize;
+            *offset = (offsets[at] + piece.start - needed[at].start) as usize;
         }
-        Ok(Self { tokens, pieces, rows })
+        Ok(Self { pieces, rows, needed })
+    }
+
+    pub fn first_token(&self) -> u64 {
+        self.needed.first().map_or(0, |range| range.start)
+    }
+
+    fn tokens(&self) -> usize {
+        self.needed.iter().map(|range| (range.end - range.start) as usize).sum()
+    }
+
+    /// `to_keep` holds it in whichever form is smaller. Otherwise it is decoded at once.
+    pub async fn read(self, dataset: &Dataset, to_keep: bool) -> Result<Held> {
+        // Ranges that may share a frame are read together, and what lies between is dropped.
+        let reads = stream::iter(merged(self.needed.clone(), dataset.manifest().frame_tokens));
+        if !to_keep {
+            let read = async |range: Range<u64>| Ok((range.start, dataset.read(range).await?));
+            let found = reads.map(read).buffered(READS_IN_FLIGHT).try_collect().await?;
+            let tokens = Ok(self.join(found)).into();
+            return Ok(Held { outline: self, stored: Mutex::default(), tokens });
+        }
+        let fetch =
+            async |range: Range<u64>| Ok((range.start, dataset.fetch_checked(range).await?));
+        let stored = Mutex::new(reads.map(fetch).buffered(READS_IN_FLIGHT).try_collect().await?);
+        let narrow = self.tokens() * dataset.manifest().token_width;
+        let held = Held { outline: self, stored, tokens: OnceLock::new() };
+        if held.stored_bytes().is_some_and(|bytes| bytes < narrow as u64) {
+            return Ok(held);
+        }
+        compute(move || held.tokens().map(drop).map(|()| held)).await
+    }
+
+    /// The needed tokens, from reads that cover them, each given with its first token.
+    fn join(&self, mut found: Vec<(u64, Tokens)>) -> Tokens {
+        if self.needed.len() == 1 {
+            return found.swap_remove(0).1;
+        }
+        let mut tokens = Tokens::new(found.first().map_or(1, |(_, read)| read.width));
+        tokens.ids.reserve_exact(self.tokens() * tokens.width);
+        for part in &self.needed {
+            let (first, read) = &found[found.partition_point(|read| read.0 <= part.start) - 1];
+            tokens.extend(read, (part.start - first) as usize..(part.end - first) as usize);
+        }
+        tokens
+    }
+}
+
+impl Held {
+    /// The memory that it takes, unless it is decoded.
+    pub fn stored_bytes(&self) -> Option<u64> {
+        let Outline { pieces, rows, .. } = &self.outline;
+        let outline =
+            (size_of_val(&pieces[..]) + size_of_val(&rows[..]) + size_of::<Self>()) as u64;
+        let frames = || self.stored.lock().iter().map(|(_, frames)| frames.bytes()).sum::<u64>();
+        self.tokens.get().is_none().then(|| outline + frames())
+    }
+
+    /// Its ids. The first call may have to decode them, so this is for the compute threads.
+    pub fn tokens(&self) -> Result<&Tokens> {
+        let decode = || {
+            let stored = std::mem::take(&mut *self.stored.lock());
+            let found = stored.into_iter().map(|(first, frames)| Ok((first, frames.decode()?)));
+            Ok(self.outline.join(found.collect::<Result<_>>()?))
+        };
+        self.tokens.get_or_init(decode).as_ref().map_err(Error::clone)
     }
 
     /// A row's pieces, and the tokens that did not fit it.
     pub fn row(&self, index: usize) -> (&[(Piece, usize)], u64) {
-        let (part, truncated) = &self.rows[index];
-        (&self.pieces[part.clone()], *truncated)
+        let (part, truncated) = &self.outline.rows[index];
+        (&self.outline.pieces[part.clone()], *truncated)
     }
 }

@@ -1,23 +1,31 @@
-//! Runs ahead of the training loop, in two stages. Reads start many steps early, since narrow ids
-//! are small. Batches, which are eight times as large, are made only a few steps early.
+//! Runs ahead of the training loop, in two stages. Reads start minutes early, since stored tokens
+//! are small. Batches, which are ten or more times as large, are made only a few steps early.
 
+mod ahead;
 mod cache;
 mod extent;
+mod pace;
+mod read;
 
 use std::{
     pin::Pin,
     sync::Arc,
     task::{Context, Poll},
+    time::{Duration, Instant},
 };
 
 use futures::{FutureExt, StreamExt, stream};
 use shardmill_store::{Error, ErrorKind, Result, block_on, compute, spawn};
 use tokio::{
     sync::{mpsc, oneshot},
-    task::JoinHandle,
+    task::{JoinHandle, coop::consume_budget},
+    time::timeout,
 };
 
-use self::cache::{Cache, Wanted};
+use self::{
+    ahead::{Ahead, Budget},
+    cache::{Cache, Wanted},
+};
 use crate::{
     Batch, LoaderOptions, State,
     batch::{Builder, Line, Recipe},
@@ -26,8 +34,8 @@ use crate::{
     random::{Key, Purpose},
 };
 
-const MOST_STEPS_AHEAD: u64 = 256;
-const MOST_BATCHES_AHEAD: u64 = 4;
+/// The first batch has the machine to itself for this long. If it takes longer, the store is slow.
+const HEAD_START: Duration = Duration::from_millis(30);
 
 /// All that is needed to make the batch of any step.
 pub(crate) struct Maker {
@@ -52,17 +60,22 @@ impl Maker {
     /// Makes one batch, and reads no more than it needs.
     pub fn batch_at(self, step: u64) -> Result<Batch> {
         let global = self.order.named_step(step)?;
-        let work = self.request(&mut Cache::new(&self, 0), step, global)?;
+        let ahead = Arc::new(Ahead::new(Budget::default(), self.rank));
+        ahead.ask();
+        let work = self.request(&mut Cache::new(&self, 0, &ahead), step, global, false)?;
         block_on(Arc::new(self).build(work))
     }
 
-    fn request(&self, cache: &mut Cache, step: u64, Step { size, samples }: Step) -> Result<Work> {
+    fn request(&self, cache: &mut Cache, step: u64, global: Step, far: bool) -> Result<Work> {
+        let Step { size, samples } = global;
         require(size.is_multiple_of(self.world_size as u64), || {
             format!("step {step} had {size} rows, which {} ranks cannot share", self.world_size)
         })?;
         let rows = size as usize / self.world_size;
-        let samples: Vec<_> = samples.into_iter().skip(self.rank * rows).take(rows).collect();
-        Ok(Work { step, rows, wanted: cache.request(&self.order, &samples, size)?, samples })
+        // A copy, since collecting in place would keep the memory of all ranks' samples.
+        let samples = samples.chunks(rows).nth(self.rank).unwrap_or_default().to_vec();
+        let turn = cache.ahead.plan(step, rows, far);
+        Ok(Work { step, rows, wanted: cache.request(&self.order, &samples, size, turn)?, samples })
     }
 
     async fn build(self: Arc<Self>, Work { step, rows, samples, wanted }: Work) -> Result<Batch> {
@@ -78,7 +91,7 @@ impl Maker {
                 let manifest = self.order.source(source)?.view.dataset.manifest();
                 let masks = &self.state.sources[source].masks;
                 lines.push(Line {
-                    tokens: &extent.tokens,
+                    tokens: extent.tokens()?,
                     pieces,
                     truncated,
                     key: noise.with(source as u64).with(number),
@@ -95,34 +108,40 @@ impl Maker {
 /// The batches after a state's step. Dropping it stops all of its work.
 pub(crate) struct Pipeline {
     batches: mpsc::Receiver<Result<Option<Batch>>>,
+    ahead: Arc<Ahead>,
+    /// When the caller went away with its last batch.
+    left: Option<Instant>,
     _stages: [Task<()>; 2],
 }
 
 impl Pipeline {
     pub fn start(maker: Maker, options: &LoaderOptions) -> Self {
-        let budget = Budget::new(&maker, options.memory_budget);
+        let budget = Budget::new(&maker, options);
+        let ahead = Arc::new(Ahead::new(budget, maker.rank));
         let maker = Arc::new(maker);
-        let (planned, mut queue) = mpsc::channel(budget.steps_ahead);
+        let (planned, mut queue) = mpsc::unbounded_channel();
         let (made, batches) = mpsc::channel(budget.batches_ahead);
         let (first_made, is_first_made) = oneshot::channel::<()>();
 
-        let planner = Arc::clone(&maker);
+        let (planner, limits) = (Arc::clone(&maker), Arc::clone(&ahead));
         let plan = async move {
-            // The first batch reads no more than its own rows, and has the machine to itself.
-            let mut cache = Cache::new(&planner, 0);
+            // The first batch reads no more than its own rows.
+            let mut cache = Cache::new(&planner, 0, &limits);
             let (mut step, mut is_first_made) = (planner.state.step, Some(is_first_made));
             loop {
                 step = planner.state.step_after(step);
-                let request = |global| planner.request(&mut cache, step, global);
+                let far = limits.room(cache.bytes()).await;
+                let request = |global| planner.request(&mut cache, step, global, far);
                 let work = planner.order.step(step).and_then(|step| step.map(request).transpose());
                 let last = !matches!(work, Ok(Some(_)));
-                if planned.send(work).await.is_err() || last {
+                if planned.send(work).is_err() || last {
                     return Ok(());
                 }
                 if let Some(made) = is_first_made.take() {
-                    drop(made.await);
-                    cache = Cache::new(&planner, budget.extents);
+                    drop(timeout(HEAD_START, made).await);
+                    cache = Cache::new(&planner, budget.extents, &limits);
                 }
+                consume_budget().await;
             }
         };
         let build = async move {
@@ -143,7 +162,7 @@ impl Pipeline {
             }
             Ok(())
         };
-        Self { batches, _stages: [Task::spawn(plan), Task::spawn(build)] }
+        Self { batches, ahead, left: None, _stages: [Task::spawn(plan), Task::spawn(build)] }
     }
 
     pub fn is_ready(&self) -> bool {
@@ -152,36 +171,26 @@ impl Pipeline {
 
     /// The next batch, if it is ready.
     pub fn try_next(&mut self) -> Option<Result<Option<Batch>>> {
-        self.batches.try_recv().ok()
+        if let Some(left) = self.left.take() {
+            self.ahead.stepped(left.elapsed());
+        }
+        self.batches.try_recv().ok().inspect(|_| self.taken())
     }
 
     /// Waits for the next batch. An interrupted wait loses nothing.
     pub fn next(&mut self) -> Result<Option<Batch>> {
-        block_on(async { self.batches.recv().await.ok_or_else(stopped)? })
+        self.ahead.ask();
+        block_on(async { self.batches.recv().await.ok_or_else(stopped)? }).inspect(|_| self.taken())
     }
-}
 
-/// How a loader's memory is shared out.
-#[derive(Clone, Copy)]
-struct Budget {
-    extents: u64,
-    steps_ahead: usize,
-    batches_ahead: usize,
-}
+    /// The steps that need no more reads, and the seconds of training that they hold.
+    pub fn buffered(&self) -> (u64, f64) {
+        self.ahead.buffered()
+    }
 
-impl Budget {
-    fn new(maker: &Maker, bytes: u64) -> Self {
-        let rows = maker.state.largest_batch().div_ceil(maker.world_size as u64);
-        let width = maker.recipe.width;
-        let sources = maker.order.sources.iter().flatten();
-        let read = sources.map(|source| cache::row_bytes(source.rows(), width)).max().unwrap_or(1);
-        // Up to four matrices of 8-byte values, both in the queue and being made.
-        let made = 2 * 32 * maker.recipe.shape.seq_len as u64;
-        Self {
-            extents: bytes / 4 * 3,
-            steps_ahead: (bytes / 8 / (rows * read)).clamp(1, MOST_STEPS_AHEAD) as usize,
-            batches_ahead: (bytes / 8 / (rows * made)).clamp(1, MOST_BATCHES_AHEAD) as usize,
-        }
+    fn taken(&mut self) {
+        self.ahead.take();
+        self.left = Some(Instant::now());
     }
 }
 

@@ -52,7 +52,7 @@ fn joined(pieces: impl IntoIterator<Item = Piece>) -> Vec<Piece> {
 }
 
 /// The sum before each item, and then the total.
-fn running_sums(items: impl Iterator<Item = u64>) -> Vec<u64> {
+pub(crate) fn running_sums(items: impl Iterator<Item = u64>) -> Vec<u64> {
     let mut sum = 0;
     let add = |item| {
         sum += item;

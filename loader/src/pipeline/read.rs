@@ -1,0 +1,103 @@
+//! One extent's read: its place in the queue, and what becomes of its failures.
+
+use std::{
+    ops::Range,
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
+
+use shardmill_store::{ErrorKind, Priority, Result};
+use tokio::{
+    sync::Semaphore,
+    time::{sleep, timeout},
+};
+
+use super::{
+    ahead::{Ahead, Trouble, Turn},
+    extent::{Held, Outline},
+};
+use crate::rows::Rows;
+
+/// A bucket or an NFS mount may deny for a moment that a file exists.
+const PAUSES: [Duration; 2] = [Duration::from_millis(200), Duration::from_secs(1)];
+/// A wait this long is reported.
+const LONG_WAIT: Duration = Duration::from_secs(2);
+
+pub(super) struct Read {
+    pub rows: Arc<Rows>,
+    pub numbers: Range<u64>,
+    pub width: u64,
+    /// The first that needs it.
+    pub turn: Turn,
+    /// What it is charged for until it has arrived.
+    pub bytes: u64,
+    pub ahead: Arc<Ahead>,
+    /// They are granted in the order of asking, which is the order of need.
+    pub permits: Arc<Semaphore>,
+}
+
+impl Read {
+    pub async fn run(self) -> Result<Arc<Held>> {
+        let first_token = OnceLock::new();
+        let held = tokio::select! {
+            biased;
+            held = self.persist(&first_token) => held?,
+            never = self.report_wait(&first_token) => match never {},
+        };
+        let stored = held.stored_bytes().unwrap_or(self.bytes);
+        self.ahead.finish(self.turn, self.bytes.saturating_sub(stored));
+        Ok(Arc::new(held))
+    }
+
+    /// A failure counts only once the caller waits for this read. Until then it is tried again.
+    async fn persist(&self, first_token: &OnceLock<u64>) -> Result<Held> {
+        let Self { rows, numbers, width, turn, ahead, .. } = self;
+        // Tasks start only about in order, so later reads that keep failing may hold every permit.
+        let overdue = async {
+            sleep(PAUSES[1]).await;
+            ahead.due(*turn).await;
+        };
+        let _permit = tokio::select! {
+            biased;
+            permit = self.permits.acquire() => permit.ok(),
+            () = overdue => None,
+        };
+        let mut pauses = PAUSES.into_iter();
+        loop {
+            let attempt = async {
+                let outline = Outline::of(rows, numbers.clone(), *width).await?;
+                first_token.get_or_init(|| outline.first_token());
+                outline.read(&rows.view.dataset, turn.far).await
+            };
+            let error = match Priority::Urgent.apply(attempt).await {
+                Ok(held) => return Ok(held),
+                Err(error) => error,
+            };
+            match pauses.next() {
+                Some(pause) if error.kind() == ErrorKind::Damaged => sleep(pause).await,
+                _ if ahead.is_due(*turn) => return Err(error),
+                _ => {
+                    ahead.warn(Trouble::Failed, || {
+                        format!("keeps trying to read ahead for step {}: {error}", turn.step)
+                    });
+                    drop(timeout(PAUSES[1], ahead.due(*turn)).await);
+                }
+            }
+        }
+    }
+
+    async fn report_wait(&self, first_token: &OnceLock<u64>) -> std::convert::Infallible {
+        // Most reads are over by then, and so are never woken by the caller's steps.
+        sleep(PAUSES[0]).await;
+        self.ahead.due(self.turn).await;
+        loop {
+            sleep(LONG_WAIT).await;
+            self.ahead.warn(Trouble::Waiting, || {
+                let dataset = &self.rows.view.dataset;
+                let shard = first_token.get().and_then(|&token| dataset.url_of(token));
+                let file = shard.as_deref().unwrap_or(dataset.store().location());
+                format!("holds up step {}, waiting for {file}", self.turn.step)
+            });
+        }
+    }
+}
