@@ -1,0 +1,55 @@
+"""The storage benchmark's inputs: the same real tokens in each contender's format, and a state."""
+
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+
+import shardmill
+
+from .checkpoint import CASES, STATE
+from .harness import CACHE, corpus, measure, note, peer_python
+from .loader import PEERS
+from .loader_data import ingest
+
+INPUTS = CACHE / "storage/inputs"
+# Ten minutes of training and two of reading ahead, so that no token is read twice.
+LEAST_TOKENS = 750_000_000
+
+
+def litdata_python() -> Path:
+    return peer_python("litdata", *PEERS["litdata"])
+
+
+def prepare() -> None:
+    """Makes the state, and a folder of `INPUTS` for each contender, unless they exist."""
+    if not STATE.exists():
+        note("Training GPT-2 for a few steps")
+        measure(*CASES, "train", STATE, *corpus())
+    python = litdata_python()
+    if INPUTS.exists():
+        return
+    note(f"Writing {LEAST_TOKENS:,} tokens in three formats")
+    draft = INPUTS.with_suffix(".draft")
+    shutil.rmtree(draft, ignore_errors=True)
+    for name in "work", "memmap":
+        (draft / name).mkdir(parents=True)
+    ingest(corpus(), draft / "work/once")
+    tokens = np.concatenate([it.astype(np.uint16) for it in shardmill.Dataset(draft / "work/once")])
+    copies = range(-(-LEAST_TOKENS // len(tokens)))
+    with (draft / "memmap/tokens.bin").open("wb") as file:
+        for _ in copies:
+            tokens.tofile(file)
+    # Frames are compressed one by one, and gain nothing from the repeats.
+    links = {draft / f"work/{n}-{path.name}": path for n in copies for path in corpus()}
+    for link, path in links.items():
+        link.symlink_to(path)
+    ingest(list(links), draft / "shardmill")
+    measure(python, "-m", "benches.storage_peers", draft / "memmap", draft / "litdata")
+    shutil.rmtree(draft / "work")
+    draft.rename(INPUTS)
+
+
+def link(contender: str, folder: Path) -> None:
+    shutil.copytree(INPUTS / contender, folder, copy_function=os.link)
