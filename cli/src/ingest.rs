@@ -2,14 +2,29 @@
 
 use std::time::Instant;
 
+use clap::Args;
 use serde::Serialize;
-use shardmill_ingest::{Options, Special, Summary};
+use shardmill_ingest::{
+    Element, Executor, Options, Progress, Share, Special, Step, Summary, ingest, ingest_on,
+    ingest_share,
+};
 use shardmill_store::Result;
 
 use crate::{
+    Host,
     output::{Output, bytes, count, table},
     progress::Meter,
 };
+
+#[derive(Args)]
+pub(crate) struct Arguments {
+    #[command(flatten)]
+    options: Options,
+    /// Do only this element's share of the tasks in a job array, with I from 0
+    #[arg(long, value_name = "I/N", help_heading = "Many machines")]
+    #[arg(conflicts_with_all = ["finish", "executor"])]
+    task: Option<Element>,
+}
 
 #[derive(Serialize)]
 struct Report {
@@ -18,44 +33,76 @@ struct Report {
     seconds: f64,
 }
 
-pub(crate) fn run(options: &Options, output: &Output) -> Result<()> {
-    let (start, mut meter) = (Instant::now(), Meter::new());
-    let summary = shardmill_ingest::ingest(options, |progress| {
-        let done = match progress.tokens {
-            0 => String::new(),
-            tokens => format!("{} tokens", count(tokens)),
+pub(crate) fn run(arguments: &Arguments, output: &Output, host: &dyn Host) -> Result<()> {
+    let (options, start, mut meter) = (&arguments.options, Instant::now(), Meter::new());
+    // It goes with the call, which clears the bar.
+    let progress = move |progress: Progress| {
+        let done = match (progress.step, progress.tokens) {
+            (Step::Tokenizing, tokens) => format!("{} tokens", count(tokens)),
+            (step, _) => step.to_string(),
         };
         meter.show(progress.done, progress.total, done);
-    });
-    drop(meter);
-    let report = Report { summary: summary?, seconds: start.elapsed().as_secs_f64() };
+    };
+    if let Some(element) = arguments.task {
+        let share = ingest_share(element, options, progress)?;
+        return output.result(&share, || describe_share(element, &share, options));
+    }
+    let summary = match options.executor {
+        Executor::Ray => ingest_on(&mut *host.ray()?, options, progress)?,
+        _ => ingest(options, progress)?,
+    };
+    let report = Report { summary, seconds: start.elapsed().as_secs_f64() };
     output.result(&report, || describe(&report))
 }
 
+fn describe_share(element: Element, share: &Share, options: &Options) -> String {
+    let &Share { tasks, all_tasks, .. } = share;
+    match share.step {
+        _ if share.already_done => format!("{} already holds this dataset", options.out),
+        None => "Every task is done; run the same command with --finish in place of --task".into(),
+        Some(step) => format!(
+            "Element {element} has done its {tasks} of {all_tasks} {step} tasks; when all have, \
+             run the same command with --finish in place of --task"
+        ),
+    }
+}
+
 fn describe(Report { summary, seconds }: &Report) -> String {
-    let Summary { dataset, counts, engine, .. } = summary;
+    let Summary { dataset, version, counts, engine, .. } = summary;
     let title = if summary.already_done {
         format!("{dataset} already holds this dataset; there was nothing to do")
     } else {
-        let rate = bytes((counts.text_bytes as f64 / seconds) as u64);
-        format!("Wrote {dataset} in {seconds:.1} s, at {rate} of text a second")
+        let version = if *version > 1 { format!("version {version} of ") } else { String::new() };
+        let pace = match summary.resumed_tasks {
+            0 => format!(
+                "at {} of text a second",
+                bytes((counts.text_bytes as f64 / seconds) as u64)
+            ),
+            done => format!("with {done} of {} tasks done before", summary.tasks),
+        };
+        format!("Wrote {version}{dataset} in {seconds:.1} s, {pace}")
     };
     let special = |special: &Option<Special>| match special {
         Some(Special { token, id, source }) => format!("{token:?} (id {id}), from {source}"),
         None => "none".into(),
     };
-    let [records, documents, empty, rejected] =
-        [counts.records, counts.documents, counts.empty, counts.rejected].map(count);
+    let always =
+        [(counts.documents, "documents"), (counts.empty, "empty"), (counts.rejected, "rejected")];
+    let curated = [
+        (counts.filtered, "filtered"),
+        (counts.duplicates, "duplicates"),
+        (counts.near_duplicates, "near duplicates"),
+    ];
+    let fates = always.into_iter().chain(curated.into_iter().filter(|(number, _)| *number > 0));
+    let fates: Vec<_> = fates.map(|(number, fate)| format!("{} {fate}", count(number))).collect();
+    let tokenized = counts.documents + counts.duplicates + counts.near_duplicates;
     let slow = match counts.slow_documents {
-        slow if slow == 0 || slow == counts.documents => String::new(),
+        slow if slow == 0 || slow == tokenized => String::new(),
         slow => format!(" (documents left to 0.23: {})", count(slow)),
     };
     let mut rows = vec![
         ("files", format!("{} ({})", count(counts.files), bytes(counts.input_bytes))),
-        (
-            "records",
-            format!("{records}: {documents} documents, {empty} empty, {rejected} rejected"),
-        ),
+        ("records", format!("{}: {}", count(counts.records), fates.join(", "))),
         ("tokens", format!("{} from {} of text", count(counts.tokens), bytes(counts.text_bytes))),
         ("shards", format!("{} ({})", count(summary.shards), bytes(summary.stored_bytes))),
         ("end token", special(&summary.eos)),
@@ -67,6 +114,8 @@ fn describe(Report { summary, seconds }: &Report) -> String {
         let what = "documents in which half a surrogate pair became U+FFFD";
         rows.insert(2, ("repaired", format!("{} {what}", count(counts.repaired))));
     }
+    rows.extend(summary.rejects_file.clone().map(|file| ("rejects", file)));
+    rows.extend(summary.dropped_file.clone().map(|file| ("dropped", file)));
     let rows: Vec<_> = rows.into_iter().map(|(name, value)| [format!("  {name}"), value]).collect();
     format!("{title}\n{}", table(&rows))
 }

@@ -11,6 +11,7 @@ mod train;
 use std::ffi::OsString;
 
 use clap::{Parser, Subcommand};
+use shardmill_ingest::Cluster;
 use shardmill_store::{Error, ErrorKind, Result};
 use shardmill_trainer::Backend;
 
@@ -24,6 +25,14 @@ pub trait Host {
         Err(Error::invalid(
             "training needs PyTorch: pip install 'shardmill[train]', and use the shardmill \
              command that it installs",
+        ))
+    }
+
+    /// What runs the tasks of `shardmill ingest --executor ray`.
+    fn ray(&self) -> Result<Box<dyn Cluster>> {
+        Err(Error::invalid(
+            "--executor ray needs Ray: pip install 'shardmill[ray]', and use the shardmill command \
+             that it installs",
         ))
     }
 }
@@ -47,7 +56,7 @@ struct Arguments {
 #[derive(Subcommand)]
 enum Command {
     /// Tokenize documents into a dataset
-    Ingest(shardmill_ingest::Options),
+    Ingest(Box<ingest::Arguments>),
     /// Look into a dataset
     #[command(subcommand)]
     Data(data::Command),
@@ -81,7 +90,7 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>, host: &dyn Host) -> u8
 
 fn dispatch(command: Command, output: &Output, host: &dyn Host) -> Result<()> {
     match command {
-        Command::Ingest(options) => ingest::run(&options, output),
+        Command::Ingest(arguments) => ingest::run(&arguments, output, host),
         Command::Data(command) => data::run(command, output),
         Command::Ckpt(command) => ckpt::run(command, output),
         Command::Train(options) => train::run(&options, output, host),

@@ -6,7 +6,7 @@ use clap::{Args, ValueEnum};
 use serde::{Deserialize, Serialize};
 use shardmill_shards::{Codec, Layout};
 
-use crate::input::Stream;
+use crate::{Condition, Dedup, input::Stream};
 
 /// The settings of an ingest, which are also the flags of `shardmill ingest`.
 #[derive(Clone, Debug, Args, Serialize, Deserialize)]
@@ -52,6 +52,9 @@ pub struct Options {
     /// What a bad record does
     #[arg(long, default_value = "fail")]
     pub on_error: OnError,
+    /// Fail if more than this share of the records is skipped [default: 0.1, or 100 records]
+    #[arg(long, value_name = "SHARE")]
+    pub max_rejected: Option<f64>,
     /// The token that ends each document [default: the one that the tokenizer's files name]
     #[arg(long, value_name = "TOKEN|none")]
     pub eos: Option<String>,
@@ -70,6 +73,36 @@ pub struct Options {
     /// How many threads tokenize [default: one a core]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
     pub threads: Option<u16>,
+    /// Add the documents to the dataset that is there, as its next version
+    #[arg(long)]
+    pub append: bool,
+    /// Leave out copies of earlier documents
+    #[arg(long, help_heading = "Curation")]
+    pub dedup: Option<Dedup>,
+    /// Keep only records whose field meets this, as in 'score >= 0.5'; may be repeated
+    #[arg(long, value_name = "CONDITION", help_heading = "Curation")]
+    pub filter: Vec<Condition>,
+    /// Leave out documents of fewer tokens, start and end tokens included
+    #[arg(long, value_name = "N", help_heading = "Curation")]
+    pub min_tokens: Option<u64>,
+    /// Leave out documents of more tokens
+    #[arg(long, value_name = "N", help_heading = "Curation")]
+    pub max_tokens: Option<u64>,
+    /// Shuffle the documents across all inputs
+    #[arg(long, help_heading = "Curation")]
+    pub shuffle: bool,
+    /// Of the shuffle
+    #[arg(long, value_name = "N", default_value_t = 0, help_heading = "Curation")]
+    pub seed: u64,
+    /// What runs the tasks
+    #[arg(long, default_value = "local", help_heading = "Many machines")]
+    pub executor: Executor,
+    /// Commit what the elements of a job array have tokenized, or name those that are missing
+    #[arg(long, help_heading = "Many machines")]
+    pub finish: bool,
+    /// The input that one task reads [default: a 64th, from 32 MiB to 1 GiB]
+    #[arg(long, value_name = "BYTES", help_heading = "Many machines")]
+    pub task_bytes: Option<NonZero<u64>>,
 }
 
 impl Options {
@@ -109,6 +142,17 @@ impl Default for Options {
             shard_tokens: NonZero::new(Layout::default().shard_tokens)
                 .unwrap_or(NonZero::<u64>::MAX),
             threads: None,
+            max_rejected: None,
+            append: false,
+            dedup: None,
+            filter: Vec::new(),
+            min_tokens: None,
+            max_tokens: None,
+            shuffle: false,
+            seed: 0,
+            executor: Executor::Local,
+            finish: false,
+            task_bytes: None,
         }
     }
 }
@@ -142,6 +186,17 @@ pub enum Format {
 pub enum OnError {
     /// Stop, and name it
     Fail,
-    /// Leave it out, and count it
+    /// Leave it out, and list it in a rejects file
     Skip,
+}
+
+/// What runs an ingest's tasks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Executor {
+    /// This process
+    Local,
+    /// The Ray cluster at RAY_ADDRESS, or else a local one
+    Ray,
 }

@@ -1,44 +1,75 @@
-//! One thread reads, many work, and the caller takes the results in the order of the input.
+//! Work on many threads, whose results the caller's thread takes.
+//!
+//! The threads are detached, so that an error never waits for a read that hangs. They end when
+//! they find their channels closed.
 
-use std::{num::NonZero, sync::Arc, thread};
+use std::{num::NonZero, ops::Range, sync::Arc, thread};
 
+use parking_lot::Mutex;
 use shardmill_store::{Error, ErrorKind, Hash, Result, block_on};
 use tokio::sync::{mpsc, oneshot};
 
 use crate::{
     Options,
-    fields::Wanted,
     input::{JOB_BYTES, Job, Part, Reader},
+    plan,
 };
 
 /// How far the reader runs ahead, in jobs of the usual size. This is what bounds memory.
 const JOBS_A_THREAD: usize = 8;
 /// So that a few threads keep busy while one of them has a book.
 const SPARE_JOBS: usize = 16;
+/// Each whole task has its own buffers, and leaves compressing to a pool of this many threads.
+const MAX_TASKS_AT_ONCE: usize = 16;
+
+/// What reading a task has shown.
+pub(crate) struct Seen {
+    /// Of its records.
+    pub hash: Hash,
+    /// If it is a range of lines, their numbers.
+    pub rows: Option<Range<u64>>,
+}
+
+pub(crate) enum Event<T> {
+    /// A job's result, and the bytes of its task up to its end.
+    Job(T, u64),
+    TaskEnd(Seen),
+}
 
 enum Slot<T> {
-    /// A job's result to come, and the bytes of input up to its end.
     Job(oneshot::Receiver<T>, u64),
     /// Stands behind a job of several times the usual size, to hold the reader back.
     Weight,
-    End(Result<Hash>),
+    TaskEnd(Result<Seen>),
 }
 
-/// Gives `take` the result of `work` on each job, and returns the hash of all records.
-///
-/// The threads are detached, so that an error never waits for a read that hangs. They end when
-/// they find their channels closed.
-pub(crate) fn run<T: Send + 'static>(
-    inputs: Vec<Part>,
-    options: &Options,
-    work: impl Fn(Job) -> T + Send + Sync + 'static,
-    mut take: impl FnMut(T, u64) -> Result<()>,
-) -> Result<Hash> {
+pub(crate) fn threads(options: &Options) -> usize {
     let cores = || thread::available_parallelism().map_or(1, NonZero::get);
-    let threads = options.threads.map_or_else(cores, usize::from).max(1);
+    options.threads.map_or_else(cores, usize::from).max(1)
+}
+
+pub(crate) fn read(
+    reader: &mut Reader,
+    mut task: Vec<Part>,
+    submit: &mut dyn FnMut(Job, u64) -> Result<()>,
+) -> Result<Seen> {
+    reader.number(&mut task)?;
+    let read = reader.read(&task, submit)?;
+    let rows = plan::first_row(&mut task).and_then(|first| Some((*first)?..read.next_row?));
+    Ok(Seen { hash: read.hash, rows })
+}
+
+/// One thread reads task after task, many `work` on the jobs, and `take` gets the results in the
+/// order of the input. No thread waits at a task's end.
+pub(crate) fn in_order<T: Send + 'static>(
+    (mut reader, tasks): (Reader, Vec<Vec<Part>>),
+    threads: usize,
+    work: impl Fn(Job) -> T + Send + Sync + 'static,
+    mut take: impl FnMut(Event<T>) -> Result<()>,
+) -> Result<()> {
     let (jobs, waiting) = crossbeam_channel::unbounded::<(Job, oneshot::Sender<T>)>();
     let (order, mut slots) = mpsc::channel(threads * JOBS_A_THREAD + SPARE_JOBS);
-    let work = Arc::new(work);
+    let (work, mut left) = (Arc::new(work), tasks.len());
     for _ in 0..threads {
         let (waiting, work) = (waiting.clone(), Arc::clone(&work));
         start("shardmill-token", move || {
@@ -47,25 +78,70 @@ pub(crate) fn run<T: Send + 'static>(
             }
         })?;
     }
-    let mut reader = Reader::new(options, &Wanted::new(options, &[])?);
     start("shardmill-read", move || {
-        let end = reader.read(&inputs, &mut |job, position| {
-            let ((result, later), weight) = (oneshot::channel(), job.bytes / JOB_BYTES);
-            order.blocking_send(Slot::Job(later, position)).map_err(stopped)?;
-            jobs.send((job, result)).map_err(stopped)?;
-            (1..weight).try_for_each(|_| order.blocking_send(Slot::Weight).map_err(stopped))
-        });
-        drop(order.blocking_send(Slot::End(end.map(|read| read.hash))));
+        for task in tasks {
+            let seen = read(&mut reader, task, &mut |job, position| {
+                let ((result, later), weight) = (oneshot::channel(), job.bytes / JOB_BYTES);
+                order.blocking_send(Slot::Job(later, position)).map_err(stopped)?;
+                jobs.send((job, result)).map_err(stopped)?;
+                (1..weight).try_for_each(|_| order.blocking_send(Slot::Weight).map_err(stopped))
+            });
+            let failed = seen.is_err();
+            if order.blocking_send(Slot::TaskEnd(seen)).is_err() || failed {
+                return;
+            }
+        }
     })?;
     drop(waiting);
-    loop {
+    while left > 0 {
         match block_on(async { slots.recv().await.ok_or_else(|| stopped(())) })? {
-            Slot::Job(later, position) => {
-                take(block_on(async { later.await.map_err(stopped) })?, position)?;
-            }
+            Slot::Job(later, position) => take(Event::Job(Later(later).wait()?, position))?,
             Slot::Weight => {}
-            Slot::End(result) => return result,
+            Slot::TaskEnd(seen) => {
+                take(Event::TaskEnd(seen?))?;
+                left -= 1;
+            }
         }
+    }
+    Ok(())
+}
+
+/// Gives `take` the result of `work` on each of `tasks`, with that task's place, as they end.
+pub(crate) fn side_by_side<T: Send + 'static, R: Send + 'static>(
+    tasks: Vec<T>,
+    threads: usize,
+    work: impl Fn(T) -> Result<R> + Send + Sync + 'static,
+    mut take: impl FnMut(usize, R),
+) -> Result<()> {
+    let (count, (done, mut results)) = (tasks.len(), mpsc::unbounded_channel());
+    let shared = Arc::new((Mutex::new(tasks.into_iter().enumerate()), work));
+    for _ in 0..threads.min(count).min(MAX_TASKS_AT_ONCE) {
+        let (shared, done) = (Arc::clone(&shared), done.clone());
+        start("shardmill-task", move || {
+            let mut tasks = std::iter::from_fn(|| shared.0.lock().next());
+            drop(tasks.try_for_each(|(place, task)| done.send((place, shared.1(task)))));
+        })?;
+    }
+    drop(done);
+    for _ in 0..count {
+        let (place, result) = block_on(async { results.recv().await.ok_or_else(|| stopped(())) })?;
+        take(place, result?);
+    }
+    Ok(())
+}
+
+/// A result that another thread is working on.
+pub(crate) struct Later<T>(oneshot::Receiver<T>);
+
+impl<T: Send + 'static> Later<T> {
+    pub(crate) fn start(work: impl FnOnce() -> T + Send + 'static) -> Result<Self> {
+        let (result, later) = oneshot::channel();
+        start("shardmill-task", move || drop(result.send(work())))?;
+        Ok(Self(later))
+    }
+
+    pub(crate) fn wait(self) -> Result<T> {
+        block_on(async { self.0.await.map_err(stopped) })
     }
 }
 

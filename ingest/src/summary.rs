@@ -1,5 +1,7 @@
 //! What an ingest tells its caller.
 
+use std::fmt;
+
 use serde::{Deserialize, Serialize};
 use shardmill_store::Hash;
 
@@ -7,6 +9,8 @@ use shardmill_store::Hash;
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Progress {
+    /// What it is doing. Each step starts from 0.
+    pub step: Step,
     /// The bytes of input behind it.
     pub done: u64,
     /// The bytes of all inputs, as they are stored.
@@ -15,12 +19,39 @@ pub struct Progress {
     pub tokens: u64,
 }
 
+/// The steps of an ingest, in order. A plain one has only [`Step::Tokenizing`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Step {
+    /// Reading input that an earlier run has tokenized, to prove it unchanged.
+    Checking,
+    /// Records to shards.
+    Tokenizing,
+    /// Reading the earlier version, to find copies of its documents.
+    Indexing,
+    /// Finding duplicates.
+    Matching,
+    /// Writing the documents that stay.
+    Sifting,
+    /// Writing them in their new order.
+    Shuffling,
+}
+
+impl fmt::Display for Step {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&format!("{self:?}").to_lowercase())
+    }
+}
+
 /// What an ingest made.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Summary {
     /// Its location.
     pub dataset: String,
+    /// Its latest version, from 1.
+    pub version: u64,
     /// Whether an earlier run of the same ingest had made it.
     pub already_done: bool,
     /// Of its documents and its vocabulary.
@@ -35,7 +66,15 @@ pub struct Summary {
     pub eos: Option<Special>,
     /// The token that starts each document.
     pub bos: Option<Special>,
-    /// What became of the input.
+    /// The tasks of all steps, or 0 if it was already done.
+    pub tasks: u64,
+    /// Those of them that an earlier run, or a job array, had done.
+    pub resumed_tasks: u64,
+    /// The file that lists the bad records, if any were skipped.
+    pub rejects_file: Option<String>,
+    /// The file that lists what filters and deduplication left out, if they did.
+    pub dropped_file: Option<String>,
+    /// What became of this ingest's input.
     #[serde(flatten)]
     pub counts: Counts,
 }
@@ -51,7 +90,7 @@ pub struct Special {
     pub source: String,
 }
 
-/// Every record is a document, empty or rejected.
+/// Every record is a document, empty, rejected, filtered, a duplicate or a near duplicate.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]
@@ -68,9 +107,15 @@ pub struct Counts {
     pub empty: u64,
     /// The bad records that were skipped.
     pub rejected: u64,
-    /// The documents in which half a surrogate pair became U+FFFD.
+    /// The records that a filter left out.
+    pub filtered: u64,
+    /// Those left out for having the tokens of an earlier document.
+    pub duplicates: u64,
+    /// Those left out for being much like an earlier document.
+    pub near_duplicates: u64,
+    /// The documents, duplicates included, in which half a surrogate pair became U+FFFD.
     pub repaired: u64,
-    /// The documents that the slow engine tokenized.
+    /// The documents, duplicates included, that the slow engine tokenized.
     pub slow_documents: u64,
     /// The documents' size in UTF-8.
     pub text_bytes: u64,
@@ -80,10 +125,15 @@ pub struct Counts {
 
 impl Counts {
     pub(crate) fn add(&mut self, other: &Self) {
+        self.files += other.files;
+        self.input_bytes += other.input_bytes;
         self.records += other.records;
         self.documents += other.documents;
         self.empty += other.empty;
         self.rejected += other.rejected;
+        self.filtered += other.filtered;
+        self.duplicates += other.duplicates;
+        self.near_duplicates += other.near_duplicates;
         self.repaired += other.repaired;
         self.slow_documents += other.slow_documents;
         self.text_bytes += other.text_bytes;

@@ -24,6 +24,8 @@ pub struct Loader {
     options: LoaderOptions,
     /// In the order of the options' sources.
     pub(crate) datasets: Vec<Dataset>,
+    /// The same as they were given, without the disk cache.
+    uncached: Vec<Dataset>,
     disk_cache: Option<DiskCache>,
     materials: Vec<Material>,
     recipe: Arc<Recipe>,
@@ -76,7 +78,7 @@ impl Loader {
         let recipe = Recipe::new(shape(&options, 1), &options, tokenizer_of(&datasets))?;
         let &LoaderOptions { split, validation_fraction, packing, shuffle, .. } = &options;
         let cache = options.cache_dir.as_deref().map(shardmill_store::open).transpose()?;
-        let disk_cache = options.disk_cache()?;
+        let (disk_cache, uncached) = (options.disk_cache()?, datasets.clone());
         if let Some(disk) = &disk_cache {
             let cached = stream::iter(datasets).then(async |dataset| dataset.cached(disk).await);
             datasets = block_on(cached.map(Ok).try_collect())?;
@@ -90,6 +92,7 @@ impl Loader {
         Ok(Self {
             options,
             datasets,
+            uncached,
             disk_cache,
             materials,
             recipe: Arc::new(recipe),
@@ -160,7 +163,7 @@ impl Loader {
     /// A source that has been appended to is read in the version that the state was saved on.
     pub fn load_state(&mut self, state: State) -> Result<()> {
         self.check_process()?;
-        let Some(datasets) = pinned_versions(&state, &self.datasets)? else {
+        let Some(datasets) = pinned_versions(&state, &self.uncached)? else {
             return self.go_on_from(state);
         };
         let mut pinned = Self::new(self.options.clone(), datasets)?;

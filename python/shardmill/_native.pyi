@@ -6,6 +6,7 @@ from numpy.typing import NDArray
 
 __version__: str
 
+def run_ingest_task(common: str, task: str) -> str: ...
 def run_command(arguments: list[str]) -> int: ...
 
 class Checkpointer:

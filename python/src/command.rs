@@ -4,16 +4,21 @@ use std::ffi::OsString;
 
 use pyo3::prelude::*;
 use shardmill_cli::Host;
+use shardmill_ingest::Cluster;
 use shardmill_store::Result;
 use shardmill_trainer::Backend;
 
-use crate::train::PyTorch;
+use crate::{ray::Ray, train::PyTorch};
 
 struct Wheel;
 
 impl Host for Wheel {
     fn backend(&self) -> Result<Box<dyn Backend>> {
         Ok(Box::new(PyTorch::join()?))
+    }
+
+    fn ray(&self) -> Result<Box<dyn Cluster>> {
+        Ok(Box::new(Ray::new()?))
     }
 }
 

@@ -7,6 +7,7 @@ mod convert;
 mod dataset;
 mod loader;
 mod loader_batch;
+mod ray;
 mod train;
 
 use pyo3::prelude::*;
@@ -16,6 +17,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     call::queue_logs();
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_function(wrap_pyfunction!(command::run_command, module)?)?;
+    module.add_function(wrap_pyfunction!(ray::run_ingest_task, module)?)?;
     module.add_class::<checkpoint::Checkpointer>()?;
     module.add_class::<checkpoint::Hold>()?;
     module.add_class::<checkpoint::Saving>()?;

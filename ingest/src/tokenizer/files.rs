@@ -65,9 +65,9 @@ impl Files {
     }
 
     /// The files that go with the dataset.
-    pub(crate) fn stored(self) -> Vec<(String, Bytes)> {
-        let files = self.files.into_iter().filter(|(name, _)| *name != CONFIG);
-        files.map(|(name, data)| (name.into(), data)).collect()
+    pub(crate) fn stored(&self) -> Vec<(String, Bytes)> {
+        let files = self.files.iter().filter(|(name, _)| **name != CONFIG);
+        files.map(|(name, data)| ((*name).into(), data.clone())).collect()
     }
 
     pub(super) fn text(&self, file: &str) -> Result<Option<&str>> {

@@ -1,7 +1,10 @@
 //! Ingest through its public interface, with tokenizers small enough to write down.
 #![expect(clippy::unwrap_used, reason = "a test should stop where its set-up fails")]
 
+mod corpus;
+mod curating;
 mod desk;
 mod finding;
 mod records;
+mod resuming;
 mod tokenizing;

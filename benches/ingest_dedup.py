@@ -1,0 +1,125 @@
+"""Deduplication and the shuffle against the plain rate, and MinHash beside datatrove's.
+
+Pairs are planted by editing real documents at scattered places until the Jaccard similarity of
+their runs of five words, or of five characters in Chinese and Japanese, falls to a given value.
+"""
+
+import json
+import random
+import re
+import shutil
+import statistics
+from pathlib import Path
+
+from .harness import CORES, ROOT, SHARDMILL, TOKENIZER, Row, corpus, measure, peer_python, scratch
+from .ingest import download
+
+REPEATS = 5
+PAIRS = 200
+NEAR, FAR = 0.85, 0.5
+# Every fifteenth English document, to keep datatrove's side short.
+SLICE = 15
+
+Document = dict[str, str]
+
+
+def runs(units: list[str]) -> set[tuple[str, ...]]:
+    return set(zip(*(units[start:] for start in range(5)), strict=False))
+
+
+def edit(text: str, spaced: bool, jaccard: float, rng: random.Random) -> str | None:
+    """A copy of `text` within 0.01 of this similarity, if one is found."""
+    # A word keeps the space after it, so that the copy keeps its layout.
+    units = re.findall(r"\S+\s*", text) if spaced else list(text)
+    compared = (lambda units: [unit.strip() for unit in units]) if spaced else list
+    original, copy = runs(compared(units)), list(units)
+    if not 300 <= len(original) <= 3000:
+        return None
+    while True:
+        edited = runs(compared(copy))
+        excess = len(original & edited) / len(original | edited) - jaccard
+        if excess < 0.005:
+            return "".join(copy) if excess > -0.01 else None
+        for _ in range(max(1, int(excess * len(original) / 12))):
+            at, other = rng.randrange(len(copy)), rng.choice(units)
+            copy[at] = other.strip() + units[at][len(units[at].rstrip()) :] if spaced else other
+
+
+def plant(documents: list[Document], spaced: bool, jaccard: float, name: str) -> list[Document]:
+    rng, planted = random.Random(name), []
+    for document in rng.sample(documents, len(documents)):
+        if len(planted) < PAIRS and (text := edit(document["text"], spaced, jaccard, rng)):
+            planted.append({"id": f"{name}/{len(planted)}", "text": text})
+    return planted
+
+
+def save(folder: Path, documents: list[Document]) -> Path:
+    """In one file a core, as datatrove gives each task whole files."""
+    folder.mkdir()
+    for part in range(CORES):
+        share = documents[part * len(documents) // CORES : (part + 1) * len(documents) // CORES]
+        lines = (json.dumps(document, ensure_ascii=False) + "\n" for document in share)
+        (folder / f"{part:03}.jsonl").write_text("".join(lines), encoding="utf-8")
+    return folder
+
+
+def percent(planted: list[Document], dropped: set[str]) -> float:
+    return 100 * sum(document["id"] in dropped for document in planted) / len(planted)
+
+
+def run() -> list[Row]:
+    tokenizer, files = download(TOKENIZER), {}
+    for path in corpus():
+        texts = (json.loads(line)["text"] for line in path.read_bytes().splitlines())
+        files[path.stem] = [{"id": f"{path.stem}/{n}", "text": t} for n, t in enumerate(texts)]
+    english = (files["en-docs"] + files["en-prose"])[::SLICE]
+    near, far = plant(english, True, NEAR, "near"), plant(english, True, FAR, "far")
+    eastern = plant(files["zh"] + files["ja"], False, NEAR, "eastern")
+    everything = [document for documents in files.values() for document in documents]
+
+    with scratch("dedup") as folder:
+        whole = save(folder / "whole", everything + near + far + eastern)
+        part, out = save(folder / "part", english + near + far), folder / "out"
+
+        def ours(inputs: list[Path], *flags: str) -> tuple[float, float, dict, set[str]]:
+            command = ["ingest", *inputs, "--tokenizer", tokenizer, "--out", out, "--json", *flags]
+            done = measure(*SHARDMILL, *command)
+            notes = done.json()["dropped_file"]
+            lines = Path(notes).read_bytes().splitlines() if notes else []
+            shutil.rmtree(out)
+            return done.seconds, done.peak_mib, done.json(), {json.loads(x)["id"] for x in lines}
+
+        # They take turns, so that a busy moment of the machine costs each the same.
+        ways = [(), ("--dedup", "near"), ("--shuffle",)]
+        rounds = [[ours([whole], *flags) for flags in ways] for _ in range(REPEATS)]
+        megabytes, dropped = rounds[0][0][2]["text_bytes"] / 1e6, rounds[0][1][3]
+        plain, dedup, shuffled = (
+            megabytes / statistics.median(result[0] for result in way)
+            for way in zip(*rounds, strict=True)
+        )
+        both = ("--dedup", "near", "--shuffle")
+        peak, peak_at_ten = ours([whole], *both)[1], ours([whole] * 10, *both)[1]
+        # Nine tenths of those are duplicates, and never reach the shuffle.
+        shuffled_at_ten = ours([whole] * 10, "--shuffle")[1]
+
+        seconds = statistics.median(ours([part], "--dedup", "near")[0] for _ in range(REPEATS))
+        requirements = ["datatrove[io,processing]==0.10.1", "tokenizers==0.23.3", "regex", "spacy"]
+        python = peer_python("datatrove-minhash", *requirements)
+        peer = measure(python, ROOT / "benches/ingest_dedup_datatrove.py", part, out, CORES)
+        peer_dropped = set(peer.json()["dropped"])
+
+    size = sum(len(document["text"].encode()) for document in english + near + far) / 1e6
+    unit, peers = "MB of text/s", "datatrove"
+    return [
+        Row("Exact and near deduplication", unit, dedup, "plain", plain, target=0.85),
+        Row("Shuffle", unit, shuffled, "plain", plain),
+        Row(f"MinHash of {size:.0f} MB", unit, size / seconds, peers, size / peer.seconds, 10),
+        Row("Pairs at 0.85 found, English", "%", percent(near, dropped), "target", 95, target=1),
+        Row("The same, Chinese and Japanese", "%", percent(eastern, dropped), "target", 95, 1),
+        Row("Pairs at 0.85 found by datatrove, English", "%", percent(near, peer_dropped)),
+        Row("Pairs at 0.5 taken for duplicates", "%", percent(far, dropped)),
+        Row("The same, by datatrove", "%", percent(far, peer_dropped)),
+        Row("Peak memory, deduplicated and shuffled", "MiB", peak, limit=384),
+        Row("The same at ten times the corpus", "MiB", peak_at_ten, limit=384),
+        Row("Only shuffled, at ten times", "MiB", shuffled_at_ten, limit=384),
+    ]

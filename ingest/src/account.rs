@@ -1,0 +1,118 @@
+//! What the manifest keeps of how each version was made, so that the same ingest is recognised.
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use shardmill_shards::Dataset;
+use shardmill_store::{FileRef, Hash, Hasher};
+
+use crate::{Counts, Options, Special, Summary, input::Part};
+
+/// The options that are always among the settings. Any other is there only if it is used, so that
+/// a new option leaves the fingerprints of stored datasets as they are.
+const ALWAYS: [&str; 10] = [
+    "inputs",
+    "format",
+    "text_field",
+    "id_field",
+    "on_error",
+    "eos",
+    "bos",
+    "parse_special_tokens",
+    "codec",
+    "shard_tokens",
+];
+/// The options that say where and how the work is done, and not what it makes.
+const NEVER: [&str; 8] =
+    ["tokenizer", "out", "threads", "append", "max_rejected", "task_bytes", "executor", "finish"];
+
+/// The ingest that made one version.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Made {
+    /// Of the settings, the tokenizer's files, and the inputs' names and sizes.
+    pub fingerprint: Hash,
+    /// Of the records as they were read, in tasks of `task_bytes` or else in one.
+    pub input_hash: Hash,
+    pub task_bytes: Option<u64>,
+    /// Of the arguments that named the inputs.
+    pub arguments: Option<Hash>,
+    pub eos: Option<Special>,
+    pub bos: Option<Special>,
+    pub counts: Counts,
+    pub rejects: Option<FileRef>,
+    pub dropped: Option<FileRef>,
+}
+
+pub(crate) fn settings(options: &Options) -> Value {
+    let (mut settings, defaults) = (json!(options), json!(Options::default()));
+    if let Some(settings) = settings.as_object_mut() {
+        settings.retain(|name, value| {
+            ALWAYS.contains(&&**name) || (!NEVER.contains(&&**name) && *value != defaults[name])
+        });
+    }
+    settings
+}
+
+pub(crate) fn fingerprint(options: &Options, tokenizer_files: Hash, files: &[Part]) -> Hash {
+    let mut hasher = Hasher::default();
+    hasher.update(format!("{} {tokenizer_files}", settings(options)).as_bytes());
+    for Part { name, size, .. } in files {
+        hasher.update(format!("{name}\0{size}\0").as_bytes());
+    }
+    hasher.finish()
+}
+
+/// From the hashes of the tasks' records.
+pub(crate) fn input_hash(tasks: Vec<Hash>) -> Hash {
+    match tasks[..] {
+        [only] => only,
+        _ => Hash::of(
+            tasks.iter().map(|hash| hash.0.to_le_bytes()).collect::<Vec<_>>().as_flattened(),
+        ),
+    }
+}
+
+/// The ingests that made a dataset, oldest first.
+pub(crate) fn history(dataset: &Dataset) -> Vec<Made> {
+    let account = &dataset.manifest().ingest;
+    let only = |_| Made::deserialize(account).into_iter().collect();
+    Vec::deserialize(&account["history"]).unwrap_or_else(only)
+}
+
+impl Made {
+    /// The manifest's `ingest`: this ingest, with counts that go on from those of `base`.
+    pub(crate) fn account(&self, options: &Options, base: Option<&Dataset>) -> Value {
+        let mut counts = self.counts.clone();
+        if let Some(manifest) = base.map(Dataset::manifest) {
+            let (documents, tokens) = (manifest.documents, manifest.tokens);
+            let earlier = Counts::deserialize(&manifest.ingest["counts"]).unwrap_or_default();
+            let records = earlier.records.max(documents);
+            counts.add(&Counts { records, documents, tokens, ..earlier });
+        }
+        let mut account = json!(Self { counts, ..self.clone() });
+        account["settings"] = settings(options);
+        account["history"] =
+            json!([base.map(history).unwrap_or_default(), vec![self.clone()]].concat());
+        account
+    }
+
+    /// `dataset` is its version or a later one.
+    pub(crate) fn summary(self, dataset: &Dataset, already_done: bool) -> Summary {
+        let (manifest, store) = (dataset.manifest(), dataset.store());
+        Summary {
+            dataset: store.location().into(),
+            version: dataset.version(),
+            already_done,
+            content_hash: manifest.content_hash,
+            shards: manifest.shards.len() as u64,
+            stored_bytes: manifest.files().map(|file| file.size).sum(),
+            engine: manifest.tokenizer.engine.clone(),
+            eos: self.eos,
+            bos: self.bos,
+            tasks: 0,
+            resumed_tasks: 0,
+            rejects_file: self.rejects.map(|file| store.url(&file.path)),
+            dropped_file: self.dropped.map(|file| store.url(&file.path)),
+            counts: self.counts,
+        }
+    }
+}

@@ -1,0 +1,153 @@
+//! Job arrays: each element runs its share of the tasks, and they meet only in the store.
+
+use std::{fmt, ops::Range, str::FromStr};
+
+use serde::Serialize;
+use shardmill_store::{Bytes, Error, ErrorKind, Result, block_on};
+
+use crate::{
+    Step,
+    run::{self, Plan},
+    tasks::{
+        Receipt, hash_of,
+        tokenize::{self, Report},
+    },
+};
+
+const RANGES_SHOWN: usize = 200;
+
+/// Element `I/N` of a job array, counted from 0.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Element {
+    index: u32,
+    count: u32,
+}
+
+impl FromStr for Element {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let numbers = text.split_once('/').and_then(|(i, n)| i.parse().ok().zip(n.parse().ok()));
+        let element = numbers.map(|(index, count)| Self { index, count });
+        let fault = || Error::invalid("give I/N, with I from 0 to N-1, as in 0/8");
+        element.filter(|element| element.index < element.count).ok_or_else(fault)
+    }
+}
+
+impl fmt::Display for Element {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.index, self.count)
+    }
+}
+
+impl Element {
+    /// Consecutive, so that the lines of a file are counted once.
+    fn share(self, tasks: usize) -> Range<usize> {
+        let start = |index: u32| (index as usize * tasks).div_ceil(self.count as usize);
+        start(self.index)..start(self.index + 1)
+    }
+}
+
+/// What an element of a job array has done.
+#[derive(Clone, Debug, Default, Serialize)]
+#[non_exhaustive]
+pub struct Share {
+    /// Whether the dataset is committed already.
+    pub already_done: bool,
+    /// The step that it worked on, or `None` if no task was left.
+    pub step: Option<Step>,
+    /// Its tasks in that step.
+    pub tasks: u64,
+    /// Those of them that an earlier run had done.
+    pub resumed_tasks: u64,
+    /// The tasks of all elements in that step.
+    pub all_tasks: u64,
+}
+
+impl Share {
+    fn of(step: Step, receipts: &[Receipt], all_tasks: usize) -> Self {
+        let resumed_tasks = receipts.iter().filter(|receipt| receipt.resumed).count() as u64;
+        let (tasks, all_tasks) = (receipts.len() as u64, all_tasks as u64);
+        Self { already_done: false, step: Some(step), tasks, resumed_tasks, all_tasks }
+    }
+}
+
+/// Does the element's share of the first step that is not complete. It never waits for another
+/// element, which the scheduler may not start until this one has ended.
+pub(crate) fn run(plan: &Plan, element: Element, report: Report) -> Result<Share> {
+    let Plan { site, tokenizer, tasks, .. } = plan;
+    let marker = format!("{}{}", marker(plan), element.count);
+    match block_on(site.store.create(&marker, Bytes::new())) {
+        Err(error) if error.kind() != ErrorKind::Exists => return Err(error),
+        _ => {}
+    }
+    if element.index == 0 && tasks.len() < element.count as usize {
+        let (tasks, count) = (tasks.len(), element.count);
+        log::warn!("{count} elements share {tasks} tasks; a smaller --task-bytes may give more");
+    }
+    let own = &tasks[element.share(tasks.len())];
+    let done = |tasks| Ok(tokenize::trusted(site, tasks)?.into_iter().collect::<Option<Vec<_>>>());
+    // Its own come first, so that in the first round no element reads the others' receipts.
+    let all: Result<_> =
+        if site.context.reworks() && done(own)?.is_some() { done(tasks) } else { Ok(None) };
+    let Some(all) = all? else {
+        let receipts = tokenize::complete(site, tokenizer, own.to_vec(), report)?;
+        return Ok(Share::of(Step::Tokenizing, &receipts, tasks.len()));
+    };
+    let mut course = plan.course(all);
+    while let Some((step, stage, tasks)) = course.next(&site.context) {
+        let names: Vec<_> = tasks.iter().map(|task| task.name).collect();
+        let Some(receipts) = site.receipts(&names)?.into_iter().collect() else {
+            let own = tasks[element.share(tasks.len())].to_vec();
+            let receipts = run::rework(site, stage, own, None, &mut |_, _| {})?;
+            return Ok(Share::of(step, &receipts, tasks.len()));
+        };
+        course.done.push((step, receipts));
+    }
+    Ok(Share::default())
+}
+
+/// With the size of an array after it, the name of a file that says that this array ran the plan.
+fn marker(plan: &Plan) -> String {
+    format!("{}/array-{}-of-", plan.site.work_folder(), hash_of(&plan.names))
+}
+
+/// The receipts of all tasks that tokenize, or an error that names the elements to run.
+pub(crate) fn receipts(plan: &Plan) -> Result<Vec<Receipt>> {
+    let (site, found) = (&plan.site, tokenize::trusted(&plan.site, &plan.tasks)?);
+    let missing = found.iter().filter(|receipt| receipt.is_none()).count();
+    if missing == 0 {
+        return Ok(found.into_iter().flatten().collect());
+    }
+    let (marker, mut files) = (marker(plan), block_on(site.store.list(&site.work_folder()))?);
+    files.sort_by_key(|file| file.modified);
+    let remedy = match files.iter().rev().find_map(|f| f.path.strip_prefix(&marker)?.parse().ok()) {
+        Some(count) => {
+            let lacks = |index: &u32| {
+                let share = Element { index: *index, count }.share(found.len());
+                found[share].iter().any(Option::is_none)
+            };
+            format!("run --task I/{count} for I in {}", list((0..count).filter(lacks).collect()))
+        }
+        None => "no --task has run with these very inputs and settings; run the array".into(),
+    };
+    let message = format!(
+        "{missing} of {} tasks are not done, or their files have changed: {remedy}, and then \
+         --finish again. Without --finish, they are done here",
+        found.len()
+    );
+    Err(Error::new(ErrorKind::NotFound, message))
+}
+
+/// As Slurm's `--array` takes it: `1,4-6`.
+fn list(numbers: Vec<u32>) -> String {
+    let show = |run: &[u32]| match run {
+        [first, .., last] => format!("{first}-{last}"),
+        _ => run[0].to_string(),
+    };
+    let mut runs: Vec<_> = numbers.chunk_by(|a, b| a + 1 == *b).map(show).collect();
+    if runs.len() > RANGES_SHOWN {
+        runs.splice(RANGES_SHOWN.., ["...".into()]);
+    }
+    runs.join(",")
+}

@@ -1,0 +1,154 @@
+//! Tasks on an engine such as Ray, which sees them only as strings.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use shardmill_shards::Draft;
+use shardmill_store::{Error, ErrorKind, Hash, Result};
+
+use crate::{
+    Step,
+    input::Part,
+    plan,
+    tasks::{
+        Context, Receipt, Site, Stage, Task,
+        tokenize::{self, Report},
+        work,
+    },
+    tokenizer::{Files, Tokenizer},
+};
+
+const RELEASE: &str = env!("CARGO_PKG_VERSION");
+
+/// An engine that calls [`run_task`] on other machines. It may run a task more than once.
+pub trait Cluster {
+    /// Starts `run_task(common, task)` for each of `tasks`, each of which uses `cores`.
+    fn start(&mut self, common: &str, tasks: Vec<String>, cores: u16) -> Result<()>;
+
+    /// Waits for one more of those to end, and gives its place in `tasks` and what it returned.
+    fn wait(&mut self) -> Result<(usize, String)>;
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Order {
+    /// Only counts a range's lines.
+    Count(Vec<Part>),
+    Tokenize(Vec<Part>),
+    Rework(Task),
+}
+
+/// Runs `orders`, and gives `take` each one's place and receipt.
+pub(crate) fn run(
+    cluster: &mut dyn Cluster,
+    site: &Site,
+    stage: Stage,
+    orders: impl Iterator<Item = Order>,
+    mut take: impl FnMut(usize, Receipt),
+) -> Result<()> {
+    let mut context = Context::clone(&site.context);
+    let cores = *context.options.threads.get_or_insert(1);
+    let orders: Vec<_> = orders.map(|order| encode(&order)).collect();
+    let count = orders.len();
+    cluster.start(&format!("{RELEASE} {}", encode(&(context, stage))), orders, cores)?;
+    for _ in 0..count {
+        let (place, result) = cluster.wait()?;
+        take(place, decode::<Result<Receipt>>(&result)??);
+    }
+    Ok(())
+}
+
+/// The receipts of all `tasks`. Each worker proves its own task done, or does it.
+pub(crate) fn tokenize(
+    cluster: &mut dyn Cluster,
+    site: &Site,
+    tasks: &mut [Vec<Part>],
+    report: Report,
+) -> Result<Vec<Receipt>> {
+    // A worker would otherwise count all the lines before its range.
+    let ranges: Vec<_> =
+        (0..tasks.len()).filter(|&at| plan::first_row(&mut tasks[at]).is_some()).collect();
+    let (counts, mut rows) =
+        (ranges.iter().map(|&at| Order::Count(tasks[at].clone())), vec![None; tasks.len()]);
+    run(cluster, site, Stage::default(), counts, |at, receipt| rows[ranges[at]] = receipt.rows)?;
+    plan::number(tasks, rows);
+
+    let (mut receipts, mut behind, mut tokens) = (vec![Receipt::default(); tasks.len()], 0, 0);
+    run(
+        cluster,
+        site,
+        Stage::default(),
+        tasks.iter().cloned().map(Order::Tokenize),
+        |at, receipt| {
+            (behind, tokens) =
+                (behind + tokenize::bytes(&tasks[at]), tokens + receipt.counts.tokens);
+            report(Step::Tokenizing, behind, tokens);
+            receipts[at] = receipt;
+        },
+    )?;
+    Ok(receipts)
+}
+
+/// A worker's side of a [`Cluster`]. A failure too is in the string that it returns.
+pub fn run_task(common: &str, task: &str) -> String {
+    encode(&carry_out(common, task))
+}
+
+fn carry_out(common: &str, task: &str) -> Result<Receipt> {
+    let Some((RELEASE, common)) = common.split_once(' ') else {
+        let message = format!("a worker has Shardmill {RELEASE}; install the same release on all");
+        return Err(Error::invalid(message));
+    };
+    let (context, stage): (Context, Stage) = decode(common)?;
+    let site =
+        Site { store: shardmill_store::open(&context.options.out)?, context: context.into() };
+    let result = match decode(task)? {
+        Order::Count(parts) => {
+            let mut receipt = Receipt::default();
+            tokenize::survey(&site.context.options, vec![parts], |_, seen| {
+                receipt.rows = seen.rows
+            })?;
+            return Ok(receipt);
+        }
+        Order::Tokenize(parts) => {
+            let tokenizer = tokenizer(&site.context)?;
+            let receipts = tokenize::complete(&site, &tokenizer, vec![parts], &mut |_, _, _| {});
+            receipts.map(|mut receipts| receipts.swap_remove(0))
+        }
+        Order::Rework(task) => task.run(&site, &stage),
+    };
+    // A worker that was given up for dead may end after the commit, and then clears up after itself.
+    let overtaken = |error: Error| matches!(error.kind(), ErrorKind::Exists | ErrorKind::Conflict);
+    if Draft::check_next(&site.store, site.context.version).is_err_and(overtaken) {
+        work::sweep(&site.store);
+    }
+    result
+}
+
+/// A worker's process runs many tasks, and loads their tokenizer once.
+fn tokenizer(context: &Context) -> Result<Arc<Tokenizer>> {
+    static LOADED: Mutex<Option<(Hash, Arc<Tokenizer>)>> = Mutex::new(None);
+    let mut loaded = LOADED.lock();
+    if let Some((_, tokenizer)) = loaded.as_ref().filter(|(of, _)| *of == context.settings) {
+        return Ok(Arc::clone(tokenizer));
+    }
+    let files = Files::of(&context.options)?;
+    if files.hash() != context.tokenizer_files {
+        return Err(Error::invalid(format!(
+            "a worker finds other files for the tokenizer {}; put them where all machines see the same",
+            context.options.tokenizer
+        )));
+    }
+    let tokenizer = Arc::new(Tokenizer::load(&files, &context.options)?);
+    *loaded = Some((context.settings, Arc::clone(&tokenizer)));
+    Ok(tokenizer)
+}
+
+fn encode(value: &impl Serialize) -> String {
+    serde_json::to_string(value).unwrap_or_default()
+}
+
+fn decode<T: DeserializeOwned>(text: &str) -> Result<T> {
+    serde_json::from_str(text)
+        .map_err(|error| Error::invalid(format!("a task's message cannot be read: {error}")))
+}

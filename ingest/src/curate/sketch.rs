@@ -1,0 +1,148 @@
+//! MinHash of a document's runs of five tokens, at one hash a token.
+//!
+//! Each run's hash falls into one of the bins, which keeps its least (one-permutation hashing).
+//! While a bin is empty, as in a short document, the runs are hashed again with another seed, and
+//! rank behind those of earlier rounds. Tokens need no spaces, so every script is served alike.
+
+use shardmill_store::checksum;
+
+const BINS: usize = 128;
+/// Two documents are compared if they agree in a whole band, as 99% of pairs at Jaccard 0.85 do.
+pub(super) const BANDS: usize = 10;
+const BAND_BINS: usize = 6;
+/// Comparing, and not trusting the bands alone, keeps false hits from growing with the corpus.
+const LEAST_SIMILARITY: u8 = 75;
+const RUN_TOKENS: usize = 5;
+/// A document this long that leaves a bin empty repeats itself, and its runs are worth sorting.
+const REPETITIVE_TOKENS: usize = 2048;
+const EMPTY: u64 = u64::MAX;
+const ODD: [u64; 2] = [0x9E37_79B9_7F4A_7C15, 0xD6E8_FEB8_6659_FD93];
+
+/// Two bits of each bin.
+pub(super) type Signature = [u8; BINS / 4];
+
+pub(super) struct Sketch([u64; BINS]);
+
+impl Sketch {
+    /// Of at least one id of `width` bytes.
+    pub(super) fn of(ids: &[u8], width: usize) -> Self {
+        match width {
+            2 => Self::of_ids::<2>(ids.as_chunks().0),
+            3 => Self::of_ids::<3>(ids.as_chunks().0),
+            _ => Self::of_ids::<4>(ids.as_chunks().0),
+        }
+    }
+
+    fn of_ids<const W: usize>(ids: &[[u8; W]]) -> Self {
+        let mut bins = [EMPTY; BINS];
+        runs(ids).for_each(|run| {
+            let (bin, rank) = place(run, 0);
+            bins[bin] = bins[bin].min(rank);
+        });
+        let mut empty = bins.iter().filter(|bin| **bin == EMPTY).count();
+        if empty == 0 {
+            return Self(bins);
+        }
+        let mut runs: Vec<_> = runs(ids).collect();
+        if runs.len() > REPETITIVE_TOKENS {
+            runs.sort_unstable();
+            runs.dedup();
+        }
+        for round in 1..u64::from(u16::MAX) {
+            for &run in &runs {
+                let (bin, rank) = place(run, round);
+                empty -= usize::from(bins[bin] == EMPTY);
+                bins[bin] = bins[bin].min(rank);
+            }
+            if empty == 0 {
+                break;
+            }
+        }
+        Self(bins)
+    }
+
+    pub(super) fn bands(&self) -> [u64; BANDS] {
+        std::array::from_fn(|band| {
+            let bins: [_; BAND_BINS] =
+                std::array::from_fn(|at| self.0[band * BAND_BINS + at].to_le_bytes());
+            checksum(band as u64, bins.as_flattened())
+        })
+    }
+
+    pub(super) fn signature(&self) -> Signature {
+        let byte = |bins: &[u64]| bins.iter().fold(0, |byte, bin| byte << 2 | *bin as u8 & 3);
+        std::array::from_fn(|at| byte(&self.0[4 * at..4 * at + 4]))
+    }
+}
+
+/// A rolling hash, out of which each token is shifted again after `RUN_TOKENS` steps.
+fn runs<const W: usize>(ids: &[[u8; W]]) -> impl Iterator<Item = u64> {
+    let roll = |run: u64, id: &[u8; W]| {
+        let mut wide = [0; 8];
+        wide[..W].copy_from_slice(id);
+        let id = (u64::from_le_bytes(wide) + 1).wrapping_mul(ODD[0]);
+        (run << 64_usize.div_ceil(RUN_TOKENS)).wrapping_add(id)
+    };
+    let (first, rest) = ids.split_at((RUN_TOKENS - 1).min(ids.len() - 1));
+    let mut run = first.iter().fold(0, roll);
+    rest.iter().map(move |id| {
+        run = roll(run, id);
+        run
+    })
+}
+
+/// A run's bin in one round, and its rank there.
+#[inline(always)]
+fn place(run: u64, round: u64) -> (usize, u64) {
+    let product = u128::from(run ^ round.wrapping_mul(ODD[0])) * u128::from(ODD[1]);
+    let hash = product as u64 ^ (product >> 64) as u64;
+    (hash as usize % BINS, round << 48 | hash >> 16)
+}
+
+/// The estimated Jaccard similarity in percent, if it makes the two near duplicates.
+pub(super) fn similarity(a: &Signature, b: &Signature) -> Option<u8> {
+    let differing = |(a, b): (&[u8; 8], &[u8; 8])| {
+        let bits = u64::from_le_bytes(*a) ^ u64::from_le_bytes(*b);
+        ((bits | bits >> 1) & 0x5555_5555_5555_5555).count_ones() as usize
+    };
+    let differing: usize = a.as_chunks().0.iter().zip(b.as_chunks().0).map(differing).sum();
+    // A quarter of the bins that differ agree in their two bits by chance.
+    let percent = 100_usize.saturating_sub((400 * differing).div_ceil(3 * BINS)) as u8;
+    (percent >= LEAST_SIMILARITY).then_some(percent)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The share of pairs of `length` runs, with this Jaccard similarity, that are found.
+    fn found(length: usize, jaccard: f64) -> f64 {
+        let mut rng = fastrand::Rng::with_seed(0);
+        let shared = (2.0 * length as f64 * jaccard / (1.0 + jaccard)).round() as usize;
+        let pair = |_: &usize| {
+            let mut ids = vec![0; 2 * (length + RUN_TOKENS - 1)];
+            rng.fill(&mut ids);
+            let a = Sketch::of(&ids, 2);
+            rng.fill(&mut ids[..2 * (length - shared)]);
+            let b = Sketch::of(&ids, 2);
+            a.bands().iter().zip(b.bands()).any(|(a, b)| *a == b)
+                && similarity(&a.signature(), &b.signature()).is_some()
+        };
+        (0..1000).filter(pair).count() as f64 / 1000.0
+    }
+
+    #[test]
+    fn pairs_at_085_are_found_and_pairs_at_05_are_not_at_any_length() {
+        for length in [25, 200, 2000] {
+            let (near, far) = (found(length, 0.85), found(length, 0.5));
+            assert!(near > 0.97 && far < 0.002, "{length}: {near}, {far}");
+        }
+    }
+
+    #[test]
+    fn one_token_fills_every_bin_as_does_one_run_repeated() {
+        for ids in [&[0, 0][..], &[7; 100_000]] {
+            assert!(!Sketch::of(ids, 2).0.contains(&EMPTY));
+        }
+    }
+}

@@ -1,0 +1,114 @@
+//! From the tasks' receipts to the commit.
+
+use std::sync::Arc;
+
+use shardmill_shards::Draft;
+use shardmill_store::{Error, Result};
+
+use crate::{
+    Counts, Options, Step, Summary,
+    account::{self, Made},
+    request::Request,
+    run::Plan,
+    tasks::{Receipt, Site, hash_of, notes, stages::Course, tokenize},
+};
+
+/// More bad records than this share means a wrong setting or a damaged source, and not dirt.
+const MAX_REJECTED: f64 = 0.1;
+/// In a small file, a few bad records are a large share.
+const ALWAYS_ALLOWED: u64 = 100;
+
+/// Adds up what was tokenized, and fails unless that should become a dataset. It looks only at the
+/// whole, so that the outcome does not depend on the tasks.
+pub(crate) fn judge(request: &Request, plan: &Plan, receipts: &[Receipt]) -> Result<Made> {
+    let Request { options, files, .. } = request;
+    let (files, input_bytes) = (files.len() as u64, tokenize::bytes(files));
+    let mut counts = Counts { files, input_bytes, ..Counts::default() };
+    receipts.iter().for_each(|receipt| counts.add(&receipt.counts));
+    let rejected = receipts.iter().find_map(|receipt| receipt.first_rejected.as_deref());
+    if counts.documents == 0 {
+        plan.site.discard(&plan.names, receipts);
+        let filtered = receipts.iter().find_map(|receipt| receipt.first_filtered.as_deref());
+        return Err(Error::invalid(match (filtered, rejected) {
+            (Some(first), _) => format!("the filters leave no document; the first is {first}"),
+            (_, Some(first)) => format!("no record could be used; the first bad one is {first}"),
+            _ => format!("there is no text in {}", options.inputs.join(", ")),
+        }));
+    }
+    let share = counts.rejected as f64 / counts.records as f64;
+    let limit = options.max_rejected.or((counts.rejected > ALWAYS_ALLOWED).then_some(MAX_REJECTED));
+    if let Some(limit) = limit.filter(|limit| share > *limit) {
+        let path = format!("{}/rejects.jsonl", plan.site.work_folder());
+        let pieces = receipts.iter().flat_map(|receipt| &receipt.rejects);
+        notes::join(&request.store, path.clone(), pieces)?;
+        return Err(Error::invalid(format!(
+            "{} of {} records are bad, which is more than --max-rejected {limit}; mend them, or \
+             give --max-rejected {}. They are listed in {}, and the first is {}",
+            counts.rejected,
+            counts.records,
+            (share * 1000.0 + 1.0).floor().min(1000.0) / 1000.0,
+            request.store.url(&path),
+            rejected.unwrap_or_default(),
+        )));
+    }
+    if !receipts.iter().any(|task| task.has_ids) && options.id_field != Options::default().id_field
+    {
+        log::warn!("no record has the --id-field {:?}, so no document has an id", options.id_field);
+    }
+    Ok(Made {
+        fingerprint: request.fingerprint,
+        input_hash: account::input_hash(receipts.iter().map(|task| task.input_hash).collect()),
+        task_bytes: plan.task_bytes,
+        arguments: Some(hash_of(&options.inputs)),
+        eos: plan.tokenizer.eos.clone(),
+        bos: plan.tokenizer.bos.clone(),
+        counts,
+        rejects: None,
+        dropped: None,
+    })
+}
+
+pub(crate) fn commit(
+    request: &Request,
+    site: &Site,
+    mut made: Made,
+    course: &Course,
+) -> Result<Summary> {
+    let (Site { context, store }, folder) = (site, site.new_folder());
+    let (base, counts) = (request.base.as_ref(), &mut made.counts);
+    for Receipt { counts: dropped, .. } in course.receipts(Step::Sifting) {
+        counts.duplicates += dropped.duplicates;
+        counts.near_duplicates += dropped.near_duplicates;
+        counts.documents -= dropped.duplicates + dropped.near_duplicates;
+        counts.tokens -= dropped.tokens;
+        counts.text_bytes -= dropped.text_bytes;
+    }
+    let all = || course.tokenized.iter().chain(course.done.iter().flat_map(|done| &done.1));
+    let (rejects, dropped) = (all().flat_map(|t| &t.rejects), all().flat_map(|t| &t.dropped));
+    let join = |name, pieces: Vec<_>| {
+        let joined = notes::join(store, format!("{folder}/{name}.jsonl"), pieces.into_iter());
+        joined.map_err(|error| site.with_remedy(error))
+    };
+    made.rejects = join("rejects", rejects.collect())?;
+    made.dropped = join("dropped", dropped.collect())?;
+
+    let tokenizer = &context.tokenizer;
+    let first =
+        || Draft::first(tokenizer.clone(), request.tokenizer.stored(), context.frame_tokens);
+    let mut draft = base.map_or_else(first, Draft::after);
+    draft.shards = course.shards().cloned().collect();
+    draft.attached = made.rejects.iter().chain(&made.dropped).cloned().collect();
+    draft.ingest = made.account(request.options, base);
+    let dataset = draft.commit(Arc::clone(store), &folder)?;
+    if context.options.dedup.is_none()
+        && !request.is_stream()
+        && base.into_iter().flat_map(account::history).any(|old| old.arguments == made.arguments)
+    {
+        log::warn!(
+            "an earlier version was made from the same inputs, which have changed, and all their \
+             documents were added again; --dedup exact adds only the new ones"
+        );
+    }
+    let (tasks, resumed_tasks) = (all().count() as u64, all().filter(|t| t.resumed).count() as u64);
+    Ok(Summary { tasks, resumed_tasks, ..made.summary(&dataset, false) })
+}

@@ -1,0 +1,162 @@
+//! What is asked for, and whether the output holds it already.
+
+use std::{path::Path, sync::Arc};
+
+use shardmill_shards::{Dataset, TokenizerInfo};
+use shardmill_store::{Error, ErrorKind, Hash, Result, Store};
+
+use crate::{
+    Options, Progress, Step, Summary,
+    account::{self, Made},
+    input::{self, Part},
+    plan,
+    tasks::{
+        reader,
+        tokenize::{self, Report},
+        wanted,
+    },
+    tokenizer::Files,
+};
+
+pub(crate) struct Request<'a> {
+    pub options: &'a Options,
+    pub store: Arc<dyn Store>,
+    pub files: Vec<Part>,
+    pub tokenizer: Files,
+    pub fingerprint: Hash,
+    /// The latest version at the output.
+    pub base: Option<Dataset>,
+}
+
+impl<'a> Request<'a> {
+    /// `shared` says that other processes read the input too.
+    pub(crate) fn open(options: &'a Options, shared: bool) -> Result<Self> {
+        check(options)?;
+        wanted(options)?;
+        let store = shardmill_store::open(&options.out)?;
+        if Path::new(store.location()).is_file() {
+            let message = format!("--out {} is a file; give a folder for the dataset", options.out);
+            return Err(Error::invalid(message));
+        }
+        let (files, base) = (input::find(options)?, latest(&store)?);
+        if let Some(Part { name, .. }) = files.iter().find(|file| shared && file.is_stream()) {
+            return Err(Error::invalid(format!(
+                "{name} can be read only once, by one process; save it in a file to share the work"
+            )));
+        }
+        let tokenizer = Files::of(options)?;
+        let fingerprint = account::fingerprint(options, tokenizer.hash(), &files);
+        Ok(Self { options, store, files, tokenizer, fingerprint, base })
+    }
+
+    /// Looks at the output again, and says whether it has gained a version.
+    pub(crate) fn refresh(&mut self) -> Result<bool> {
+        let before = self.version();
+        self.base = latest(&self.store)?;
+        Ok(self.version() > before)
+    }
+
+    /// The version that it would make.
+    pub(crate) fn version(&self) -> u64 {
+        self.base.as_ref().map_or(0, Dataset::version) + 1
+    }
+
+    /// Whether the input can be read only once.
+    pub(crate) fn is_stream(&self) -> bool {
+        self.files.iter().any(Part::is_stream)
+    }
+
+    pub(crate) fn reporter<P: FnMut(Progress)>(
+        &self,
+        mut progress: P,
+    ) -> impl FnMut(Step, u64, u64) + use<P> {
+        let total = tokenize::bytes(&self.files);
+        move |step, done, tokens| progress(Progress { step, done, total, tokens })
+    }
+
+    /// The earlier ingests with the same settings, and inputs of the same names and sizes.
+    pub(crate) fn alike(&self) -> impl Iterator<Item = Made> {
+        let history = self.base.iter().flat_map(account::history);
+        history.rev().filter(|made| made.fingerprint == self.fingerprint)
+    }
+
+    /// The summary, if this very ingest has been done. Otherwise the output must have room for it.
+    pub(crate) fn recognize(&self, report: Report) -> Result<Option<Summary>> {
+        let Some(dataset) = &self.base else { return Ok(None) };
+        // A stream that is to be appended is compared once it is tokenized.
+        if !(self.is_stream() && self.options.append) {
+            let mut found = None;
+            for made in self.alike() {
+                // Neither a size nor a date proves that a file is unchanged, so the inputs are read.
+                if found.is_none_or(|(task_bytes, _)| task_bytes != made.task_bytes) {
+                    found = Some((made.task_bytes, self.input_hash(made.task_bytes, report)?));
+                }
+                if found == Some((made.task_bytes, made.input_hash)) {
+                    return Ok(Some(made.summary(dataset, true)));
+                }
+            }
+        }
+        if self.options.append {
+            return Ok(None);
+        }
+        let message = format!(
+            "{} already holds another dataset, made from other inputs or settings; give another \
+             --out, delete that one, or add to it with --append",
+            self.options.out
+        );
+        Err(Error::new(ErrorKind::Exists, message))
+    }
+
+    fn input_hash(&self, task_bytes: Option<u64>, report: Report) -> Result<Hash> {
+        let tasks = plan::cut(&mut reader(self.options)?, &self.files, task_bytes)?;
+        let sizes: Vec<_> = tasks.iter().map(|task| tokenize::bytes(task)).collect();
+        let (mut hashes, mut behind) = (vec![Hash::default(); tasks.len()], 0);
+        tokenize::survey(self.options, tasks, |place, seen| {
+            (hashes[place], behind) = (seen.hash, behind + sizes[place]);
+            report(Step::Checking, behind, 0);
+        })?;
+        Ok(account::input_hash(hashes))
+    }
+
+    /// Fails unless documents made with `ours` can follow those that are there.
+    pub(crate) fn check_tokenizer(&self, ours: &TokenizerInfo) -> Result<()> {
+        let Some(base) = &self.base else { return Ok(()) };
+        let theirs = &base.manifest().tokenizer;
+        let id = |id: Option<u32>| id.map_or("none".into(), |id| format!("id {id}"));
+        let (flag, then, now) = match () {
+            () if theirs.hash != ours.hash => (
+                "--tokenizer",
+                theirs.name.clone(),
+                format!("{}, whose vocabulary differs", ours.name),
+            ),
+            () if theirs.eos != ours.eos => ("--eos", id(theirs.eos), id(ours.eos)),
+            () if theirs.bos != ours.bos => ("--bos", id(theirs.bos), id(ours.bos)),
+            () => return Ok(()),
+        };
+        Err(Error::invalid(format!(
+            "{} was made with {flag} {then}, and this append has {now}; give the same, or another \
+             --out",
+            self.options.out
+        )))
+    }
+}
+
+fn latest(store: &Arc<dyn Store>) -> Result<Option<Dataset>> {
+    match Dataset::open_in(Arc::clone(store), None) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        result => result.map(Some),
+    }
+}
+
+fn check(options: &Options) -> Result<()> {
+    let fault = if options.max_rejected.is_some_and(|share| !(0.0..=1.0).contains(&share)) {
+        "--max-rejected is a share from 0 to 1, such as 0.05"
+    } else if options.min_tokens.zip(options.max_tokens).is_some_and(|(min, max)| min > max) {
+        "--min-tokens is above --max-tokens, so no document could be kept"
+    } else if options.seed != 0 && !options.shuffle {
+        "--seed has no effect without --shuffle"
+    } else {
+        return Ok(());
+    };
+    Err(Error::invalid(fault))
+}

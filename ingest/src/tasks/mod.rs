@@ -1,0 +1,115 @@
+//! Tasks: independent, repeatable, and plain data, so that any machine can run one.
+//!
+//! A task writes its files into a new folder and then leaves a receipt under its name. Every run of
+//! a task makes the same documents, so it does not matter whose receipt stays, and nothing is
+//! deleted before the commit.
+
+pub(crate) mod notes;
+mod output;
+mod rework;
+pub(crate) mod stages;
+pub(crate) mod tokenize;
+pub(crate) mod work;
+
+use std::{ops::Range, sync::Arc};
+
+use serde::{Deserialize, Serialize};
+use shardmill_shards::{Codec, Layout, Shard, TokenizerInfo};
+use shardmill_store::{FileRef, Hash, Result, Store, sealed::Sealed};
+
+pub(crate) use self::rework::{Stage, Task, Work};
+use crate::{Counts, Options, fields::Wanted, input::Reader, spill::Pile};
+
+/// What all tasks of an ingest share.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Context {
+    pub options: Options,
+    /// Of all that a task's output depends on, besides its records.
+    pub settings: Hash,
+    /// Of the tokenizer's files.
+    pub tokenizer_files: Hash,
+    pub tokenizer: TokenizerInfo,
+    /// The version that is being made.
+    pub version: u64,
+    pub frame_tokens: u64,
+    /// The documents of the version before.
+    pub earlier: u64,
+}
+
+impl Context {
+    /// Whether later tasks write the tokenized documents again.
+    pub(crate) fn reworks(&self) -> bool {
+        self.options.dedup.is_some() || self.options.shuffle
+    }
+
+    fn layout(&self) -> Layout {
+        let Options { codec, shard_tokens, .. } = self.options;
+        Layout { codec, shard_tokens: shard_tokens.get(), frame_tokens: self.frame_tokens }
+    }
+
+    /// Compressing is most of the cost of writing, so it is left to the last task that writes.
+    fn first_layout(&self) -> Layout {
+        match self.reworks() {
+            true => Layout { codec: Codec::None, ..Layout::default() },
+            false => self.layout(),
+        }
+    }
+}
+
+/// An ingest's context, with its output open.
+#[derive(Clone)]
+pub(crate) struct Site {
+    pub context: Arc<Context>,
+    pub store: Arc<dyn Store>,
+}
+
+pub(crate) fn wanted(options: &Options) -> Result<Wanted> {
+    let fields: Vec<_> = options.filter.iter().map(|condition| condition.field.clone()).collect();
+    Wanted::new(options, &fields)
+}
+
+pub(crate) fn reader(options: &Options) -> Result<Reader> {
+    Ok(Reader::new(options, &wanted(options)?))
+}
+
+/// What a task has made. All its files are durable.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(crate) struct Receipt {
+    /// Whether it was found in the store, from an earlier run.
+    pub resumed: bool,
+    /// Of the sizes of the files that it read.
+    pub sizes: Hash,
+    /// Of the records that it read.
+    pub input_hash: Hash,
+    /// If it read a range of lines, their numbers.
+    pub rows: Option<Range<u64>>,
+    /// What it tokenized, or what it dropped as duplicates.
+    pub counts: Counts,
+    pub shards: Vec<Shard>,
+    pub pile: Option<Pile>,
+    pub rejects: Option<FileRef>,
+    pub dropped: Option<FileRef>,
+    pub first_rejected: Option<String>,
+    pub first_filtered: Option<String>,
+    pub has_ids: bool,
+}
+
+impl Sealed for Receipt {
+    const FORMAT: &'static str = "shardmill-ingest-task";
+    const VERSION: u32 = 1;
+}
+
+impl Receipt {
+    /// The path and the size of each of its files.
+    fn files(&self) -> impl Iterator<Item = (&str, u64)> {
+        let shards = self.shards.iter().flat_map(|shard| [&shard.file, &shard.provenance]);
+        let files = shards.chain(&self.rejects).chain(&self.dropped);
+        let pile = self.pile.iter().map(|pile| (&*pile.path, pile.footer.end));
+        files.map(|file| (&*file.path, file.size)).chain(pile)
+    }
+}
+
+/// The hash of plain data.
+pub(crate) fn hash_of(value: &impl Serialize) -> Hash {
+    Hash::of(&serde_json::to_vec(value).unwrap_or_default())
+}

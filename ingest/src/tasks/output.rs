@@ -1,0 +1,144 @@
+//! A job's records, filtered and tokenized on any thread, and then written in order.
+
+use std::sync::Arc;
+
+use shardmill_shards::{Batch, Origin, Series};
+use shardmill_store::{Hash, Result};
+
+use super::{
+    Receipt, Site,
+    notes::{Note, Notes},
+};
+use crate::{
+    Counts, Options,
+    curate::{
+        duplicates::{Keys, Print},
+        wrong_length,
+    },
+    encode::Encoder,
+    fields::Wanted,
+    input::Job,
+    pipeline::Seen,
+    record::{self, Record, Reject},
+    tokenizer::Tokenizer,
+};
+
+/// What became of a job.
+pub(super) struct Tokenized {
+    batch: Batch,
+    /// One for each document, if duplicates are to be found.
+    prints: Vec<Print>,
+    pub counts: Counts,
+    pub rejected: Vec<Reject>,
+    filtered: Vec<(Origin, String)>,
+}
+
+impl Tokenized {
+    pub(super) fn of(job: Job, tokenizer: &Tokenizer, wanted: &Wanted, options: &Options) -> Self {
+        let (mut encoder, mut batch) = (Encoder::new(tokenizer), Batch::new(&tokenizer.info));
+        let (mut counts, mut rejected, mut filtered) = (Counts::default(), Vec::new(), Vec::new());
+        // For each document of the batch, the size of its text, unless it is to be taken out again.
+        let mut kept = Vec::new();
+        let mut add = |record: Record| {
+            let mut conditions = options.filter.iter().zip(&record.metadata);
+            if let Some(cause) = conditions.find_map(|(condition, value)| condition.fault(value)) {
+                filtered.push((record.origin, cause));
+                return Ok(());
+            }
+            let Some(encoded) = encoder.encode(&record, &mut batch)? else {
+                counts.empty += 1;
+                return Ok(());
+            };
+            let cause = wrong_length(encoded.tokens, options);
+            kept.push(cause.is_none().then_some(encoded.text_bytes));
+            if let Some(cause) = cause {
+                filtered.push((record.origin, cause));
+                return Ok(());
+            }
+            counts.documents += 1;
+            counts.repaired += u64::from(record.repaired);
+            counts.slow_documents += u64::from(encoded.slow);
+            counts.text_bytes += encoded.text_bytes;
+            counts.tokens += encoded.tokens;
+            Ok(())
+        };
+        record::parse(job, wanted, |record| rejected.extend(record.and_then(&mut add).err()));
+        (counts.rejected, counts.filtered) = (rejected.len() as u64, filtered.len() as u64);
+        counts.records = counts.documents + counts.empty + counts.rejected + counts.filtered;
+        let (mut kept, mut prints) = (kept.into_iter(), Vec::new());
+        batch.retain(|document| {
+            let Some(text_bytes) = kept.next().flatten() else { return false };
+            prints.extend(options.dedup.map(|dedup| Print::of(document, text_bytes, dedup)));
+            true
+        });
+        Self { batch, prints, counts, rejected, filtered }
+    }
+}
+
+/// The files of the task that is running.
+pub(super) struct Output {
+    site: Site,
+    folder: String,
+    series: Series,
+    keys: Option<Keys>,
+    rejects: Notes,
+    dropped: Notes,
+    receipt: Receipt,
+}
+
+impl Output {
+    pub(super) fn new(site: &Site) -> Result<Self> {
+        let (Site { context, store }, folder) = (site, site.new_folder());
+        let layout = context.first_layout();
+        Ok(Self {
+            site: site.clone(),
+            series: Series::new(Arc::clone(store), folder.clone(), &context.tokenizer, layout)?,
+            keys: context.options.dedup.map(|_| Keys::new()),
+            rejects: Notes::new(store, format!("{folder}/rejects.jsonl")),
+            dropped: Notes::new(store, format!("{folder}/dropped.jsonl")),
+            receipt: Receipt::default(),
+            folder,
+        })
+    }
+
+    pub(super) fn add(&mut self, job: Tokenized) -> Result<()> {
+        let (receipt, mut rejects, mut dropped) = (&mut self.receipt, Vec::new(), Vec::new());
+        for reject @ Reject { file, row, cause, .. } in &job.rejected {
+            receipt.first_rejected.get_or_insert_with(|| reject.to_string());
+            let (reason, cause) = ("rejected", Some(&**cause));
+            Note { file, row: *row, reason, cause, ..Note::default() }.write(&mut rejects);
+        }
+        for (origin @ Origin { file, row, id }, cause) in &job.filtered {
+            receipt.first_filtered.get_or_insert_with(|| format!("{origin}, where {cause}"));
+            let (id, reason, cause) = (id.as_deref(), "filtered", Some(&**cause));
+            Note { file, row: *row, id, reason, cause, ..Note::default() }.write(&mut dropped);
+        }
+        receipt.counts.add(&job.counts);
+        receipt.has_ids |= job.batch.iter().any(|document| document.origin.id.is_some());
+        self.rejects.append(&rejects)?;
+        self.dropped.append(&dropped)?;
+        if let Some(keys) = &mut self.keys {
+            let mut documents = job.batch.iter().zip(&job.prints);
+            documents.try_for_each(|(document, print)| keys.add(document, print))?;
+        }
+        self.series.write(&job.batch)
+    }
+
+    pub(super) fn finish(self, name: Hash, sizes: Hash, seen: Seen) -> Result<Receipt> {
+        let Self { site, folder, series, keys, rejects, dropped, receipt } = self;
+        let receipt = Receipt {
+            sizes,
+            input_hash: seen.hash,
+            rows: seen.rows,
+            shards: series.finish()?,
+            pile: keys
+                .map(|keys| keys.write(&*site.store, format!("{folder}/keys")))
+                .transpose()?,
+            rejects: rejects.finish()?,
+            dropped: dropped.finish()?,
+            ..receipt
+        };
+        site.save(name, &receipt)?;
+        Ok(receipt)
+    }
+}

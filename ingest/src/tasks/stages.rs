@@ -1,0 +1,94 @@
+//! Which tasks follow from the receipts so far. No I/O.
+
+use std::ops::Range;
+
+use shardmill_shards::Shard;
+use shardmill_store::Hash;
+
+use super::{Context, Receipt, Stage, Task, Work, hash_of};
+use crate::{Step, spill::PARTITIONS};
+
+/// An ingest whose input is tokenized.
+pub(crate) struct Course {
+    /// Of the settings and of every record, so that later tasks are named for all they depend on.
+    name: Hash,
+    task_bytes: u64,
+    /// The shards of the version before.
+    earlier: Vec<Shard>,
+    pub tokenized: Vec<Receipt>,
+    /// The steps after that, in order.
+    pub done: Vec<(Step, Vec<Receipt>)>,
+}
+
+impl Course {
+    pub(crate) fn new(
+        names: &[Hash],
+        tokenized: Vec<Receipt>,
+        earlier: Vec<Shard>,
+        task_bytes: u64,
+    ) -> Self {
+        let read: Vec<_> = tokenized.iter().map(|task| (task.input_hash, &task.rows)).collect();
+        let name = hash_of(&(names, read, task_bytes));
+        Self { name, task_bytes, earlier, tokenized, done: Vec::new() }
+    }
+
+    pub(crate) fn receipts(&self, step: Step) -> &[Receipt] {
+        self.done.iter().find(|done| done.0 == step).map_or(&[], |done| &done.1)
+    }
+
+    /// The shards that the last step wrote.
+    pub(crate) fn shards(&self) -> impl Iterator<Item = &Shard> {
+        let last = self.done.last().map_or(&self.tokenized, |done| &done.1);
+        last.iter().flat_map(|receipt| &receipt.shards)
+    }
+
+    /// The next step and its tasks, or `None` if only the commit is left.
+    pub(crate) fn next(&self, context: &Context) -> Option<(Step, Stage, Vec<Task>)> {
+        let dedups = context.options.dedup.is_some();
+        let steps = [
+            (Step::Indexing, dedups && !self.earlier.is_empty()),
+            (Step::Matching, dedups),
+            (Step::Sifting, context.reworks()),
+            (Step::Shuffling, context.options.shuffle),
+        ];
+        let (step, _) = steps.into_iter().filter(|step| step.1).nth(self.done.len())?;
+        let new = self.tokenized.iter().map(|task| task.counts.documents);
+        let documents = context.earlier + new.clone().sum::<u64>();
+        let mut stage = Stage { documents, ..Stage::default() };
+        let piles = |tasks: &[Receipt]| tasks.iter().filter_map(|t| t.pile.clone()).collect();
+        let work: Vec<_> = match step {
+            Step::Indexing => self.earlier.iter().cloned().map(Work::Index).collect(),
+            Step::Matching => {
+                stage.piles = piles(&[self.receipts(Step::Indexing), &self.tokenized].concat());
+                let earlier = self.earlier.iter().map(|shard| shard.documents);
+                stage.firsts = firsts(0, earlier.chain(new)).collect();
+                self.partitions(&stage).map(Work::Match).collect()
+            }
+            Step::Sifting => {
+                stage.piles = piles(self.receipts(Step::Matching));
+                let tasks = self.tokenized.iter().zip(firsts(context.earlier, new));
+                let tasks = tasks.filter(|(task, _)| !task.shards.is_empty());
+                tasks
+                    .map(|(task, first)| Work::Sift { shards: task.shards.clone(), first })
+                    .collect()
+            }
+            _ => {
+                stage.piles = piles(self.receipts(Step::Sifting));
+                self.partitions(&stage).map(Work::Gather).collect()
+            }
+        };
+        let task = |(place, work)| Task { name: hash_of(&(self.name, step, place)), work };
+        Some((step, stage, work.into_iter().enumerate().map(task).collect()))
+    }
+
+    /// Ranges that each hold about a task's size of the piles.
+    fn partitions(&self, stage: &Stage) -> impl Iterator<Item = Range<usize>> + use<> {
+        let bytes: u64 = stage.piles.iter().map(|pile| pile.footer.start).sum();
+        let count = bytes.div_ceil(self.task_bytes).clamp(1, PARTITIONS as u64) as usize;
+        (0..count).map(move |place| place * PARTITIONS / count..(place + 1) * PARTITIONS / count)
+    }
+}
+
+fn firsts(start: u64, counts: impl Iterator<Item = u64>) -> impl Iterator<Item = u64> {
+    counts.scan(start, |next, count| Some(std::mem::replace(next, *next + count)))
+}

@@ -1,0 +1,169 @@
+//! The first tasks of every ingest: parts of the input to shards.
+
+use std::sync::Arc;
+
+use shardmill_store::{Error, Hash, Result};
+
+use super::{
+    Receipt, Site, hash_of,
+    output::{Output, Tokenized},
+    reader, wanted,
+};
+use crate::{
+    Counts, OnError, Options, Step,
+    input::Part,
+    pipeline::{self, Event, Later, Seen},
+    plan::first_row,
+    tokenizer::Tokenizer,
+};
+
+/// The bad records that each get a warning. The rejects file has them all.
+const WARNINGS: u64 = 20;
+
+/// Takes a step, the bytes of input that it has behind it, and the tokens so far.
+pub(crate) type Report<'a> = &'a mut dyn FnMut(Step, u64, u64);
+
+pub(crate) fn bytes(task: &[Part]) -> u64 {
+    task.iter().map(Part::bytes).sum()
+}
+
+/// A file's size is no part of it, so that mending a line keeps the ranges before that line.
+pub(crate) fn name(site: &Site, task: &[Part]) -> Hash {
+    let mut parts = task.to_vec();
+    parts.iter_mut().for_each(|part| part.size = 0);
+    first_row(&mut parts).map(Option::take);
+    hash_of(&(site.context.settings, parts))
+}
+
+fn sizes(task: &[Part]) -> Hash {
+    hash_of(&task.iter().map(|part| part.size).collect::<Vec<_>>())
+}
+
+/// The receipts that may still hold, as far as can be told without reading the input.
+fn receipts(site: &Site, tasks: &[Vec<Part>]) -> Result<Vec<Option<Receipt>>> {
+    let names: Vec<_> = tasks.iter().map(|task| name(site, task)).collect();
+    let skips = site.context.options.on_error == OnError::Skip;
+    let allowed = |receipt: &Receipt| skips || receipt.counts.rejected == 0;
+    Ok(site.receipts(&names)?.into_iter().map(|receipt| receipt.filter(allowed)).collect())
+}
+
+/// The receipts of the tasks whose files still have the same sizes.
+pub(crate) fn trusted(site: &Site, tasks: &[Vec<Part>]) -> Result<Vec<Option<Receipt>>> {
+    let found = receipts(site, tasks)?.into_iter().zip(tasks);
+    Ok(found.map(|(receipt, task)| receipt.filter(|r| r.sizes == sizes(task))).collect())
+}
+
+/// Reads the tasks side by side, without parsing them. `take` gets each one's place and findings.
+pub(crate) fn survey(
+    options: &Options,
+    mut tasks: Vec<Vec<Part>>,
+    take: impl FnMut(usize, Seen),
+) -> Result<()> {
+    // Counting the lines before a range would change neither its hash nor its length.
+    tasks.iter_mut().filter_map(|task| first_row(task)).for_each(|row| *row = row.or(Some(2)));
+    let (threads, options) = (pipeline::threads(options), options.clone());
+    let read = move |task| pipeline::read(&mut reader(&options)?, task, &mut |_, _| Ok(()));
+    pipeline::side_by_side(tasks, threads, read, take)
+}
+
+/// The receipts of the tasks whose records are unchanged. Neither a size nor a date proves that, so
+/// their input is read, which is many times faster than tokenizing it.
+fn proven(site: &Site, tasks: &mut [Vec<Part>], report: Report) -> Result<Vec<Option<Receipt>>> {
+    let mut found = receipts(site, tasks)?;
+    let done: Vec<_> = (0..tasks.len()).filter(|&place| found[place].is_some()).collect();
+    let (surveyed, mut behind) = (done.iter().map(|&place| tasks[place].clone()).collect(), 0);
+    survey(&site.context.options, surveyed, |at, seen| {
+        found[done[at]].take_if(|receipt| receipt.input_hash != seen.hash);
+        behind += bytes(&tasks[done[at]]);
+        report(Step::Checking, behind, 0);
+    })?;
+    let mut next_row = None;
+    for (task, found) in tasks.iter_mut().zip(&mut found) {
+        if let Some(row) = first_row(task) {
+            *row = row.or(next_row);
+            let start = |receipt: &Receipt| receipt.rows.as_ref().map(|rows| rows.start);
+            found.take_if(|receipt| row.is_some() && start(receipt) != *row);
+        }
+        next_row = found.as_ref().and_then(|receipt| Some(receipt.rows.as_ref()?.end));
+        if let Some(receipt) = found.as_mut().filter(|receipt| receipt.sizes != sizes(task)) {
+            receipt.sizes = sizes(task);
+            site.save(name(site, task), receipt)?;
+        }
+    }
+    Ok(found)
+}
+
+/// Gives the receipts of consecutive tasks, and runs those that are not done.
+pub(crate) fn complete(
+    site: &Site,
+    tokenizer: &Arc<Tokenizer>,
+    mut tasks: Vec<Vec<Part>>,
+    report: Report,
+) -> Result<Vec<Receipt>> {
+    let found = proven(site, &mut tasks, report)?;
+    let (mut behind, mut tokens, mut missing) = (0, 0, Vec::new());
+    for (task, found) in tasks.into_iter().zip(&found) {
+        match found {
+            Some(done) => (behind, tokens) = (behind + bytes(&task), tokens + done.counts.tokens),
+            None => missing.push(task),
+        }
+    }
+    let report: Report = &mut |step, more, of| report(step, behind + more, tokens + of);
+    let mut made = run(site, tokenizer, missing, report)?.into_iter();
+    Ok(found.into_iter().filter_map(|found| found.or_else(|| made.next())).collect())
+}
+
+fn run(
+    site: &Site,
+    tokenizer: &Arc<Tokenizer>,
+    tasks: Vec<Vec<Part>>,
+    report: Report,
+) -> Result<Vec<Receipt>> {
+    let (context, tokenizer) = (Arc::clone(&site.context), Arc::clone(tokenizer));
+    let (options, fields) = (&site.context.options, wanted(&context.options)?);
+    let work = move |job| Tokenized::of(job, &tokenizer, &fields, &context.options);
+    let (mut receipts, mut open, mut closing) = (Vec::new(), None, None::<Later<_>>);
+    let (mut counts, mut behind, mut left) = (Counts::default(), 0, tasks.iter());
+    let input = (reader(options)?, tasks.clone());
+    let result = pipeline::in_order(input, pipeline::threads(options), work, |event| {
+        let mut output = open.take().map_or_else(|| Output::new(site), Ok)?;
+        match event {
+            Event::Job(job, position) => {
+                check(&job, &counts, options)?;
+                counts.add(&job.counts);
+                output.add(job)?;
+                report(Step::Tokenizing, behind + position, counts.tokens);
+                open = Some(output);
+            }
+            Event::TaskEnd(seen) => {
+                let task = left.next().map_or(&[][..], Vec::as_slice);
+                let (name, sizes) = (name(site, task), sizes(task));
+                behind += bytes(task);
+                receipts.extend(closing.take().map(|last| last.wait()?).transpose()?);
+                // Its files become durable while the next task is tokenized.
+                closing = Some(Later::start(move || output.finish(name, sizes, seen))?);
+            }
+        }
+        Ok(())
+    });
+    // The task before a bad record is finished work too.
+    let last = closing.map(|last| last.wait()?).transpose();
+    result?;
+    receipts.extend(last?);
+    Ok(receipts)
+}
+
+/// Stops at a bad record, or warns of it. `before` counts the jobs before this one.
+fn check(job: &Tokenized, before: &Counts, options: &Options) -> Result<()> {
+    for (reject, number) in job.rejected.iter().zip(before.rejected..) {
+        if options.on_error == OnError::Fail {
+            // Where no record is good, a setting is wrong, and skipping would leave nothing.
+            let any_good = [before, &job.counts].iter().any(|c| c.documents + c.filtered > 0);
+            let remedy = if any_good { " (--on-error skip leaves it out)" } else { "" };
+            return Err(Error::invalid(format!("{reject}{remedy}")));
+        } else if number < WARNINGS {
+            log::warn!("skipped {reject}");
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,114 @@
+//! Where work in progress lies, and when it may go.
+//!
+//! Every folder has the number of the version that it is meant for. The log takes each version only
+//! once, so when it has, whatever it does not name in those folders can never be needed again.
+
+use std::sync::Arc;
+
+use futures::{StreamExt, TryStreamExt, stream};
+use shardmill_store::{
+    Error, ErrorKind, Hash, Result, Store, block_on,
+    log::{Kind, Log},
+    put,
+    sealed::{MAX_BYTES, Sealed},
+    unique_id,
+};
+
+use super::{Receipt, Site};
+
+const REQUESTS_IN_FLIGHT: usize = 32;
+
+impl Site {
+    /// A folder that nobody else writes to.
+    pub(crate) fn new_folder(&self) -> String {
+        format!("data/v{}-{}", self.context.version, unique_id())
+    }
+
+    /// The folder of the receipts.
+    pub(crate) fn work_folder(&self) -> String {
+        format!("data/v{}-work", self.context.version)
+    }
+
+    fn receipt_path(&self, task: Hash) -> String {
+        format!("{}/{task}.json", self.work_folder())
+    }
+
+    pub(crate) fn save(&self, task: Hash, receipt: &Receipt) -> Result<()> {
+        block_on(put(&*self.store, &self.receipt_path(task), receipt.seal()?)).map(drop)
+    }
+
+    /// The receipt of each task that has a whole one, whose files are all there.
+    pub(crate) fn receipts(&self, tasks: &[Hash]) -> Result<Vec<Option<Receipt>>> {
+        let load = async |task| -> Result<_> {
+            let path = self.receipt_path(task);
+            let receipt = Receipt::unseal(&self.store.read(&path, 0..MAX_BYTES).await?, &path)?;
+            for (path, size) in receipt.files() {
+                if self.store.size(path).await? != size {
+                    return Ok(None);
+                }
+            }
+            Ok(Some(Receipt { resumed: true, ..receipt }))
+        };
+        let receipts = stream::iter(tasks).map(async |task| match load(*task).await {
+            Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::Damaged) => {
+                Ok(None)
+            }
+            result => result,
+        });
+        block_on(receipts.buffered(REQUESTS_IN_FLIGHT).try_collect())
+    }
+
+    /// A work file has no copy to be restored from, but it can be made again.
+    pub(crate) fn with_remedy(&self, error: Error) -> Error {
+        if error.kind() != ErrorKind::Damaged {
+            return error;
+        }
+        let folder = self.store.url(&self.work_folder());
+        Error::new(error.kind(), format!("{error}, or delete {folder} to start the ingest afresh"))
+    }
+
+    /// Removes tasks whose files no commit can come to name.
+    pub(crate) fn discard(&self, tasks: &[Hash], receipts: &[Receipt]) {
+        let files = receipts.iter().flat_map(Receipt::files).map(|(path, _)| path.into());
+        let paths = tasks.iter().map(|task| self.receipt_path(*task)).chain(files);
+        warn_of_leftovers(block_on(delete(&*self.store, paths)));
+    }
+}
+
+/// The latest version in the log, or 0.
+fn latest(log: &Log) -> u64 {
+    let versions = log.state().commits.iter().filter(|record| record.commit.kind == Kind::Dataset);
+    versions.map(|record| record.commit.counter).max().unwrap_or(0)
+}
+
+/// Deletes the work on versions that are committed, but for what the commits name.
+pub(crate) fn sweep(store: &Arc<dyn Store>) {
+    warn_of_leftovers(block_on(async {
+        let log = Log::open(Arc::clone(store)).await?;
+        log.state().readable_after(0)?;
+        let (held, latest) = (log.state().held_files(), latest(&log));
+        let dead = |path: &String| {
+            version_of(path).is_some_and(|version| version <= latest) && !held.contains(&**path)
+        };
+        let paths = store.list("data").await?.into_iter().map(|file| file.path).filter(dead);
+        delete(&**store, paths).await
+    }));
+}
+
+/// `None` for a file that is not in a folder of ours.
+fn version_of(path: &str) -> Option<u64> {
+    let (version, name) = path.strip_prefix("data/v")?.split_once('/')?.0.split_once('-')?;
+    let is_id = name.len() == 16 && name.bytes().all(|byte| byte.is_ascii_hexdigit());
+    version.parse().ok().filter(|_| is_id || name == "work")
+}
+
+async fn delete(store: &dyn Store, paths: impl Iterator<Item = String>) -> Result<()> {
+    let deletes = stream::iter(paths).map(async |path| store.delete(&path).await);
+    deletes.buffered(REQUESTS_IN_FLIGHT).try_collect().await
+}
+
+fn warn_of_leftovers(result: Result<()>) {
+    if let Err(error) = result {
+        log::warn!("work files are left over, until the next ingest into this dataset: {error}");
+    }
+}
