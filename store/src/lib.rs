@@ -44,7 +44,7 @@ pub use file::{FileRef, FileWriter, check_path, get, put, read_exact, verify};
 pub use guard::{DEFAULT_TIMEOUT, Priority, Retrying, with_priority, with_timeout};
 pub use hash::{Hash, Hasher, checksum, unique_id};
 pub use limit::{RateLimit, parse_bytes};
-pub use local::{Engine, Local};
+pub use local::{Engine, Local, inspect};
 pub use remote::Remote;
 pub use reread::{reread, twice};
 pub use runtime::{block_on, compute, cpu_pool, interruptible, spawn};
@@ -122,21 +122,17 @@ pub struct Listed {
     pub modified: SystemTime,
 }
 
-/// Opens a path, a `file://` URL or an `s3://` URL, with retries. No storage is touched yet.
+/// Opens a path, or a `file://`, `s3://`, `gs://` or `az://` URL, with deadlines and retries. No
+/// storage is touched yet.
 pub fn open(location: &str) -> Result<Arc<dyn Store>> {
     let store: Arc<dyn Store> = match location.split_once("://") {
         None => Arc::new(Local::new(location, Engine::Auto)?),
         Some(("file", path)) => Arc::new(Local::new(path, Engine::Auto)?),
-        Some(("s3", _)) => {
+        Some(_) => {
             let text = |(k, v): (std::ffi::OsString, std::ffi::OsString)| {
                 Some((k.into_string().ok()?, v.into_string().ok()?))
             };
-            Arc::new(Remote::s3(location, std::env::vars_os().filter_map(text))?)
-        }
-        Some((scheme, _)) => {
-            return Err(Error::invalid(format!(
-                "{scheme}:// locations are not supported; use a path or an s3:// URL"
-            )));
+            Arc::new(Remote::new(location, std::env::vars_os().filter_map(text))?)
         }
     };
     Ok(Arc::new(Retrying::new(store).remembering()))

@@ -128,6 +128,16 @@ impl Retrying {
     }
 }
 
+/// Guards one question about `path`, which is in no store.
+pub(crate) async fn alone<T, F: Future<Output = Result<T>>>(
+    path: &str,
+    seconds: Option<f64>,
+    start: impl FnMut() -> F,
+) -> Result<T> {
+    let caller = Caller::new(Arc::default(), seconds.map_or(Ok(DEFAULT_TIMEOUT), terms::timeout)?);
+    caller.call(Call { operation: Operation::Size, url: &|| path.into(), bytes: 0 }, start).await
+}
+
 impl Caller {
     fn new(guard: Arc<Guard>, timeout: Duration) -> Self {
         let Terms { priority, timeout: given, keep, reread } = Terms::current();

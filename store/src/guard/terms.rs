@@ -70,11 +70,15 @@ pub fn with_priority(store: &Arc<dyn Store>, priority: Priority) -> Arc<dyn Stor
 /// A handle on `store` whose calls fail after `seconds` without progress. `None` changes nothing.
 pub fn with_timeout(store: &Arc<dyn Store>, seconds: Option<f64>) -> Result<Arc<dyn Store>> {
     let Some(seconds) = seconds else { return Ok(Arc::clone(store)) };
+    let terms = Terms { timeout: Some(timeout(seconds)?), ..Terms::default() };
+    Ok(Arc::new(Handle { inner: Arc::clone(store), terms }))
+}
+
+pub(super) fn timeout(seconds: f64) -> Result<Duration> {
     if !(0.001..=1e9).contains(&seconds) {
         return Err(Error::invalid("storage_timeout must be from 0.001 to 1e9 seconds"));
     }
-    let terms = Terms { timeout: Some(Duration::from_secs_f64(seconds)), ..Terms::default() };
-    Ok(Arc::new(Handle { inner: Arc::clone(store), terms }))
+    Ok(Duration::from_secs_f64(seconds))
 }
 
 struct Handle {

@@ -11,6 +11,7 @@ use std::{
 use bytes::Bytes;
 use parking_lot::Mutex;
 
+use super::threads::Threads;
 use crate::runtime::PerProcess;
 
 /// A longer copy would hold up the runtime's thread, and outweighs a hand-over anyway.
@@ -24,26 +25,22 @@ fn nearby() -> &'static Mutex<HashSet<PathBuf>> {
 }
 
 /// Reads up to `len` bytes, and may block for ever.
-pub(super) fn read(path: PathBuf, start: u64, len: u64) -> io::Result<Bytes> {
+pub(super) fn read(threads: &Threads, path: PathBuf, start: u64, len: u64) -> io::Result<Bytes> {
     let file = File::open(&path)?;
     let len = len.min(file.metadata()?.len().saturating_sub(start)) as usize;
     let mut data = Vec::<u8>::new();
     data.try_reserve_exact(len)?;
-    while data.len() < len {
-        let (done, room) = (data.len(), data.spare_capacity_mut().as_mut_ptr());
-        let offset = (start + done as u64) as libc::off_t;
-        // SAFETY: `room` has space for `len - done` bytes, and the descriptor is open. `Read`
-        // would first zero that space, and then fill it in growing pieces.
-        match unsafe { libc::pread(file.as_raw_fd(), room.cast(), len - done, offset) } {
-            0 => break,
-            // SAFETY: the call has written that many bytes.
-            read @ 1.. => unsafe { data.set_len(done + read as usize) },
-            _ => match io::Error::last_os_error() {
-                error if error.kind() == io::ErrorKind::Interrupted => {}
-                error => return Err(error),
-            },
-        }
-    }
+    threads.in_strides(len, false, |part| {
+        let room = data.spare_capacity_mut().as_mut_ptr();
+        let offset = (start + part.start as u64) as libc::off_t;
+        // SAFETY: `room` has space for all that is still unread, and the descriptor is open.
+        // `Read` would first zero that space, and then fill it in growing pieces.
+        let read = unsafe { libc::pread(file.as_raw_fd(), room.cast(), part.len(), offset) };
+        let read = usize::try_from(read).map_err(|_| io::Error::last_os_error())?;
+        // SAFETY: the call has written that many bytes.
+        unsafe { data.set_len(part.start + read) };
+        Ok(read)
+    })?;
     if system::is_on_a_disk(&file) {
         let mut nearby = nearby().lock();
         if nearby.len() == REMEMBERED_FILES {

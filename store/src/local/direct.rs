@@ -1,17 +1,11 @@
 //! Large transfers that bypass the page cache.
 
-use std::{
-    fs::{File, OpenOptions},
-    io,
-    os::unix::fs::FileExt,
-    path::Path,
-    sync::Arc,
-};
+use std::{fs::OpenOptions, io, os::unix::fs::FileExt, path::Path, sync::Arc};
 
 use bytes::Bytes;
 use futures::{FutureExt, future::BoxFuture};
 
-use super::{Engine, threads::blocking};
+use super::{Engine, open::Open, threads::Threads};
 use crate::Buffer;
 
 /// An operation owns its bytes, so abandoning it can never touch memory that is in other use.
@@ -22,7 +16,7 @@ pub(super) enum Transfer {
 
 /// A file opened with `O_DIRECT`.
 pub(super) struct Direct {
-    file: Arc<File>,
+    file: Arc<Open>,
     #[cfg(target_os = "linux")]
     ring: Option<&'static super::uring::Ring>,
 }
@@ -30,7 +24,12 @@ pub(super) struct Direct {
 impl Direct {
     /// `None` where the filesystem refuses `O_DIRECT`. This call may block.
     #[cfg(target_os = "linux")]
-    pub(super) fn open(path: &Path, write: bool, engine: Engine) -> Option<Self> {
+    pub(super) fn open(
+        path: &Path,
+        write: bool,
+        engine: Engine,
+        threads: &'static Threads,
+    ) -> Option<Self> {
         use std::os::unix::fs::OpenOptionsExt;
         if engine == Engine::Buffered {
             return None;
@@ -38,13 +37,17 @@ impl Direct {
         let mut options = OpenOptions::new();
         let file =
             options.read(!write).write(write).custom_flags(libc::O_DIRECT).open(path).ok()?;
-        // FUSE serves a ring's requests one at a time, while threads overlap.
-        let ring = (engine == Engine::Auto && !is_fuse(&file)).then(super::uring::Ring::get);
-        Some(Self { file: Arc::new(file), ring: ring.flatten() })
+        // FUSE serves a ring's requests one at a time, while threads overlap and show progress.
+        // A repeat avoids the ring, in case the ring is what hangs.
+        let ring = engine == Engine::Auto
+            && !crate::guard::Attempt::is_repeat()
+            && super::open::is_on_this_machine(&file);
+        let ring = ring.then(super::uring::Ring::get).flatten();
+        Some(Self { file: Arc::new(Open::new(file, threads)), ring })
     }
 
     #[cfg(not(target_os = "linux"))]
-    pub(super) fn open(_: &Path, _: bool, _: Engine) -> Option<Self> {
+    pub(super) fn open(_: &Path, _: bool, _: Engine, _: &'static Threads) -> Option<Self> {
         None
     }
 
@@ -59,14 +62,26 @@ impl Direct {
         if let Some(ring) = self.ring {
             return ring.submit(file, offset, transfer).boxed();
         }
-        blocking(move || {
-            let moved = match &mut transfer {
-                Transfer::Read(buffer) => file.read_at(buffer, offset),
-                Transfer::Write(data) => file.write_at(data, offset),
-            };
-            Ok((transfer, moved?))
-        })
-        .boxed()
+        let threads = file.threads;
+        threads
+            .run(move || {
+                let at = |part: &std::ops::Range<usize>| offset + part.start as u64;
+                let moved = match &mut transfer {
+                    Transfer::Read(buffer) => threads.in_strides(buffer.len(), true, |part| {
+                        file.read_at(&mut buffer[part.clone()], at(&part))
+                    }),
+                    Transfer::Write(data) => threads.in_strides(data.len(), true, |part| {
+                        file.write_at(&data[part.clone()], at(&part))
+                    }),
+                };
+                Ok((transfer, moved?))
+            })
+            .boxed()
+    }
+
+    /// Closes the file on this thread, which may block, unless a transfer still holds it.
+    pub(super) fn close(self) {
+        drop(Arc::try_unwrap(self.file).map(Open::into_inner));
     }
 
     /// Reserves the file's blocks: writes that extend a file run one at a time. Only a hint.
@@ -83,14 +98,4 @@ impl Direct {
 /// Whether a filesystem that opened the file directly has refused the transfer itself.
 pub(super) fn refused(error: &io::Error) -> bool {
     matches!(error.raw_os_error(), Some(libc::EINVAL | libc::EOPNOTSUPP | libc::EINTR))
-}
-
-#[cfg(target_os = "linux")]
-fn is_fuse(file: &File) -> bool {
-    use std::os::fd::AsRawFd;
-    // SAFETY: all zeros is a valid `statfs`, and the call writes only into it.
-    unsafe {
-        let mut info: libc::statfs = std::mem::zeroed();
-        libc::fstatfs(file.as_raw_fd(), &raw mut info) == 0 && info.f_type == 0x6573_5546
-    }
 }

@@ -4,6 +4,7 @@
 
 mod cached;
 mod direct;
+mod open;
 mod threads;
 #[cfg(target_os = "linux")]
 mod uring;
@@ -23,9 +24,13 @@ use bytes::Bytes;
 pub(crate) use self::threads::blocking;
 use self::{
     direct::{Direct, Transfer, refused},
+    threads::Threads,
     writer::{Draft, LocalWriter},
 };
-use crate::{ALIGN, Error, Listed, Pool, Result, Store, Writer, check_path};
+use crate::{
+    ALIGN, Error, Listed, Pool, Result, Store, Writer, check_path, guard::Attempt,
+    runtime::PerProcess,
+};
 
 /// Smaller transfers go through the page cache, which a node's ranks share.
 const DIRECT_BYTES: usize = 1 << 20;
@@ -46,6 +51,7 @@ pub struct Local {
     location: String,
     root: Arc<Path>,
     engine: Engine,
+    threads: PerProcess<&'static Threads>,
 }
 
 impl Local {
@@ -53,7 +59,11 @@ impl Local {
     pub fn new(folder: &str, engine: Engine) -> Result<Self> {
         let root = std::path::absolute(folder)
             .map_err(|error| Error::invalid(format!("{folder:?} is not a location: {error}")))?;
-        Ok(Self { location: folder.into(), root: root.into(), engine })
+        Ok(Self { location: folder.into(), root: root.into(), engine, threads: PerProcess::new() })
+    }
+
+    fn threads(&self) -> &'static Threads {
+        self.threads.get(|| Threads::under(&self.root))
     }
 
     fn resolve(&self, path: &str) -> Result<PathBuf> {
@@ -68,16 +78,19 @@ impl Local {
         call: impl FnOnce(PathBuf) -> io::Result<T> + Send + 'static,
     ) -> Result<T> {
         let full = self.resolve(path)?;
-        blocking(|| call(full)).await.map_err(|error| Error::io(verb, self.url(path), &error))
+        self.threads()
+            .run(|| call(full))
+            .await
+            .map_err(|error| Error::io(verb, self.url(path), &error))
     }
 
     /// `None` if the read is better, or only, done through the page cache.
     async fn read_direct(&self, path: &str, range: Range<u64>) -> Result<Option<Bytes>> {
-        let engine = self.engine;
+        let (engine, threads) = (self.engine, self.threads());
         let open = move |full: PathBuf| {
-            let end = fs::metadata(&full)?.len().min(range.end);
-            let large = end.saturating_sub(range.start) >= DIRECT_BYTES as u64;
-            Ok(large.then(|| Direct::open(&full, false, engine)).flatten().zip(Some(end)))
+            let end = look_up(&full, |full| fs::metadata(full))?.len().min(range.end);
+            let worth = end.saturating_sub(range.start) >= least_direct();
+            Ok(worth.then(|| Direct::open(&full, false, engine, threads)).flatten().zip(Some(end)))
         };
         let Some((direct, end)) = self.call("read", path, open).await? else { return Ok(None) };
         let start = range.start - range.start % ALIGN as u64;
@@ -85,7 +98,11 @@ impl Local {
         let buffer = Pool::shared().take(wanted.end.next_multiple_of(ALIGN))?;
         match direct.start(start, Transfer::Read(buffer)).await {
             Ok((Transfer::Read(buffer), read)) if read >= wanted.end => {
-                Ok(Some(buffer.freeze().slice(wanted)))
+                // A pooled buffer is far larger than a small read, which may be held for long.
+                Ok(Some(match wanted.len() {
+                    ..DIRECT_BYTES => Bytes::copy_from_slice(&buffer[wanted]),
+                    _ => buffer.freeze().slice(wanted),
+                }))
             }
             Err(error) if !refused(&error) => Err(Error::io("read", self.url(path), &error)),
             _ => Ok(None),
@@ -101,7 +118,7 @@ impl Store for Local {
 
     async fn read(&self, path: &str, range: Range<u64>) -> Result<Bytes> {
         let len = range.end.saturating_sub(range.start);
-        if len >= DIRECT_BYTES as u64
+        if len >= least_direct()
             && let Some(data) = self.read_direct(path, range.clone()).await?
         {
             return Ok(data);
@@ -109,24 +126,28 @@ impl Store for Local {
         if let Some(data) = cached::read_at_once(&self.resolve(path)?, range.start, len) {
             return Ok(data);
         }
-        self.call("read", path, move |full| cached::read(full, range.start, len)).await
+        let threads = self.threads();
+        self.call("read", path, move |full| cached::read(threads, full, range.start, len)).await
     }
 
     async fn size(&self, path: &str) -> Result<u64> {
         // Opening makes NFS ask the server, where `stat` may answer from its cache.
-        self.call("open", path, |full| Ok(File::open(full)?.metadata()?.len())).await
+        self.call("open", path, |full| {
+            Ok(look_up(&full, |full| File::open(full))?.metadata()?.len())
+        })
+        .await
     }
 
     async fn write(&self, path: &str, expected: u64) -> Result<Box<dyn Writer>> {
-        let (root, engine) = (Arc::clone(&self.root), self.engine);
-        let open = move |full| LocalWriter::open(root, full, expected, engine);
+        let (root, engine, threads) = (Arc::clone(&self.root), self.engine, self.threads());
+        let open = move |full| LocalWriter::open(threads, root, full, expected, engine);
         Ok(Box::new(self.call("write", path, open).await?))
     }
 
     async fn create(&self, path: &str, data: Bytes) -> Result<()> {
-        let root = Arc::clone(&self.root);
+        let (root, threads) = (Arc::clone(&self.root), self.threads());
         self.call("create", path, move |full| {
-            let (draft, file) = Draft::begin(root, full)?;
+            let (draft, file) = Draft::begin(threads, root, full)?;
             draft.create(file, &data)
         })
         .await
@@ -151,7 +172,7 @@ impl Store for Local {
             files.sort_unstable_by(|a, b| a.path.cmp(&b.path));
             Ok(files)
         };
-        blocking(list).await.map_err(|error| Error::io("list", url, &error))
+        self.threads().run(list).await.map_err(|error| Error::io("list", url, &error))
     }
 
     async fn delete(&self, path: &str) -> Result<()> {
@@ -169,9 +190,46 @@ impl Store for Local {
     }
 }
 
+/// A repeat goes past the page cache, where it would wait for the same page as the read before
+/// it, or find the same wrong bytes.
+fn least_direct() -> u64 {
+    if Attempt::is_repeat() { 1 } else { DIRECT_BYTES as u64 }
+}
+
+/// NFS remembers that a name was absent until it sees its folder change, and opening the folder
+/// makes it look.
+fn look_up<T>(file: &Path, ask: impl Fn(&Path) -> io::Result<T>) -> io::Result<T> {
+    match ask(file) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound && Attempt::is_repeat() => {
+            drop(file.parent().map(File::open));
+            ask(file)
+        }
+        result => result,
+    }
+}
+
+/// Asks something of a path outside any store, such as whether it is a folder. Unlike a plain
+/// call, this one has a deadline of `seconds`, is retried, and yields to Ctrl-C.
+pub fn inspect<T: Send + 'static>(
+    path: &str,
+    seconds: Option<f64>,
+    ask: fn(&Path) -> io::Result<T>,
+) -> Result<T> {
+    let threads = Threads::under(&std::path::absolute(path).unwrap_or_default());
+    let start = || {
+        let owned = PathBuf::from(path);
+        async move { threads.run(move || ask(&owned)).await.map_err(|e| Error::io("open", path, &e)) }
+    };
+    crate::block_on(crate::guard::alone(path, seconds, start))
+}
+
 fn walk(folder: &Path, prefix: &str, files: &mut Vec<Listed>) -> io::Result<()> {
     for entry in unless_missing(fs::read_dir(folder))?.into_iter().flatten() {
         let entry = entry?;
+        if Attempt::is_abandoned() {
+            return Err(threads::abandoned());
+        }
+        Attempt::beat();
         let path = format!("{prefix}{}", entry.file_name().to_string_lossy());
         // Links are followed, and a loop of them ends in the system's own error.
         match unless_missing(fs::metadata(entry.path()))? {

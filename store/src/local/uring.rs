@@ -1,4 +1,6 @@
 //! One io_uring for the process, served by one thread.
+//!
+//! It takes only files on this machine, so that a hung server cannot fill it. It is never torn down.
 
 use std::{
     collections::HashMap,
@@ -12,15 +14,16 @@ use crossbeam_channel::{Receiver, Sender, unbounded};
 use io_uring::{IoUring, Probe, opcode, squeue, types::Fd};
 use tokio::sync::oneshot;
 
-use super::direct::Transfer;
-use crate::runtime::PerProcess;
+use super::{direct::Transfer, open::Open};
+use crate::{guard::Attempt, runtime::PerProcess};
 
 const ENTRIES: u32 = 128;
 /// The id of the read that wakes the thread for new requests.
 const WAKE: u64 = 0;
 
 struct Request {
-    file: Arc<File>,
+    file: Arc<Open>,
+    _attempt: Option<Attempt>,
     offset: u64,
     transfer: Transfer,
     done: oneshot::Sender<io::Result<(Transfer, usize)>>,
@@ -63,12 +66,18 @@ impl Ring {
     /// Starts one read or write. The future gives back the buffer and the bytes moved.
     pub(super) fn submit(
         &self,
-        file: Arc<File>,
+        file: Arc<Open>,
         offset: u64,
         transfer: Transfer,
     ) -> impl Future<Output = io::Result<(Transfer, usize)>> + use<> {
         let (done, result) = oneshot::channel();
-        drop(self.requests.send(Request { file, offset, transfer, done }));
+        drop(self.requests.send(Request {
+            file,
+            _attempt: Attempt::current(),
+            offset,
+            transfer,
+            done,
+        }));
         let woken = (&*self.wake).write_all(&1u64.to_ne_bytes());
         async move {
             woken?;

@@ -4,7 +4,7 @@ use std::{
     collections::VecDeque,
     fs::{self, File},
     io,
-    os::{fd::IntoRawFd, unix::fs::FileExt},
+    os::unix::fs::FileExt,
     path::{Path, PathBuf},
     sync::Arc,
 };
@@ -16,21 +16,27 @@ use futures::{FutureExt, future::BoxFuture};
 use super::{
     DIRECT_BYTES, Engine,
     direct::{Direct, Transfer, refused},
-    threads::blocking,
+    open::{Open, is_on_this_machine, send, sync_and_close},
+    threads::{Threads, abandoned},
 };
-use crate::{ALIGN, Error, Result, Writer, unique_id};
+use crate::{ALIGN, Error, Result, Writer, guard::Attempt, unique_id};
 
 const WRITES_IN_FLIGHT: usize = 4;
 
 /// A file under a temporary name, which is removed unless the file is published.
 pub(super) struct Draft {
+    threads: &'static Threads,
     root: Arc<Path>,
     target: PathBuf,
     temporary: Option<PathBuf>,
 }
 
 impl Draft {
-    pub(super) fn begin(root: Arc<Path>, target: PathBuf) -> io::Result<(Self, File)> {
+    pub(super) fn begin(
+        threads: &'static Threads,
+        root: Arc<Path>,
+        target: PathBuf,
+    ) -> io::Result<(Self, File)> {
         let temporary = target.with_file_name(format!(".{}.tmp", unique_id()));
         let file = match File::create_new(&temporary) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
@@ -39,15 +45,21 @@ impl Draft {
             }
             result => result?,
         };
-        Ok((Self { root, target, temporary: Some(temporary) }, file))
+        Ok((Self { threads, root, target, temporary: Some(temporary) }, file))
     }
 
     fn path(&self) -> &Path {
         self.temporary.as_deref().unwrap_or(&self.target)
     }
 
+    /// A call that was given up on may wake up hours later, and must then publish nothing.
+    fn check_wanted() -> io::Result<()> {
+        if Attempt::is_abandoned() { Err(abandoned()) } else { Ok(()) }
+    }
+
     /// Takes the target's name, in place of any file that has it.
     fn replace(mut self) -> io::Result<()> {
+        Self::check_wanted()?;
         fs::rename(self.path(), &self.target)?;
         self.temporary = None;
         self.sync_folders()
@@ -57,6 +69,7 @@ impl Draft {
     pub(super) fn create(mut self, file: File, data: &[u8]) -> io::Result<()> {
         file.write_all_at(data, 0)?;
         sync_and_close(file)?;
+        Self::check_wanted()?;
         if let Err(error) = fs::hard_link(self.path(), &self.target) {
             match error.raw_os_error() {
                 // No hard links here. A crash can now tear the file, which its checksum shows.
@@ -85,7 +98,7 @@ impl Draft {
 impl Drop for Draft {
     fn drop(&mut self) {
         if let Some(temporary) = self.temporary.take() {
-            drop(blocking(move || fs::remove_file(temporary)));
+            self.threads.tidy(move || drop(fs::remove_file(temporary)));
         }
     }
 }
@@ -108,20 +121,25 @@ fn sync_folder(folder: &Path) -> io::Result<()> {
     }
 }
 
-/// NFS and FUSE can report lost data at `close`, whose result `File` would drop.
-fn sync_and_close(file: File) -> io::Result<()> {
-    file.sync_all()?;
-    // SAFETY: `into_raw_fd` gave up the descriptor, so it is closed once.
-    match unsafe { libc::close(file.into_raw_fd()) } {
-        0 => Ok(()),
-        _ => Err(io::Error::last_os_error()),
-    }
+/// Writes through the page cache, and with `and_send` on to the server.
+fn write(file: &Open, data: &[u8], offset: u64, and_send: bool) -> io::Result<()> {
+    let step = |part: std::ops::Range<usize>| {
+        let at = offset + part.start as u64;
+        file.write_all_at(&data[part.clone()], at)?;
+        if and_send {
+            send(file, at, part.len())?;
+        }
+        Ok(part.len())
+    };
+    file.threads.in_strides(data.len(), false, step).map(drop)
 }
 
 pub(super) struct LocalWriter {
     url: String,
     draft: Draft,
-    file: Arc<File>,
+    file: Arc<Open>,
+    /// A large file on a server.
+    is_sent_as_written: bool,
     direct: Option<Direct>,
     size: u64,
     flying: VecDeque<BoxFuture<'static, io::Result<()>>>,
@@ -130,26 +148,30 @@ pub(super) struct LocalWriter {
 impl LocalWriter {
     /// This call may block.
     pub(super) fn open(
+        threads: &'static Threads,
         root: Arc<Path>,
         target: PathBuf,
         expected: u64,
         engine: Engine,
     ) -> io::Result<Self> {
         let url = target.display().to_string();
-        let (draft, file) = Draft::begin(root, target)?;
+        let (draft, file) = Draft::begin(threads, root, target)?;
         let large = expected >= DIRECT_BYTES as u64;
-        let direct = large.then(|| Direct::open(draft.path(), true, engine)).flatten();
+        let direct = large.then(|| Direct::open(draft.path(), true, engine, threads)).flatten();
         if let Some(direct) = &direct {
             direct.reserve(expected);
         }
-        Ok(Self { url, draft, file: Arc::new(file), direct, size: 0, flying: VecDeque::new() })
+        let is_sent_as_written = large && !is_on_this_machine(&file);
+        let file = Arc::new(Open::new(file, threads));
+        Ok(Self { url, draft, file, is_sent_as_written, direct, size: 0, flying: VecDeque::new() })
     }
 
     fn start(&self, data: Bytes) -> BoxFuture<'static, io::Result<()>> {
         let (file, offset) = (Arc::clone(&self.file), self.size);
+        let (threads, and_send) = (file.threads, self.is_sent_as_written);
         let aligned = (data.as_ptr().addr() | data.len() | offset as usize).is_multiple_of(ALIGN);
         let Some(direct) = self.direct.as_ref().filter(|_| aligned) else {
-            return blocking(move || file.write_all_at(&data, offset)).boxed();
+            return threads.run(move || write(&file, &data, offset, and_send)).boxed();
         };
         let started = direct.start(offset, Transfer::Write(data.clone()));
         async move {
@@ -159,7 +181,9 @@ impl LocalWriter {
                 Err(error) if refused(&error) => 0,
                 Err(error) => return Err(error),
             };
-            blocking(move || file.write_all_at(&data[written..], offset + written as u64)).await
+            threads
+                .run(move || write(&file, &data[written..], offset + written as u64, and_send))
+                .await
         }
         .boxed()
     }
@@ -169,6 +193,7 @@ impl LocalWriter {
             && let Some(write) = self.flying.pop_front()
         {
             write.await.map_err(|error| Error::io("write", &self.url, &error))?;
+            Attempt::beat();
         }
         Ok(())
     }
@@ -187,15 +212,18 @@ impl Writer for LocalWriter {
     async fn finish(mut self: Box<Self>) -> Result<()> {
         self.drain(0).await?;
         let Self { url, draft, file, direct, size, .. } = *self;
+        let threads = file.threads;
         let publish = move || {
-            let file = Arc::try_unwrap(file).or_else(|shared| shared.try_clone())?;
+            let file =
+                Arc::try_unwrap(file).map(Open::into_inner).or_else(|shared| shared.try_clone())?;
             if direct.is_some() && file.metadata()?.len() != size {
                 file.set_len(size)?;
             }
-            drop(direct);
+            // Linux reports a failed write-back to each descriptor that was open at the time.
             sync_and_close(file)?;
+            direct.into_iter().for_each(Direct::close);
             draft.replace()
         };
-        blocking(publish).await.map_err(|error| Error::io("write", url, &error))
+        threads.run(publish).await.map_err(|error| Error::io("write", url, &error))
     }
 }

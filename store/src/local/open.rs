@@ -1,0 +1,89 @@
+//! Open files that any thread may drop, and what kind of filesystem they are on.
+
+use std::{fs::File, io, mem::ManuallyDrop, ops::Deref, os::fd::IntoRawFd};
+
+use super::threads::Threads;
+
+/// Closing a file can wait for a server, so this one is closed on its mount's threads.
+pub(super) struct Open {
+    file: ManuallyDrop<File>,
+    pub threads: &'static Threads,
+}
+
+impl Open {
+    pub fn new(file: File, threads: &'static Threads) -> Self {
+        Self { file: ManuallyDrop::new(file), threads }
+    }
+
+    /// The file, for a thread that may block.
+    pub fn into_inner(self) -> File {
+        // SAFETY: `self` is never dropped, so the file is taken once.
+        unsafe { ManuallyDrop::take(&mut ManuallyDrop::new(self).file) }
+    }
+}
+
+impl Deref for Open {
+    type Target = File;
+
+    fn deref(&self) -> &File {
+        &self.file
+    }
+}
+
+impl Drop for Open {
+    fn drop(&mut self) {
+        // SAFETY: nothing uses the field after this.
+        let file = unsafe { ManuallyDrop::take(&mut self.file) };
+        self.threads.tidy(move || drop(file));
+    }
+}
+
+/// NFS and FUSE can report lost data at `close`, whose result `File` would drop.
+pub(super) fn sync_and_close(file: File) -> io::Result<()> {
+    file.sync_all()?;
+    // SAFETY: `into_raw_fd` gave up the descriptor, so it is closed once.
+    match unsafe { libc::close(file.into_raw_fd()) } {
+        0 => Ok(()),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
+
+/// Whether a file is on this machine, so that no call on it waits for a server. This may block.
+#[cfg(target_os = "linux")]
+pub(super) fn is_on_this_machine(file: &File) -> bool {
+    use std::os::fd::AsRawFd;
+    // ext4, XFS, Btrfs, F2FS, ZFS, overlayfs, tmpfs
+    const KINDS: [u32; 7] =
+        [0xEF53, 0x5846_5342, 0x9123_683E, 0xF2F5_2010, 0x2FC1_2FC1, 0x794C_7630, 0x0102_1994];
+    // SAFETY: all zeros is a valid `statfs`, and the call writes only into it.
+    unsafe {
+        let mut info: libc::statfs = std::mem::zeroed();
+        libc::fstatfs(file.as_raw_fd(), &raw mut info) == 0 && KINDS.contains(&(info.f_type as u32))
+    }
+}
+
+/// Sends written pages to the server now, and waits for them. Left in the page cache, they would
+/// all go at the sync, with no sign of progress and in front of any read.
+#[cfg(target_os = "linux")]
+pub(super) fn send(file: &File, offset: u64, len: usize) -> io::Result<()> {
+    use std::os::fd::AsRawFd;
+    let how = libc::SYNC_FILE_RANGE_WRITE | libc::SYNC_FILE_RANGE_WAIT_AFTER;
+    // SAFETY: the call takes no pointers, and the descriptor is open.
+    if unsafe { libc::sync_file_range(file.as_raw_fd(), offset as _, len as _, how) } == 0 {
+        return Ok(());
+    }
+    // Any other error tells of lost data, and the sync would not tell of it again.
+    let error = io::Error::last_os_error();
+    let lacking = [libc::ENOSYS, libc::EINVAL, libc::EOPNOTSUPP, libc::EPERM];
+    if lacking.map(Some).contains(&error.raw_os_error()) { Ok(()) } else { Err(error) }
+}
+
+#[cfg(not(target_os = "linux"))]
+pub(super) fn is_on_this_machine(_: &File) -> bool {
+    true
+}
+
+#[cfg(not(target_os = "linux"))]
+pub(super) fn send(_: &File, _: u64, _: usize) -> io::Result<()> {
+    Ok(())
+}

@@ -1,0 +1,68 @@
+//! Azure Blob Storage's settings, from the `AZURE_*` variables.
+
+use std::sync::Arc;
+
+use object_store::{
+    ClientConfigKey,
+    azure::{AzureConfigKey as Key, MicrosoftAzureBuilder},
+};
+
+use super::{Connect, Variables, check_endpoint, client_options, no_retries};
+use crate::{Error, Result};
+
+/// The names that the `az` command reads, where `object_store` has others.
+const ALIASES: [(&str, Key); 3] = [
+    ("AZURE_STORAGE_ACCOUNT", Key::AccountName),
+    ("AZURE_STORAGE_KEY", Key::AccessKey),
+    ("IDENTITY_ENDPOINT", Key::MsiEndpoint),
+];
+
+/// `authority` is `CONTAINER` or `CONTAINER@ACCOUNT.dfs.core.windows.net`.
+pub(super) fn connect(url: &str, authority: &str, variables: &Variables) -> Result<Connect> {
+    let mut builder = MicrosoftAzureBuilder::new().with_client_options(client_options());
+    let connection = variables.get("AZURE_STORAGE_CONNECTION_STRING").unwrap_or_default();
+    let aliases = ALIASES.into_iter().filter_map(|(name, key)| Some((key, variables.get(name)?)));
+    for (key, value) in aliases.chain(variables.settings("AZURE_")) {
+        builder = builder.with_config(key, value);
+    }
+    let field = |name: &str| {
+        let mut fields = connection.split(';').filter_map(|field| field.trim().split_once('='));
+        fields.find(|(found, _)| found.eq_ignore_ascii_case(name)).map(|(_, value)| value)
+    };
+    if let Some((account, suffix)) = field("AccountName").zip(field("EndpointSuffix")) {
+        builder = builder.with_endpoint(format!("https://{account}.blob.{suffix}"));
+    }
+    for (name, key) in [
+        ("AccountName", Key::AccountName),
+        ("AccountKey", Key::AccessKey),
+        ("SharedAccessSignature", Key::SasKey),
+        ("BlobEndpoint", Key::Endpoint),
+        ("UseDevelopmentStorage", Key::UseEmulator),
+    ] {
+        if let Some(value) = field(name) {
+            builder = builder.with_config(key, value);
+        }
+    }
+    if let Some(endpoint) = builder.get_config_value(&Key::Endpoint) {
+        if check_endpoint("the endpoint for az://", &endpoint)? {
+            builder = builder.with_config(Key::Client(ClientConfigKey::AllowHttp), "true");
+        }
+        // A connection string with a signature names its account only in the endpoint.
+        if builder.get_config_value(&Key::AccountName).is_none() {
+            let host = endpoint.split("://").last().unwrap_or_default();
+            builder = builder.with_account(host.split('.').next().unwrap_or_default());
+        }
+    }
+    let emulated = builder.get_config_value(&Key::UseEmulator).as_deref() == Some("true");
+    if builder.get_config_value(&Key::AccountName).is_none()
+        && !authority.contains('@')
+        && !emulated
+    {
+        return Err(Error::invalid(format!(
+            "no account for {url}: set AZURE_STORAGE_ACCOUNT_NAME and AZURE_STORAGE_ACCOUNT_KEY, \
+             or AZURE_STORAGE_CONNECTION_STRING"
+        )));
+    }
+    let builder = builder.with_url(format!("az://{authority}")).with_retry(no_retries());
+    Ok(Box::new(move || Ok(Arc::new(builder.clone().build()?))))
+}

@@ -1,0 +1,67 @@
+//! What a server's refusal means, in words that hold no credentials.
+
+use std::error::Error as _;
+
+use crate::{Error, ErrorKind, guard::Attempt};
+
+/// The HTTP status behind an error, which `object_store` shows only in its message.
+pub(super) fn status(text: &str) -> Option<u16> {
+    text.split_once("status code: ")?.1.get(..3)?.parse().ok()
+}
+
+/// `credentials` says where the user gives them.
+pub(super) fn failure(
+    verb: &str,
+    url: &str,
+    credentials: &str,
+    error: &object_store::Error,
+) -> Error {
+    let mut causes = std::iter::successors(error.source(), |&cause| cause.source());
+    if let Some(own) = causes.clone().find_map(|cause| cause.downcast_ref::<Error>()) {
+        return own.clone().context(format!("cannot {verb} {url}"));
+    }
+    let text = error.to_string();
+    // A server's answer can repeat the access key and the session token, so keep only its code.
+    let (head, body) = text.split_once('<').unwrap_or((&text, ""));
+    let code = body.split_once("Code>").and_then(|(_, rest)| rest.split('<').next());
+    let check = format!("; check {credentials}");
+    let (kind, remedy) = match (status(head), code) {
+        (_, Some("NoSuchBucket")) => (ErrorKind::Refused, "; create the bucket or check its name"),
+        (_, Some("ContainerNotFound")) => {
+            (ErrorKind::Refused, "; create the container or check its name")
+        }
+        (Some(401 | 403), _) => (ErrorKind::Refused, &*check),
+        (Some(404), _) => (ErrorKind::NotFound, ""),
+        (Some(304 | 412), _) | (_, Some("BlobAlreadyExists")) => (ErrorKind::Exists, ""),
+        (_, Some("BlobArchived" | "BlobImmutableDueToPolicy")) => (ErrorKind::Refused, ""),
+        // 409 says that another conditional write is under way, and may yet fail.
+        (Some(408 | 409 | 429), _) | (_, Some("RequestTimeout" | "IncompleteBody")) => {
+            (ErrorKind::Unavailable, "")
+        }
+        (Some(300..=499 | 501 | 507), _) => (ErrorKind::Refused, ""),
+        _ if head.contains("redirect") => (ErrorKind::Refused, "; set AWS_REGION"),
+        _ => (ErrorKind::Unavailable, ""),
+    };
+    // A gateway gives these for a server that it cannot find.
+    if status(head).is_some_and(|status| !matches!(status, 502 | 504)) {
+        Attempt::answered();
+    }
+    let cause = match (status(head), code) {
+        (Some(status), Some(code)) => format!("HTTP {status} {code}"),
+        (Some(status), None) => without_queries(head.split_once(" - ").map_or("", |it| it.0))
+            .split_once("Error performing ")
+            .map_or_else(|| format!("HTTP {status}"), |(_, to)| format!("HTTP {status} from {to}")),
+        // The last cause is the plain one, such as that the connection was refused.
+        _ => match causes.by_ref().last().map(ToString::to_string) {
+            Some(root) if !text.contains(&root) => without_queries(&format!("{head}: {root}")),
+            _ => without_queries(head),
+        },
+    };
+    Error::new(kind, format!("cannot {verb} {url}: {cause}{remedy}"))
+}
+
+/// A URL's query can hold a signature.
+pub(super) fn without_queries(text: &str) -> String {
+    let words = text.split_whitespace().map(|word| word.split('?').next().unwrap_or_default());
+    words.collect::<Vec<_>>().join(" ")
+}
