@@ -28,6 +28,9 @@ pub struct Options {
     pub memory_budget: u64,
     /// Seconds that a commit waits without any further rank finishing.
     pub timeout: f64,
+    /// Seconds that one call to the store or a mirror may go without progress. `None` leaves the
+    /// store its own, which is 300 unless it was opened with another.
+    pub storage_timeout: Option<f64>,
     /// Whether to compare the replicas of all tensors, or of none. `None` leaves it to each
     /// tensor's [`Replicas`](crate::Replicas).
     pub check_replicas: Option<bool>,
@@ -44,6 +47,7 @@ impl Default for Options {
             codec: Compression::Auto,
             memory_budget: 16 << 30,
             timeout: 1800.0,
+            storage_timeout: None,
             check_replicas: None,
             mirrors: Vec::new(),
         }
@@ -91,6 +95,7 @@ impl Checkpointer {
                 store.location()
             )));
         }
+        let store = shardmill_store::with_timeout(&store, options.storage_timeout)?;
         let options = Arc::new(options);
         let mirrors = Mirrors::open(&store, &options, group.rank(), group.size())?;
         let saver = Saver::new(&store, &options, &mirrors, group.rank(), group.size());

@@ -27,7 +27,7 @@ pub(crate) enum Command {
     },
     /// Delete a run's old checkpoints, and what failed saves left behind
     Prune {
-        /// A path or an s3:// URL
+        /// A path or a bucket URL (s3://, gs://, az://)
         store: String,
         /// The run to prune
         #[arg(long, default_value_t = Options::default().run)]
@@ -44,7 +44,7 @@ pub(crate) enum Command {
     },
     /// Make a new log for a store that has lost its own
     Rebuild {
-        /// A path or an s3:// URL
+        /// A path or a bucket URL (s3://, gs://, az://)
         store: String,
     },
     #[command(flatten)]
@@ -54,7 +54,7 @@ pub(crate) enum Command {
 /// Some of a store's checkpoints.
 #[derive(Args)]
 pub(crate) struct Which {
-    /// A path or an s3:// URL, to which @STEP or @RUN:STEP may be added
+    /// A path or a bucket URL (s3://, gs://, az://), to which @STEP or @RUN:STEP may be added
     store: Reference,
     /// The step [default: the latest; for ls and verify, all]
     #[arg(long, value_name = "N")]

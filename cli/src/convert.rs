@@ -19,7 +19,7 @@ pub(crate) enum Command {
     #[command(mut_arg("step", |step| step.help("The step that it becomes [default: 0]")))]
     #[command(mut_arg("run", |run| run.help("The run that it joins [default: main]")))]
     Import {
-        /// A folder of either format, or one safetensors file: a path or an s3:// URL
+        /// A folder of either format, or one safetensors file: a path or a bucket URL (s3://, gs://, az://)
         #[arg(value_name = "SRC")]
         source: String,
         #[command(flatten)]
@@ -33,7 +33,7 @@ pub(crate) enum Command {
     Export {
         #[command(flatten)]
         which: Which,
-        /// The folder to write: a path or an s3:// URL
+        /// The folder to write: a path or a bucket URL (s3://, gs://, az://)
         out: String,
         #[command(flatten)]
         options: ExportOptions,

@@ -16,7 +16,7 @@ use shardmill_store::{Error, ErrorKind, Result};
 use shardmill_trainer::Backend;
 
 use crate::output::Output;
-pub use crate::output::WARNINGS;
+pub use crate::output::{WARNINGS, launched_rank, ranked};
 
 /// What the program around the command can do for it.
 pub trait Host {

@@ -93,6 +93,19 @@ pub(crate) fn table<const N: usize>(rows: &[[String; N]]) -> String {
 /// Prints the warnings of Shardmill's crates on stderr.
 pub static WARNINGS: &dyn log::Log = &Warnings;
 
+/// This process's rank, as torchrun or Slurm gives it.
+#[doc(hidden)]
+pub fn launched_rank() -> Option<usize> {
+    ["RANK", "SLURM_PROCID"].into_iter().find_map(|name| std::env::var(name).ok()?.parse().ok())
+}
+
+/// A warning that names its rank, once.
+#[doc(hidden)]
+pub fn ranked(rank: usize, message: &str) -> String {
+    let is_named = message.strip_prefix("rank ").is_some_and(|it| it.starts_with(char::is_numeric));
+    if is_named { message.into() } else { format!("rank {rank}: {message}") }
+}
+
 struct Warnings;
 
 impl log::Log for Warnings {
@@ -102,7 +115,9 @@ impl log::Log for Warnings {
 
     fn log(&self, record: &log::Record) {
         if self.enabled(record.metadata()) {
-            note(&format!("warning: {}", record.args()));
+            let message = record.args().to_string();
+            let message = launched_rank().map_or(message.clone(), |rank| ranked(rank, &message));
+            note(&format!("warning: {message}"));
         }
     }
 

@@ -19,7 +19,7 @@ pub struct Options {
     /// A model's name on the Hugging Face Hub, a tokenizer.json, or a folder with one
     #[arg(long, value_name = "NAME|FILE")]
     pub tokenizer: String,
-    /// Where the dataset goes: a path or an s3:// URL
+    /// Where the dataset goes: a path or a bucket URL (s3://, gs://, az://)
     #[arg(long, value_name = "DATASET")]
     pub out: String,
     /// How to read the inputs [default: by each file's extension]

@@ -5,7 +5,9 @@ use std::{mem::ManuallyDrop, sync::Arc, time::Instant};
 use futures::{StreamExt, TryStreamExt, stream};
 use serde::Serialize;
 use shardmill_shards::Dataset;
-use shardmill_store::{DiskCache, Error, ErrorKind, Hash, Result, StoreStats, block_on, spawn};
+use shardmill_store::{
+    DiskCache, Error, ErrorKind, Hash, Priority, Result, StoreStats, block_on, spawn, with_priority,
+};
 
 use crate::{
     Batch, LoaderOptions, State, Stats,
@@ -57,7 +59,9 @@ impl Loader {
         options.check()?;
         let opens = stream::iter(&options.sources).map(async |source| {
             // Each in a task of its own, so that large manifests are parsed side by side.
-            let load = spawn(Dataset::load(shardmill_store::open(&source.location)?, None));
+            let store =
+                shardmill_store::open_with_timeout(&source.location, options.storage_timeout)?;
+            let load = spawn(Dataset::load(with_priority(&store, Priority::Urgent), None));
             load.await.map_err(|error| Error::new(ErrorKind::Unavailable, error.to_string()))?
         });
         let datasets = block_on(opens.buffered(SOURCES_IN_FLIGHT).try_collect())?;

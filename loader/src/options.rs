@@ -66,6 +66,8 @@ pub struct LoaderOptions {
     pub cache_dir: Option<String>,
     /// The bytes that reads may take there. With 0 it keeps only the plans.
     pub cache_size: u64,
+    /// The seconds that a call to a source may go without progress. `None` is 300.
+    pub storage_timeout: Option<f64>,
 }
 
 impl Default for LoaderOptions {
@@ -95,6 +97,7 @@ impl Default for LoaderOptions {
             read_ahead: 120.0,
             cache_dir: None,
             cache_size: 16 << 30,
+            storage_timeout: None,
         }
     }
 }

@@ -58,6 +58,7 @@ class Loader:
         read_ahead: float = 120.0,
         cache_dir: Location | None = None,
         cache_size: int = 16 << 30,
+        storage_timeout: float | None = None,
     ) -> None:
         ranks = _layout.ranks(
             mesh,
@@ -96,6 +97,8 @@ class Loader:
             "cache_size": _count("cache_size", cache_size),
             "cache_dir": None if cache_dir is None else _location(cache_dir),
         }
+        if storage_timeout is not None:
+            options["storage_timeout"] = _real("storage_timeout", storage_timeout)
         self._open(options, framework, device, {})
         self._mesh, self._loan = mesh, Loan()
 

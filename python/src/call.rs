@@ -3,12 +3,13 @@
 
 use std::{
     cell::RefCell,
-    sync::atomic::{AtomicBool, Ordering::Relaxed},
+    sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
 };
 
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 use serde::de::DeserializeOwned;
+use shardmill_cli::{launched_rank, ranked};
 use shardmill_store::{Error, ErrorKind, Result};
 
 /// Messages past this many are dropped until the caller next takes them.
@@ -24,7 +25,12 @@ pub(crate) fn call<T: Send>(
     py: Python<'_>,
     work: impl FnOnce() -> Result<T> + Send,
 ) -> PyResult<T> {
-    let signalled = || Python::attach(|py| py.check_signals()).map_err(raised).is_err();
+    // Warnings tell why a call is taking long, so they cannot wait for its end.
+    let signalled = || {
+        Python::attach(|py| py.check_signals().and_then(|()| emit_logs(py)))
+            .map_err(raised)
+            .is_err()
+    };
     let result = py.detach(|| shardmill_store::interruptible(signalled, work));
     let original = RAISED.take();
     emit_logs(py)?;
@@ -105,13 +111,28 @@ pub(crate) fn print_logs() {
     log::set_max_level(log::LevelFilter::Warn);
 }
 
+/// The rank that a loader was last given, for jobs without a launcher or `torch.distributed`.
+pub(crate) static GIVEN_RANK: AtomicUsize = AtomicUsize::new(0);
+
+fn rank(py: Python<'_>) -> usize {
+    // `get_rank` raises outside a process group. torch is never imported for this.
+    let distributed = || {
+        let module = py.import("sys")?.getattr("modules")?.get_item("torch.distributed")?;
+        module.call_method0("get_rank")?.extract::<usize>()
+    };
+    distributed().ok().or_else(launched_rank).unwrap_or_else(|| GIVEN_RANK.load(Relaxed))
+}
+
 pub(crate) fn emit_logs(py: Python<'_>) -> PyResult<()> {
     if QUEUE.waiting.swap(false, Relaxed) {
         let messages = std::mem::take(&mut *QUEUE.messages.lock());
         let logger = py.import("logging")?.call_method1("getLogger", ("shardmill",))?;
+        let rank = rank(py);
         for (level, message) in messages {
-            let method = if level <= log::Level::Warn { "warning" } else { "info" };
-            logger.call_method1(method, ("%s", message))?;
+            match level <= log::Level::Warn {
+                true => logger.call_method1("warning", ("%s", ranked(rank, &message)))?,
+                false => logger.call_method1("info", ("%s", message))?,
+            };
         }
     }
     Ok(())

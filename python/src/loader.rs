@@ -55,7 +55,8 @@ impl Loader {
 impl Loader {
     #[new]
     fn new(py: Python<'_>, options: &Bound<'_, PyAny>) -> PyResult<Self> {
-        let options = parse("the loader's arguments", options)?;
+        let options: shardmill_loader::LoaderOptions = parse("the loader's arguments", options)?;
+        crate::call::GIVEN_RANK.store(options.rank, std::sync::atomic::Ordering::Relaxed);
         let loader = call(py, || shardmill_loader::Loader::open(options))?;
         Ok(Self { loader: ReentrantMutex::new(loader.into()), process: std::process::id() })
     }

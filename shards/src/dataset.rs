@@ -3,7 +3,6 @@
 use std::{
     num::NonZero,
     ops::Range,
-    path::Path,
     sync::{Arc, OnceLock, atomic::AtomicU64},
 };
 
@@ -63,8 +62,11 @@ impl Dataset {
     /// [`Self::open_in`], for opening many datasets at once.
     pub async fn load(store: Arc<dyn Store>, version: Option<u64>) -> Result<Self> {
         let location = store.location();
+        let is_the_file = |error: &Error| {
+            error.to_string().ends_with(&format!(": {location} is a file, not a folder"))
+        };
         let log = Log::open(Arc::clone(&store)).await.map_err(|error| match error.kind() {
-            ErrorKind::Invalid if Path::new(location).is_file() => Error::invalid(format!(
+            ErrorKind::Invalid if is_the_file(&error) => Error::invalid(format!(
                 "{location} is a file, and a dataset is a folder; `shardmill ingest` makes one"
             )),
             _ => error,

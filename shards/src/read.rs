@@ -36,10 +36,11 @@ where
     F: Future<Output = Result<T>>,
 {
     let mut result = read().await;
+    let mut result = read().await;
     for _ in 1..READS {
-        match result {
+        match &result {
             Err(error) if error.kind() == ErrorKind::Damaged => {
-                result = shardmill_store::reread(&error, read()).await
+                result = shardmill_store::reread(error, read()).await;
             }
             _ => break,
         }

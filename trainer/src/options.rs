@@ -12,7 +12,7 @@ use crate::flags::{named, schedule};
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Options {
-    /// One or more datasets: paths or s3:// URLs
+    /// One or more datasets: paths or bucket URLs (s3://, gs://, az://)
     #[arg(long, value_name = "DATASET", num_args = 1.., required = true)]
     pub data: Vec<String>,
     /// A model's name on the Hugging Face Hub, a folder with one, or "tiny"
@@ -21,7 +21,7 @@ pub struct Options {
     /// Take only the model's config, and start from random weights
     #[arg(long)]
     pub from_scratch: bool,
-    /// The run's folder or s3:// URL; training goes on from the latest checkpoint there
+    /// The run's folder or bucket URL; training goes on from the latest checkpoint there
     #[arg(long, value_name = "RUN")]
     pub run_dir: String,
     /// The step at which the run ends
@@ -40,6 +40,9 @@ pub struct Options {
     /// A second run folder or URL, which gets a copy of each checkpoint; may be given again
     #[arg(long = "mirror", value_name = "RUN")]
     pub mirrors: Vec<String>,
+    /// Fail when a call to storage makes no progress for this long [default: 300]
+    #[arg(long, value_name = "SECONDS")]
+    pub storage_timeout: Option<f64>,
 
     /// Each dataset's share of the rows; 0.8,1000:0.2 changes one at step 1000
     #[arg(long, value_name = "W", num_args = 1.., value_parser = schedule::<f64>)]
@@ -144,6 +147,7 @@ impl Default for Options {
             save_every: 100,
             keep_last: None,
             mirrors: Vec::new(),
+            storage_timeout: None,
             weights: Vec::new(),
             seq_len: 256,
             global_batch_size: 8.into(),

@@ -49,8 +49,13 @@ impl Saves {
         let (keep_last, check_replicas) = (options.keep_last, Some(false));
         let mirror = |run: &String| format!("{}/checkpoints", run.trim_end_matches('/'));
         let mirrors = options.mirrors.iter().map(mirror).collect();
-        let settings =
-            shardmill_ckpt::Options { keep_last, check_replicas, mirrors, ..<_>::default() };
+        let settings = shardmill_ckpt::Options {
+            storage_timeout: options.storage_timeout,
+            keep_last,
+            check_replicas,
+            mirrors,
+            ..<_>::default()
+        };
         Ok(Self {
             checkpointer: Checkpointer::new(store, settings, group)?,
             first_rank,

@@ -50,9 +50,11 @@ pub(crate) fn prepare(
 /// Finds a wrong name or batch size before a back end has spent seconds on starting.
 fn open_datasets(options: &Options, ranks: &Ranks) -> Result<Vec<Dataset>> {
     options.check()?;
-    require(!Path::new(&options.run_dir).is_file(), || {
-        format!("--run-dir {} is a file; give a folder", options.run_dir)
-    })?;
+    let is_file = |path: &Path| Ok(path.is_file());
+    require(
+        !shardmill_store::inspect(&options.run_dir, options.storage_timeout, is_file)?,
+        || format!("--run-dir {} is a file; give a folder", options.run_dir),
+    )?;
     let (size, tp) = (ranks.size(), options.tp as usize);
     require(size.is_multiple_of(tp), || {
         format!("--tp {tp} needs a multiple of {tp} ranks, not {size}; start them with torchrun")
@@ -61,6 +63,7 @@ fn open_datasets(options: &Options, ranks: &Ranks) -> Result<Vec<Dataset>> {
     let plain = LoaderOptions {
         sources: sources(options),
         seq_len: 1,
+        storage_timeout: options.storage_timeout,
         global_batch_size: options.global_batch_size.clone(),
         world_size: ranks.data_size(),
         ..LoaderOptions::default()

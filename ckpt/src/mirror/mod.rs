@@ -48,7 +48,8 @@ impl Mirrors {
             claims: Mutex::default(),
         };
         for location in &options.mirrors {
-            mirrors.add(shardmill_store::open(location).map_err(|e| e.context("mirrors"))?)?;
+            let mirror = shardmill_store::open_with_timeout(location, options.storage_timeout);
+            mirrors.add(mirror.map_err(|e| e.context("mirrors"))?)?;
         }
         Ok(Arc::new(mirrors))
     }

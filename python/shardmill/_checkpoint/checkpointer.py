@@ -57,6 +57,8 @@ class Checkpointer:
         codec: When floats are compressed, without loss. "auto" does so while the store is slow.
         memory_budget: The most bytes for a rank's snapshots. A larger state streams through them.
         timeout: The seconds that a commit waits without any further rank finishing.
+        storage_timeout: The seconds that one call to the store may go without progress. None is
+            300.
         check_replicas: Whether copies of a tensor on several ranks must agree. None checks all but
             a `Shard`'s, and those within one DDP group or one DTensor's mesh.
         group: The process group whose ranks save together. By default, all.
@@ -75,6 +77,7 @@ class Checkpointer:
         codec: Literal["auto", "float", "none"] = "auto",
         memory_budget: int = 16 << 30,
         timeout: float = 1800,
+        storage_timeout: float | None = None,
         check_replicas: bool | None = None,
         group: Any = None,
         distributed: bool = True,
@@ -90,6 +93,7 @@ class Checkpointer:
             "codec": codec,
             "memory_budget": memory_budget,
             "timeout": timeout,
+            "storage_timeout": storage_timeout,
             "check_replicas": check_replicas,
         }
         ranks = cpu_group(group) if distributed else None
