@@ -1,4 +1,4 @@
-"""JSON Lines to synced shards, beside datatrove. Both are timed as whole commands."""
+"""Files to synced shards, beside datatrove, gigatoken and the bare tokenizer."""
 
 import gzip
 import itertools
@@ -11,15 +11,16 @@ from pathlib import Path
 import numpy as np
 import pyarrow.parquet
 import zstandard
-from huggingface_hub import snapshot_download
 
 import shardmill
 
+from . import ingest_ids
 from .harness import (
     CORES,
     ROOT,
     SHARDMILL,
     TOKENIZER,
+    Measured,
     Row,
     corpus,
     measure,
@@ -27,17 +28,16 @@ from .harness import (
     peer_python,
     scratch,
 )
+from .ingest_ids import download
 
 REPEATS = 5
+MEMORY_MIB = 384
+RATE = "MB of text/s"
+# The bare tokenizer gets the better of these numbers of documents a call.
+BATCHES = (1024, 1 << 20)
 # What the loader fetches at once.
 EXTENT_TOKENS = 1 << 16
 FRAME_TOKENS = (1 << 13, 1 << 14)
-OTHER_TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-
-def download(name: str) -> Path:
-    """So that neither side's time holds a request to the Hub."""
-    return Path(snapshot_download(name, allow_patterns=["token*.json", "config.json"]))
 
 
 def deal(folder: Path) -> Path:
@@ -64,32 +64,27 @@ def convert(plain: Path, suffix: str) -> Path:
     return folder
 
 
-def ours(inputs: list[Path], tokenizer: Path, out: Path, repeats: int) -> tuple[float, float, dict]:
-    """The median seconds, the peak memory and the summary."""
-    runs = []
-    for _ in range(repeats):
-        runs.append(
-            measure(*SHARDMILL, "ingest", *inputs, "--tokenizer", tokenizer, "--out", out, "--json")
-        )
-        shutil.rmtree(out)
-    seconds = statistics.median(run.seconds for run in runs)
-    return seconds, max(run.peak_mib for run in runs), runs[0].json()
+def ours(inputs: list[Path], tokenizer: Path, out: Path) -> list[object]:
+    return [*SHARDMILL, "ingest", *inputs, "--tokenizer", tokenizer, "--out", out, "--json"]
 
 
-def datatrove(plain: Path, tokenizer: Path, out: Path, summary: dict) -> tuple[float, float]:
-    """The seconds and the peak memory of the faster of its two ways to use every core."""
+def in_turns(commands: dict[str, list[object]], out: Path) -> dict[str, list[Measured]]:
+    """The commands take turns, so that a busy moment of the machine costs each the same."""
+    runs: dict[str, list[Measured]] = {name: [] for name in commands}
+    for _, (name, command) in itertools.product(range(REPEATS), commands.items()):
+        runs[name].append(measure(*command))
+        shutil.rmtree(out, ignore_errors=True)
+    return runs
+
+
+def datatrove(inputs: Path, tokenizer: Path, out: Path, tasks: int) -> Measured:
     python = peer_python("datatrove", "datatrove[io]==0.10.1", "tokenizers==0.23.3", "regex")
-    script, runs = ROOT / "benches/ingest_datatrove.py", []
-    for tasks in sorted({1, CORES}):
-        threads = {"RAYON_NUM_THREADS": str(CORES // tasks)}
-        run = measure(python, script, plain, tokenizer / "tokenizer.json", out, tasks, env=threads)
-        note(f"datatrove, {tasks} task(s): {run.seconds:.1f} s, {run.peak_mib:,.0f} MiB")
-        tokens = run.json()["tokens"]
-        if tokens != summary["tokens"]:
-            raise RuntimeError(f"datatrove made {tokens:,} tokens, and we {summary['tokens']:,}")
-        shutil.rmtree(out)
-        runs.append((run.seconds, run.peak_mib))
-    return min(runs)
+    script, threads = ROOT / "benches/ingest_datatrove.py", str(CORES // tasks)
+    arguments = [inputs, tokenizer / "tokenizer.json", out, tasks]
+    run = measure(python, script, *arguments, env={"RAYON_NUM_THREADS": threads})
+    note(f"datatrove, {inputs.name}, {tasks} task(s): {run.seconds:.1f} s, {run.peak_mib:,.0f} MiB")
+    shutil.rmtree(out)
+    return run
 
 
 def frame_sizes(dataset: Path) -> list[Row]:
@@ -117,29 +112,70 @@ def frame_sizes(dataset: Path) -> list[Row]:
     return rows
 
 
+def commands(plain: Path, gpt2: Path, out: Path) -> dict[str, list[object]]:
+    python = peer_python("gigatoken", "gigatoken==0.10.0", "tokenizers==1.0.0")
+    peer, file = [python, ROOT / "benches/ingest_fast_peers.py"], gpt2 / "tokenizer.json"
+    parquet = convert(plain, "parquet")
+    return {
+        "JSON Lines": ours([plain], gpt2, out),
+        "Parquet": ours([parquet], gpt2, out),
+        "gzip": ours([convert(plain, "jsonl.gz")], gpt2, out),
+        "zstd": ours([convert(plain, "jsonl.zst")], gpt2, out),
+        "SmolLM2": ours([plain], download(ingest_ids.TOKENIZERS["SmolLM2"]), out),
+        "gigatoken JSON Lines": [*peer, "gigatoken", plain, file, out],
+        "gigatoken Parquet": [*peer, "gigatoken", parquet, file, out],
+        **{f"bare {batch}": [*peer, "bare", plain, file, batch] for batch in BATCHES},
+    }
+
+
+def speeds(plain: Path, gpt2: Path, out: Path) -> list[Row]:
+    runs = in_turns(commands(plain, gpt2, out), out)
+    # Of datatrove's two ways to use every core, the faster goes on.
+    ways = {tasks: datatrove(plain, gpt2, out, tasks) for tasks in sorted({1, CORES})}
+    tasks = min(ways, key=lambda tasks: ways[tasks].seconds)
+    runs["datatrove JSON Lines"] = [ways[tasks]]
+    runs["datatrove Parquet"] = [datatrove(plain.with_name("parquet"), gpt2, out, tasks)]
+    tenfold = measure(*ours([plain] * 10, gpt2, out))
+    shutil.rmtree(out)
+
+    summary = runs["JSON Lines"][0].json()
+    for name in runs.keys() - {"SmolLM2"}:
+        made = runs[name][0].json()
+        if any(made.get(key, summary[key]) != summary[key] for key in ("tokens", "content_hash")):
+            raise RuntimeError(f"{name} gave {made}, and JSON Lines {summary}")
+
+    def seconds(name: str, run: Measured) -> float:
+        return run.json()["seconds"] if name.startswith("bare") else run.seconds
+
+    megabytes = summary["text_bytes"] / 1e6
+    rate = {n: megabytes / statistics.median(seconds(n, run) for run in runs[n]) for n in runs}
+    peak = {name: max(run.peak_mib for run in runs[name]) for name in runs}
+    bare, rows = max(rate[f"bare {batch}"] for batch in BATCHES), []
+    for name in ["JSON Lines", "Parquet"]:
+        peers = [
+            ("datatrove", rate[f"datatrove {name}"], 30),
+            ("gigatoken", rate[f"gigatoken {name}"], 1),
+            ("tokenizers 1.0 in memory", bare, 0.85),
+        ]
+        rows += [Row(f"Ingest {name}, gpt2", RATE, rate[name], *peer) for peer in peers]
+    for title, name, share in [
+        ("Ingest gzip, gpt2", "gzip", 0.75),
+        ("Ingest zstd, gpt2", "zstd", 0.75),
+        ("Ingest JSON Lines, SmolLM2", "SmolLM2", 0.7),
+    ]:
+        rows.append(Row(title, RATE, rate[name], "plain, gpt2", rate["JSON Lines"], share))
+    rows.append(Row("Ten times the corpus", RATE, 10 * megabytes / tenfold.seconds))
+    highest = max(peak[name] for name in ["JSON Lines", "Parquet", "gzip", "zstd", "SmolLM2"])
+    for peer in ["datatrove", "gigatoken"]:
+        theirs = peak[f"{peer} JSON Lines"]
+        rows.append(Row("Peak memory", "MiB", highest, peer, theirs, None, MEMORY_MIB, True))
+    return [*rows, Row("Peak memory at ten times", "MiB", tenfold.peak_mib, limit=MEMORY_MIB)]
+
+
 def run() -> list[Row]:
-    tokenizer, other = download(TOKENIZER), download(OTHER_TOKENIZER)
+    gpt2 = download(TOKENIZER)
     with scratch("ingest") as folder:
         plain, out = deal(folder / "jsonl"), folder / "out"
-        seconds, peak, summary = ours([plain], tokenizer, out, REPEATS)
-        peer_seconds, peer_peak = datatrove(plain, tokenizer, out, summary)
-        megabytes, unit = summary["text_bytes"] / 1e6, "MB of text/s"
-        rate, peer_rate = megabytes / seconds, megabytes / peer_seconds
-        rows = [
-            Row("Ingest JSON Lines, gpt2", unit, rate, "datatrove", peer_rate, target=20),
-            Row(
-                "Peak memory", "MiB", peak, "datatrove", peer_peak, limit=512, lower_is_better=True
-            ),
-        ]
-        seconds, peak, _ = ours([plain] * 10, tokenizer, out, 1)
-        rows.append(Row("Ten times the corpus", unit, 10 * megabytes / seconds))
-        rows.append(Row("Peak memory at ten times", "MiB", peak, limit=512))
-        for name, suffix in [("gzip", "jsonl.gz"), ("zstd", "jsonl.zst"), ("Parquet", "parquet")]:
-            seconds, _, same = ours([convert(plain, suffix)], tokenizer, out, 3)
-            if same["content_hash"] != summary["content_hash"]:
-                raise RuntimeError(f"{name} gave another dataset than JSON Lines")
-            rows.append(Row(f"Ingest {name}, gpt2", unit, megabytes / seconds))
-        seconds, _, _ = ours([plain], other, out, 3)
-        rows.append(Row("Ingest JSON Lines, SmolLM2", unit, megabytes / seconds))
-        measure(*SHARDMILL, "ingest", plain, "--tokenizer", tokenizer, "--out", out)
+        rows = speeds(plain, gpt2, out) + ingest_ids.check(out)
+        measure(*ours([plain], gpt2, out))
         return rows + frame_sizes(out)

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from datatrove.executor import LocalPipelineExecutor
-from datatrove.pipeline.readers import JsonlReader
+from datatrove.pipeline.readers import JsonlReader, ParquetReader
 from datatrove.pipeline.tokens import DocumentTokenizer
 
 
@@ -17,7 +17,8 @@ def main(inputs: str, tokenizer: str, out: str, tasks: str) -> None:
     write = DocumentTokenizer(
         str(shards), tokenizer, eos_token="<|endoftext|>", shuffle_documents=False, batch_size=256
     )
-    pipeline = [JsonlReader(inputs), write]
+    read = ParquetReader if any(Path(inputs).glob("*.parquet")) else JsonlReader
+    pipeline = [read(inputs), write]
     LocalPipelineExecutor(pipeline, tasks=int(tasks), logging_dir=f"{out}/logs").run()
     for path in [*shards.iterdir(), shards]:
         descriptor = os.open(path, os.O_RDONLY)

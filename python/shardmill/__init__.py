@@ -5,6 +5,7 @@ from ._checkpoint import Checkpointer, PerRank, Saving, Shard
 from ._convert import diff_checkpoints, export_checkpoint, import_checkpoint
 from ._dataset import Dataset
 from ._errors import ConflictError, DamagedError, Error, InvalidError, NotFoundError, StorageError
+from ._ingest import ingest
 from ._loader import Loader
 from ._native import __version__
 
@@ -27,6 +28,7 @@ __all__ = [
     "diff_checkpoints",
     "export_checkpoint",
     "import_checkpoint",
+    "ingest",
     "micro_batches",
     "model_inputs",
 ]

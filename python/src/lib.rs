@@ -5,6 +5,7 @@ mod checkpoint;
 mod command;
 mod convert;
 mod dataset;
+mod ingest;
 mod loader;
 mod loader_batch;
 mod ray;
@@ -24,6 +25,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<checkpoint::Stored>()?;
     convert::register(module)?;
     module.add_class::<dataset::Dataset>()?;
+    module.add_function(wrap_pyfunction!(ingest::ingest, module)?)?;
     module.add_class::<loader::Loader>()?;
     Ok(())
 }

@@ -9,7 +9,7 @@ use std::{
         OnceLock,
         atomic::{AtomicPtr, Ordering},
     },
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use tokio::{runtime::Runtime, sync::oneshot, task::JoinHandle};
@@ -118,12 +118,15 @@ pub fn spawn<T: Send + 'static>(task: impl Future<Output = T> + Send + 'static) 
 
 thread_local! {
     static INTERRUPT: Cell<Option<fn() -> bool>> = const { Cell::new(None) };
+    /// It outlasts a wait, so that a long run of short waits is interrupted too.
+    static NEXT_CHECK: Cell<Option<Instant>> = const { Cell::new(None) };
 }
 
 /// Runs `work`, in which each [`block_on`] on this thread gives up once `interrupted` says so.
 /// This is how Ctrl-C reaches a call that waits for storage.
 pub fn interruptible<T>(interrupted: fn() -> bool, work: impl FnOnce() -> T) -> T {
     let outer = INTERRUPT.replace(Some(interrupted));
+    NEXT_CHECK.set(None);
     let result = work();
     INTERRUPT.set(outer);
     result
@@ -137,13 +140,15 @@ pub fn block_on<T>(task: impl Future<Output = Result<T>>) -> Result<T> {
     let mut task = pin!(task);
     loop {
         // The check runs outside the runtime, as it may call a signal handler that calls us.
-        let slice = async { tokio::time::timeout(INTERRUPT_PERIOD, &mut task).await };
-        match runtime().handle().block_on(slice) {
-            Ok(result) => return result,
-            Err(_) if interrupted() => {
-                return Err(Error::new(ErrorKind::Interrupted, "interrupted"));
-            }
-            Err(_) => {}
+        let check = NEXT_CHECK.get().unwrap_or_else(|| Instant::now() + INTERRUPT_PERIOD);
+        NEXT_CHECK.set(Some(check));
+        let slice = async { tokio::time::timeout_at(check.into(), &mut task).await };
+        if let Ok(result) = runtime().handle().block_on(slice) {
+            return result;
+        }
+        NEXT_CHECK.set(None);
+        if interrupted() {
+            return Err(Error::new(ErrorKind::Interrupted, "interrupted"));
         }
     }
 }

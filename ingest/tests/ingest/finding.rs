@@ -30,6 +30,20 @@ fn arguments_keep_their_order_and_folders_and_globs_are_sorted() {
 }
 
 #[test]
+fn a_glob_does_not_enter_a_folder_in_which_nothing_could_match() {
+    let desk = Desk::new();
+    for name in ["a.py", "src/b.py", "src/deep/c.py", "other/d.txt"] {
+        desk.put(&format!("in/{name}"), name);
+    }
+    // Listing this folder fails.
+    symlink("loop", desk.path("in/src/deep/loop")).unwrap();
+    refused(&desk.options(&["in/**/*.py"]), "cannot list");
+    assert_eq!(texts(&desk.options(&["in/*.py"])).1, ["a.py"]);
+    assert_eq!(texts(&desk.options(&["in/*/*.py"])).1, ["src/b.py"]);
+    assert_eq!(texts(&desk.options(&["in/o*/{d.txt,e/f}"])).1, ["other/d.txt"]);
+}
+
+#[test]
 fn notes_beside_records_are_left_out_and_beside_text_are_text() {
     let desk = Desk::new();
     desk.put("in/README.md", "about");

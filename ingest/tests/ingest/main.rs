@@ -5,6 +5,7 @@ mod corpus;
 mod curating;
 mod desk;
 mod finding;
+mod formats;
 mod records;
 mod resuming;
 mod tokenizing;

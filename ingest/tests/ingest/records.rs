@@ -89,7 +89,7 @@ fn a_file_that_is_not_what_its_name_says_is_refused() {
     refused(&desk.file("table", b"PAR1\0\0PAR1"), "--format parquet");
     refused(&desk.file("photo.png", b"\x89PNG\0"), "binary");
     refused(&desk.file("old.txt", b"caf\xe9"), "byte 4 (0xE9) is not UTF-8");
-    refused(&desk.file("table.csv", "text\na\n"), ".csv files cannot be read");
+    refused(&desk.file("table.zip", "PK"), ".zip files cannot be read");
     refused(&desk.file("page.parquet", "<html>Not found</html>"), "not a whole Parquet file");
     refused(&desk.file("empty.jsonl", "\n"), "there is no text in");
 }
@@ -102,7 +102,7 @@ fn a_bad_record_is_named_or_skipped_and_its_neighbours_are_kept() {
         (br#"{"text":null}"#, "its field \"text\" is null, not text"),
         (br#"{"text":7}"#, "its field \"text\" is a number"),
         (br#"{"text":[104,105]}"#, "its field \"text\" is a list"),
-        (br#"{"Text":"a","url":1}"#, "it has no field \"text\", only \"Text\", \"url\""),
+        (br#"{"body":"a","url":1}"#, "it has no field \"text\", only \"body\", \"url\""),
         (br#"{"text":"cut"#, "it is not one whole JSON object"),
         (br#"{"text":"a"}{"text":"b"}"#, "it is not one whole JSON object"),
         (b"{\"text\":\"a\"}\r{\"text\":\"b\"}", "its lines end in a bare carriage return"),

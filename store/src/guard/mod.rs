@@ -231,6 +231,10 @@ impl Store for Retrying {
         self.call((Operation::List, folder, 0), || self.inner.list(folder)).await
     }
 
+    async fn children(&self, folder: &str) -> Result<(Vec<Listed>, Vec<String>)> {
+        self.call((Operation::List, folder, 0), || self.inner.children(folder)).await
+    }
+
     async fn delete(&self, path: &str) -> Result<()> {
         self.call((Operation::Delete, path, 0), || self.inner.delete(path)).await
     }

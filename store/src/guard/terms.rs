@@ -112,6 +112,10 @@ impl Store for Handle {
         self.terms.apply(self.inner.list(folder)).await
     }
 
+    async fn children(&self, folder: &str) -> Result<(Vec<Listed>, Vec<String>)> {
+        self.terms.apply(self.inner.children(folder)).await
+    }
+
     async fn delete(&self, path: &str) -> Result<()> {
         self.terms.apply(self.inner.delete(path)).await
     }

@@ -84,6 +84,29 @@ impl Local {
             .map_err(|error| Error::io(verb, self.url(path), &error))
     }
 
+    /// The files in a folder, and either those below it or the folders in it.
+    async fn entries(&self, folder: &str, below: bool) -> Result<(Vec<Listed>, Vec<String>)> {
+        let (full, prefix) = match folder {
+            "" => (self.root.to_path_buf(), String::new()),
+            _ => (self.resolve(folder)?, format!("{folder}/")),
+        };
+        let (location, url) = (self.location.clone(), self.url(folder));
+        let list = move || {
+            let (mut files, mut folders) = (Vec::new(), Vec::new());
+            if let Err(error) = walk(&full, &prefix, &mut files, (!below).then_some(&mut folders)) {
+                let file = Path::new(&location).ancestors().find(|place| place.is_file());
+                let Some(file) = file.map(Path::display) else { return Err(error) };
+                return Err(io::Error::new(
+                    error.kind(),
+                    format!("{file} is a file, not a folder"),
+                ));
+            }
+            files.sort_unstable_by(|a, b| a.path.cmp(&b.path));
+            Ok((files, folders))
+        };
+        self.threads().run(list).await.map_err(|error| Error::io("list", url, &error))
+    }
+
     /// `None` if the read is better, or only, done through the page cache.
     async fn read_direct(&self, path: &str, range: Range<u64>) -> Result<Option<Bytes>> {
         let (engine, threads) = (self.engine, self.threads());
@@ -154,25 +177,11 @@ impl Store for Local {
     }
 
     async fn list(&self, folder: &str) -> Result<Vec<Listed>> {
-        let (full, prefix) = match folder {
-            "" => (self.root.to_path_buf(), String::new()),
-            _ => (self.resolve(folder)?, format!("{folder}/")),
-        };
-        let (location, url) = (self.location.clone(), self.url(folder));
-        let list = move || {
-            let mut files = Vec::new();
-            if let Err(error) = walk(&full, &prefix, &mut files) {
-                let file = Path::new(&location).ancestors().find(|place| place.is_file());
-                let Some(file) = file.map(Path::display) else { return Err(error) };
-                return Err(io::Error::new(
-                    error.kind(),
-                    format!("{file} is a file, not a folder"),
-                ));
-            }
-            files.sort_unstable_by(|a, b| a.path.cmp(&b.path));
-            Ok(files)
-        };
-        self.threads().run(list).await.map_err(|error| Error::io("list", url, &error))
+        Ok(self.entries(folder, true).await?.0)
+    }
+
+    async fn children(&self, folder: &str) -> Result<(Vec<Listed>, Vec<String>)> {
+        self.entries(folder, false).await
     }
 
     async fn delete(&self, path: &str) -> Result<()> {
@@ -223,7 +232,13 @@ pub fn inspect<T: Send + 'static>(
     crate::block_on(crate::guard::alone(path, seconds, start))
 }
 
-fn walk(folder: &Path, prefix: &str, files: &mut Vec<Listed>) -> io::Result<()> {
+/// With `folders`, it names the folders there and does not enter them.
+fn walk(
+    folder: &Path,
+    prefix: &str,
+    files: &mut Vec<Listed>,
+    mut folders: Option<&mut Vec<String>>,
+) -> io::Result<()> {
     for entry in unless_missing(fs::read_dir(folder))?.into_iter().flatten() {
         let entry = entry?;
         if Attempt::is_abandoned() {
@@ -233,7 +248,10 @@ fn walk(folder: &Path, prefix: &str, files: &mut Vec<Listed>) -> io::Result<()> 
         let path = format!("{prefix}{}", entry.file_name().to_string_lossy());
         // Links are followed, and a loop of them ends in the system's own error.
         match unless_missing(fs::metadata(entry.path()))? {
-            Some(info) if info.is_dir() => walk(&entry.path(), &format!("{path}/"), files)?,
+            Some(info) if info.is_dir() => match &mut folders {
+                Some(folders) => folders.push(path),
+                None => walk(&entry.path(), &format!("{path}/"), files, None)?,
+            },
             Some(info) => files.push(Listed { path, size: info.len(), modified: info.modified()? }),
             // A broken link is still there, unlike a file that was deleted meanwhile.
             None => {

@@ -269,6 +269,22 @@ impl Store for Remote {
         Ok(files)
     }
 
+    async fn children(&self, folder: &str) -> Result<(Vec<Listed>, Vec<String>)> {
+        if !folder.is_empty() {
+            check_path(folder)?;
+        }
+        let found = self.client()?.list_with_delimiter(Some(&self.key(folder)?)).await;
+        let refusal = |error| failure("list", &self.url(folder), self.cloud.credentials(), &error);
+        let found = found.map_err(refusal)?;
+        let within = |key: &str| key.strip_prefix(&self.prefix).map(String::from);
+        let files = found.objects.iter().filter_map(|object| {
+            let path = within(object.location.as_ref())?;
+            Some(Listed { path, size: object.size, modified: object.last_modified.into() })
+        });
+        let folders = found.common_prefixes.iter().filter_map(|key| within(key.as_ref()));
+        Ok((files.collect(), folders.collect()))
+    }
+
     async fn delete(&self, path: &str) -> Result<()> {
         let object = self.object(path)?;
         match object.check("delete", object.client.delete(&object.key).await) {
