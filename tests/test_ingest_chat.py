@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from huggingface_hub import snapshot_download
-from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from transformers import PreTrainedTokenizerFast
 
 from chat_templates import FAMILIES
 from ingest_support import save_byte_tokenizer
@@ -63,7 +63,8 @@ def save(family):
             "HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["token*.json", "config.json"]
         )
         Path("model").symlink_to(files)
-        return AutoTokenizer.from_pretrained("model")
+        # AutoTokenizer would put GPT-2's pre-tokenizer in place of the one in tokenizer.json.
+        return PreTrainedTokenizerFast.from_pretrained("model")
     template, make = FAMILIES[family]
     backend, named = make()
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template, **named)

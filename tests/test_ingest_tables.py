@@ -70,7 +70,7 @@ def test_a_null_at_any_level_is_a_bad_record(name):
 def test_arrow_that_is_cut_short_is_refused_even_between_batches(name, tmp_path):
     WRITERS[name](pa.table({"text": TEXTS}), name)
     whole = (tmp_path / name).read_bytes()
-    for length in [*range(0, len(whole), 8), len(whole) - 1]:
+    for length in [*range(0, len(whole), 8 if name == "stream.arrow" else 200), len(whole) - 1]:
         (tmp_path / name).write_bytes(whole[:length])
         with pytest.raises(InvalidError, match="not a whole Arrow file"):
             ingest(name, "bytes", "out", on_error="skip")

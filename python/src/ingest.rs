@@ -14,10 +14,13 @@ use std::{
 
 use pyo3::prelude::*;
 use pythonize::pythonize;
-use shardmill_ingest::{Options, Progress, Summary};
+use shardmill_ingest::{Executor, Options, Progress, Summary};
 use shardmill_store::{Error, ErrorKind, Result, interruptible};
 
-use crate::call::{call, emit_logs, parse, raised};
+use crate::{
+    call::{call, emit_logs, parse, raised},
+    ray::Ray,
+};
 
 const SIGNAL_PERIOD: Duration = Duration::from_millis(50);
 
@@ -30,6 +33,9 @@ pub(crate) fn ingest<'py>(
 ) -> PyResult<Bound<'py, PyAny>> {
     let options: Options = parse("ingest", options)?;
     let summary = call(py, || match &lines {
+        Some(_) if options.executor == Executor::Ray => Err(Error::invalid(
+            "an iterable can be read only once, by one process; save it in files to use Ray",
+        )),
         Some(lines) => feed(options, lines),
         None => {
             // A warning of the wrong inputs or the slow engine is of no use after hours of work.
@@ -45,7 +51,10 @@ pub(crate) fn ingest<'py>(
 }
 
 fn run(options: &Options, progress: impl FnMut(Progress)) -> Result<Summary> {
-    shardmill_ingest::ingest(options, progress)
+    match options.executor {
+        Executor::Ray => shardmill_ingest::ingest_on(&mut Ray::new()?, options, progress),
+        _ => shardmill_ingest::ingest(options, progress),
+    }
 }
 
 enum Event {

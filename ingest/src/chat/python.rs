@@ -21,6 +21,14 @@ pub(super) fn imitate(environment: &mut Environment<'static>) {
         Err(invalid(message))
     });
     environment.add_filter("tojson", tojson);
+    environment.add_filter("string", str);
+    environment.set_formatter(|out, _, value| {
+        let written = match value.as_str() {
+            Some(text) => out.write_str(text),
+            None => out.write_str(&str(value)?),
+        };
+        written.map_err(Error::from)
+    });
     environment.add_filter("trim", |text: String, these: Option<String>| match these {
         Some(these) => text.trim_matches(|c| these.contains(c)).to_string(),
         None => text.trim_matches(is_space).to_string(),
@@ -53,6 +61,16 @@ fn method(state: &State, value: &Value, name: &str, arguments: &[Value]) -> Resu
     }
 }
 
+/// Python's `str`, which templates also apply to lists and dicts.
+fn str(value: &Value) -> Result<String, Error> {
+    if !matches!(value.kind(), ValueKind::Seq | ValueKind::Map | ValueKind::Number) {
+        return Ok(value.to_string());
+    }
+    let mut dump = Dump { comma: ", ".into(), colon: ": ".into(), repr: true, ..Dump::default() };
+    dump.value(value, 0)?;
+    Ok(dump.out)
+}
+
 /// `json.dumps`, which differs from Jinja's filter in its spaces, its order and its escapes.
 fn tojson(value: &Value, ascii: Option<bool>, options: Kwargs) -> Result<String, Error> {
     let indent = options.get::<Option<usize>>("indent")?.map(|indent| indent.min(MAX_INDENT));
@@ -63,12 +81,15 @@ fn tojson(value: &Value, ascii: Option<bool>, options: Kwargs) -> Result<String,
     let ascii = options.get::<Option<bool>>("ensure_ascii")?.or(ascii).unwrap_or(false);
     let sorted = options.get::<Option<bool>>("sort_keys")?.unwrap_or(false);
     options.assert_all_used()?;
-    let mut dump = Dump { indent, comma, colon, ascii, sorted, out: String::new() };
+    let mut dump = Dump { indent, comma, colon, ascii, sorted, ..Dump::default() };
     dump.value(value, 0)?;
     Ok(dump.out)
 }
 
+#[derive(Default)]
 struct Dump {
+    /// As Python writes values, and not as JSON.
+    repr: bool,
     indent: Option<usize>,
     comma: String,
     colon: String,
@@ -81,8 +102,9 @@ impl Dump {
     fn value(&mut self, value: &Value, depth: usize) -> Result<(), Error> {
         match value.kind() {
             _ if depth > MAX_DEPTH => {
-                return Err(invalid("tojson is given a value that holds itself"));
+                return Err(invalid("a value holds itself"));
             }
+            ValueKind::None | ValueKind::Bool if self.repr => self.out.push_str(&value.to_string()),
             ValueKind::None => self.out.push_str("null"),
             ValueKind::Bool => self.out.push_str(if value.is_true() { "true" } else { "false" }),
             ValueKind::Number if value.is_integer() => self.out.push_str(&value.to_string()),
@@ -103,7 +125,7 @@ impl Dump {
                 }
                 self.items(['{', '}'], items, depth)?;
             }
-            kind => return Err(invalid(format!("tojson is given a value that is {kind}"))),
+            kind => return Err(invalid(format!("a value that is {kind} cannot be written out"))),
         }
         Ok(())
     }
@@ -139,6 +161,9 @@ impl Dump {
     }
 
     fn string(&mut self, text: &str) {
+        if self.repr {
+            return self.out.push_str(&repr(text));
+        }
         let json = serde_json::to_string(text).unwrap_or_default();
         if !self.ascii {
             return self.out.push_str(&json);
@@ -153,6 +178,20 @@ impl Dump {
             }
         }
     }
+}
+
+fn repr(text: &str) -> String {
+    let quote = if text.contains('\'') && !text.contains('"') { '"' } else { '\'' };
+    let spell = |c: char| match c {
+        '\\' | '\n' | '\r' | '\t' => c.escape_default().to_string(),
+        _ if c == quote => format!("\\{c}"),
+        '\0'..='\x1f' | '\x7f'..='\u{a0}' | '\u{ad}' => format!("\\x{:02x}", c as u32),
+        '\u{2000}'..='\u{200f}' | '\u{2028}'..='\u{202f}' | '\u{3000}' | '\u{feff}' => {
+            format!("\\u{:04x}", c as u32)
+        }
+        _ => c.to_string(),
+    };
+    format!("{quote}{}{quote}", text.chars().map(spell).collect::<String>())
 }
 
 /// Rust turns to exponents where Python does, but writes them without a sign or a leading zero.

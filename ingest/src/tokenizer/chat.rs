@@ -105,7 +105,7 @@ impl Tokenizer {
     /// A token has loss if any of it lies within an answer.
     ///
     /// The fast engine gives no offsets. So the text is encoded from the last control token up to
-    /// an answer's edge, and the ids that are the same as in the whole lie before that edge.
+    /// an answer's edge, and the tokens of the whole that spell the same lie before that edge.
     fn mask(&self, chat: &Chat, spelled: &Spelled, ids: &[u32]) -> Result<Vec<bool>, String> {
         // The model itself may give the unknown token.
         let anchors = |id: u32| chat.is_control(id) && Some(id) != self.unknown;
@@ -127,7 +127,14 @@ impl Tokenizer {
             }
             let same = Self::plain(&before).iter().zip(&ids[first..]).take_while(|(a, b)| a == b);
             let same = same.count();
-            Ok((first + same, same < before.len()))
+            let spelling = |id: &u32| self.engines.reference.id_to_token(*id).unwrap_or_default();
+            let differing: String = Self::plain(&before)[same..].iter().map(spelling).collect();
+            let mut left = &*differing;
+            let within = ids[first + same..]
+                .iter()
+                .map(spelling)
+                .take_while(|token| left.strip_prefix(token).map(|rest| left = rest).is_some());
+            Ok((first + same + within.count(), !left.is_empty()))
         };
         let mut mask = vec![false; ids.len()];
         for answer in spelled.answers.iter().filter(|answer| !answer.is_empty()) {

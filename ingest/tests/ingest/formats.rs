@@ -44,7 +44,10 @@ fn json_is_read_as_an_array_or_as_objects_over_several_lines() {
         ("powershell.json", utf16(&pretty)),
         ("misnamed.jsonl.xz", xz(&compact)),
         ("texts.json", json!(TEXTS).to_string().into()),
-        ("jq.json", records.iter().map(|record| format!("{record:#}\n")).collect::<String>().into()),
+        (
+            "jq.json",
+            records.iter().map(|record| format!("{record:#}\n")).collect::<String>().into(),
+        ),
         ("joined.json", format!("[{},]\n[]\u{feff}{}", records[0], json!(records[1..])).into()),
     ];
     for (name, data) in files {
@@ -85,7 +88,10 @@ fn a_field_is_found_by_its_dotted_path_and_in_another_case() {
         json!({"DOC": {"Parts": [0, {"body": "c", "Body": "no"}]}, "Meta": {"ID": "x"}}),
     ];
     let mut options = desk.file("in.jsonl", lines.map(|line| format!("{line}\n")).concat());
-    refused(&options, "it has no field \"text\", only \"doc\", \"meta\", \"doc.parts\", \"meta.id\"");
+    refused(
+        &options,
+        "it has no field \"text\", only \"doc\", \"meta\", \"doc.parts\", \"meta.id\"",
+    );
     (options.text_field, options.id_field) = ("doc.parts.1.body".into(), "meta.id".into());
     assert_eq!(texts(&options).1, ["a", "b", "c"]);
     assert_eq!(origins(&options), [(1, Some("7".into())), (2, None), (3, Some("x".into()))]);
@@ -96,7 +102,8 @@ fn a_field_is_found_by_its_dotted_path_and_in_another_case() {
 fn csv_is_read_however_it_was_saved() {
     let desk = Desk::new();
     let table = |header: &str, delimiter: &str| {
-        let row = |text: &str| format!("1{delimiter}\"{}\"{delimiter}\n", text.replace('"', "\"\""));
+        let row =
+            |text: &str| format!("1{delimiter}\"{}\"{delimiter}\n", text.replace('"', "\"\""));
         format!("{header}\n{}", TEXTS.map(row).concat())
     };
     let plain = table("id,text,note", ",");
@@ -117,7 +124,10 @@ fn csv_is_read_however_it_was_saved() {
     for (name, data) in files {
         assert_eq!(texts(&desk.file(name, data)).1, TEXTS, "{name}");
     }
-    assert_eq!(texts(&desk.file("one.csv", "text\na, b\n\n\"c\nd\"\ntext")).1, ["a, b", "c\nd", "text"]);
+    assert_eq!(
+        texts(&desk.file("one.csv", "text\na, b\n\n\"c\nd\"\ntext")).1,
+        ["a, b", "c\nd", "text"]
+    );
     assert_eq!(texts(&desk.file("python.csv", "text\r\n\"a\r\nb\nc\"\r\n")).1, ["a\r\nb\nc"]);
     let lines: Vec<_> = origins(&desk.file("in.csv", format!("Title\n{plain}")));
     assert_eq!(lines, [3, 4, 7].map(|line| (line, Some("1".into()))));
@@ -125,7 +135,8 @@ fn csv_is_read_however_it_was_saved() {
 
 #[test]
 fn csv_is_streamed_across_blocks_whatever_they_end_in() {
-    let text = |n: usize| format!("{n}{}", "\"\n".repeat(if n == 9000 { 700_000 } else { n % 251 }));
+    let text =
+        |n: usize| format!("{n}{}", "\"\n".repeat(if n == 9000 { 700_000 } else { n % 251 }));
     let expected: Vec<_> = (0..14_000).map(text).collect();
     let rows = expected.iter().map(|text| format!("\"{}\"\r\n", text.replace('"', "\"\"")));
     let data: String = ["text\r\n".into()].into_iter().chain(rows).collect();
@@ -148,7 +159,10 @@ fn a_broken_row_of_csv_swallows_no_other() {
         let (summary, found) = texts(&options);
         assert_eq!((found, summary.counts.rejected), (vec!["a".into(), "b".into()], 1));
     }
-    refused(&desk.file("in.csv", "Title\nid;body\n1;a\n"), "no column \"text\", only \"id\", \"body\"");
+    refused(
+        &desk.file("in.csv", "Title\nid;body\n1;a\n"),
+        "no column \"text\", only \"id\", \"body\"",
+    );
     refused(&desk.file("in.csv", "text,text\na,b\n"), "two columns are named \"text\"");
     refused(&desk.file("in.csv", b"text\ncaf\xe9\n"), "line 2: byte 4 (0xE9) is not UTF-8");
 }

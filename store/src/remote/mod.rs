@@ -13,7 +13,9 @@ use bytes::Bytes;
 use futures::TryStreamExt;
 use object_store::{
     ClientOptions, GetOptions, ObjectStore, ObjectStoreExt, PutMode, RetryConfig,
-    multipart::MultipartStore, path::Path,
+    list::{PaginatedListOptions, PaginatedListStore},
+    multipart::MultipartStore,
+    path::Path,
 };
 
 use self::{
@@ -25,8 +27,8 @@ use crate::{
     runtime::PerProcess,
 };
 
-trait Bucket: ObjectStore + MultipartStore {}
-impl<T: ObjectStore + MultipartStore> Bucket for T {}
+trait Bucket: ObjectStore + MultipartStore + PaginatedListStore {}
+impl<T: ObjectStore + MultipartStore + PaginatedListStore> Bucket for T {}
 
 type Connect = Box<dyn Fn() -> object_store::Result<Arc<dyn Bucket>> + Send + Sync>;
 
@@ -273,16 +275,26 @@ impl Store for Remote {
         if !folder.is_empty() {
             check_path(folder)?;
         }
-        let found = self.client()?.list_with_delimiter(Some(&self.key(folder)?)).await;
+        let prefix = Some(format!("{}/", self.key(folder)?)).filter(|prefix| prefix != "/");
         let refusal = |error| failure("list", &self.url(folder), self.cloud.credentials(), &error);
-        let found = found.map_err(refusal)?;
         let within = |key: &str| key.strip_prefix(&self.prefix).map(String::from);
-        let files = found.objects.iter().filter_map(|object| {
-            let path = within(object.location.as_ref())?;
-            Some(Listed { path, size: object.size, modified: object.last_modified.into() })
-        });
-        let folders = found.common_prefixes.iter().filter_map(|key| within(key.as_ref()));
-        Ok((files.collect(), folders.collect()))
+        let (client, mut files, mut folders) = (self.client()?, Vec::new(), Vec::new());
+        let mut next = PaginatedListOptions { delimiter: Some("/".into()), ..Default::default() };
+        loop {
+            let page =
+                client.list_paginated(prefix.as_deref(), next.clone()).await.map_err(refusal)?;
+            Attempt::beat();
+            files.extend(page.result.objects.iter().filter_map(|object| {
+                let path = within(object.location.as_ref())?;
+                Some(Listed { path, size: object.size, modified: object.last_modified.into() })
+            }));
+            folders
+                .extend(page.result.common_prefixes.iter().filter_map(|key| within(key.as_ref())));
+            next.page_token = page.page_token.filter(|token| !token.is_empty());
+            if next.page_token.is_none() {
+                return Ok((files, folders));
+            }
+        }
     }
 
     async fn delete(&self, path: &str) -> Result<()> {

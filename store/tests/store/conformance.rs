@@ -98,7 +98,10 @@ async fn lists_and_deletes(store: &dyn Store) -> Result<()> {
     assert!(listing("").await.contains(&"ls-other/c 10".into()));
     assert!(listing("nothing").await.is_empty());
     let (files, folders) = store.children("ls").await?;
-    assert_eq!((files.iter().map(|file| file.size).sum::<u64>(), folders), (12, vec!["ls/a".into()]));
+    assert_eq!(
+        (files.iter().map(|file| file.size).sum::<u64>(), folders),
+        (12, vec!["ls/a".into()])
+    );
     assert!(store.children("").await?.1.contains(&"ls-other".into()));
     for _ in 0..2 {
         store.delete("ls/a/deep/x").await?;
