@@ -8,7 +8,7 @@ UV := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
 export PYO3_PYTHON := $(BIN)/python
 export PATH := $(BIN):$(PATH)
 
-.PHONY: build wheel demo test lint bench minio faults
+.PHONY: build wheel demo test lint bench minio faults soak
 
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -46,6 +46,10 @@ lint: .venv/.installed
 test: lint build minio
 	cargo test --release --locked --workspace
 	pytest
+
+# `make soak SEEDS=17..18` runs one schedule again.
+soak: .venv/.installed
+	SOAK_SEEDS=$(or $(SEEDS),0..10000) cargo test --release --locked --workspace --test storage soak -- --nocapture
 
 bench: build faults
 	python -m benches $(ONLY)

@@ -63,7 +63,8 @@ pub(crate) async fn prune(
         files: garbage.len() as u64,
         bytes: garbage.iter().map(|f| f.size).sum(),
     };
-    if !dry_run {
+    if !dry_run && !garbage.is_empty() {
+        log.sync().await?;
         // Descriptions go first, so that a half-deleted folder never looks like a checkpoint.
         let paths = garbage.iter().map(|file| file.path.clone());
         let (descriptions, rest) = paths.partition(|path| path.ends_with(DESCRIPTION));

@@ -69,6 +69,12 @@ pub trait Store: Send + Sync + 'static {
     /// Writes a whole file durably, or fails with [`ErrorKind::Exists`] if the name is taken.
     async fn create(&self, path: &str, data: Bytes) -> Result<()>;
 
+    /// Makes durable a file that is visible, but whose writer may not have finished syncing it.
+    /// A bucket has no such files. Wrappers pass this on.
+    async fn sync(&self, _path: &str) -> Result<()> {
+        Ok(())
+    }
+
     /// Every file below a folder (`""` for all), sorted by path. A missing folder is empty.
     /// A broken link is listed with a size of 0, and cannot be read.
     async fn list(&self, folder: &str) -> Result<Vec<Listed>>;

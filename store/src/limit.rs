@@ -124,6 +124,10 @@ impl Store for Limited {
         self.inner.create(path, data).await
     }
 
+    async fn sync(&self, path: &str) -> Result<()> {
+        self.inner.sync(path).await
+    }
+
     async fn list(&self, folder: &str) -> Result<Vec<Listed>> {
         self.inner.list(folder).await
     }

@@ -219,6 +219,10 @@ impl Store for Cached {
         self.store.create(path, data).await
     }
 
+    async fn sync(&self, path: &str) -> Result<()> {
+        self.store.sync(path).await
+    }
+
     async fn list(&self, folder: &str) -> Result<Vec<Listed>> {
         self.store.list(folder).await
     }

@@ -227,6 +227,10 @@ impl Store for Retrying {
         result
     }
 
+    async fn sync(&self, path: &str) -> Result<()> {
+        self.call((Operation::Write, path, 0), || self.inner.sync(path)).await
+    }
+
     async fn list(&self, folder: &str) -> Result<Vec<Listed>> {
         self.call((Operation::List, folder, 0), || self.inner.list(folder)).await
     }

@@ -108,6 +108,10 @@ impl Store for Handle {
         self.terms.apply(self.inner.create(path, data)).await
     }
 
+    async fn sync(&self, path: &str) -> Result<()> {
+        self.terms.apply(self.inner.sync(path)).await
+    }
+
     async fn list(&self, folder: &str) -> Result<Vec<Listed>> {
         self.terms.apply(self.inner.list(folder)).await
     }

@@ -5,17 +5,20 @@
 mod cached;
 mod direct;
 mod open;
+mod root;
 mod threads;
 #[cfg(target_os = "linux")]
 mod uring;
 mod writer;
 
 use std::{
+    collections::HashMap,
     fs::{self, File},
     io,
     ops::Range,
     path::{Path, PathBuf},
     sync::Arc,
+    time::SystemTime,
 };
 
 use async_trait::async_trait;
@@ -24,6 +27,7 @@ use bytes::Bytes;
 pub(crate) use self::threads::blocking;
 use self::{
     direct::{Direct, Transfer, refused},
+    root::Root,
     threads::Threads,
     writer::{Draft, LocalWriter},
 };
@@ -49,7 +53,7 @@ pub enum Engine {
 /// A [`Store`] in a folder, which is made by the first write.
 pub struct Local {
     location: String,
-    root: Arc<Path>,
+    root: Arc<Root>,
     engine: Engine,
     threads: PerProcess<&'static Threads>,
 }
@@ -59,7 +63,8 @@ impl Local {
     pub fn new(folder: &str, engine: Engine) -> Result<Self> {
         let root = std::path::absolute(folder)
             .map_err(|error| Error::invalid(format!("{folder:?} is not a location: {error}")))?;
-        Ok(Self { location: folder.into(), root: root.into(), engine, threads: PerProcess::new() })
+        let root = Root::new(root).into();
+        Ok(Self { location: folder.into(), root, engine, threads: PerProcess::new() })
     }
 
     fn threads(&self) -> &'static Threads {
@@ -176,6 +181,15 @@ impl Store for Local {
         .await
     }
 
+    async fn sync(&self, path: &str) -> Result<()> {
+        let root = Arc::clone(&self.root);
+        self.call("sync", path, move |full| {
+            File::open(&full)?.sync_all()?;
+            root.sync_folders(&full)
+        })
+        .await
+    }
+
     async fn list(&self, folder: &str) -> Result<Vec<Listed>> {
         Ok(self.entries(folder, true).await?.0)
     }
@@ -190,7 +204,7 @@ impl Store for Local {
             unless_missing(fs::remove_file(&full))?;
             // A bucket has no empty folders, so none is left here. The store's own folder and
             // those directly in it stay, since other writers make files there.
-            let depth = full.strip_prefix(&root).map_or(0, |path| path.components().count());
+            let depth = full.strip_prefix(&**root).map_or(0, |path| path.components().count());
             let mut folders = full.ancestors().skip(1).take(depth.saturating_sub(2));
             drop(folders.try_for_each(fs::remove_dir));
             Ok(())
@@ -239,12 +253,17 @@ fn walk(
     files: &mut Vec<Listed>,
     mut folders: Option<&mut Vec<String>>,
 ) -> io::Result<()> {
+    let mut unfound = HashMap::new();
     for entry in unless_missing(fs::read_dir(folder))?.into_iter().flatten() {
         let entry = entry?;
         if Attempt::is_abandoned() {
             return Err(threads::abandoned());
         }
         Attempt::beat();
+        // NFS keeps a deleted file under such a name while it is open, and refuses to delete that.
+        if is_deleted_on_nfs(&entry.file_name().to_string_lossy()) {
+            continue;
+        }
         let path = format!("{prefix}{}", entry.file_name().to_string_lossy());
         // Links are followed, and a loop of them ends in the system's own error.
         match unless_missing(fs::metadata(entry.path()))? {
@@ -253,15 +272,22 @@ fn walk(
                 None => walk(&entry.path(), &format!("{path}/"), files, None)?,
             },
             Some(info) => files.push(Listed { path, size: info.len(), modified: info.modified()? }),
-            // A broken link is still there, unlike a file that was deleted meanwhile.
-            None => {
-                if let Some(link) = unless_missing(entry.metadata())?.filter(|i| i.is_symlink()) {
-                    files.push(Listed { path, size: 0, modified: link.modified()? });
-                }
-            }
+            None => drop(unfound.insert(entry.file_name(), path)),
+        }
+    }
+    // A broken link is still there, unlike a file that was deleted meanwhile. So is a new file
+    // whose absence the mount still remembers.
+    if !unfound.is_empty() {
+        for entry in unless_missing(fs::read_dir(folder))?.into_iter().flatten() {
+            let path = unfound.remove(&entry?.file_name());
+            files.extend(path.map(|path| Listed { path, size: 0, modified: SystemTime::now() }));
         }
     }
     Ok(())
+}
+
+fn is_deleted_on_nfs(name: &str) -> bool {
+    name.strip_prefix(".nfs").is_some_and(|id| id.bytes().all(|byte| byte.is_ascii_hexdigit()))
 }
 
 fn unless_missing<T>(result: io::Result<T>) -> io::Result<Option<T>> {

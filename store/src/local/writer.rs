@@ -17,6 +17,7 @@ use super::{
     DIRECT_BYTES, Engine,
     direct::{Direct, Transfer, refused},
     open::{Open, is_on_this_machine, send, sync_and_close},
+    root::Root,
     threads::{Threads, abandoned},
 };
 use crate::{ALIGN, Error, Result, Writer, guard::Attempt, unique_id};
@@ -26,7 +27,7 @@ const WRITES_IN_FLIGHT: usize = 4;
 /// A file under a temporary name, which is removed unless the file is published.
 pub(super) struct Draft {
     threads: &'static Threads,
-    root: Arc<Path>,
+    root: Arc<Root>,
     target: PathBuf,
     temporary: Option<PathBuf>,
 }
@@ -34,13 +35,13 @@ pub(super) struct Draft {
 impl Draft {
     pub(super) fn begin(
         threads: &'static Threads,
-        root: Arc<Path>,
+        root: Arc<Root>,
         target: PathBuf,
     ) -> io::Result<(Self, File)> {
         let temporary = target.with_file_name(format!(".{}.tmp", unique_id()));
         let file = match File::create_new(&temporary) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                create_folders(target.parent().unwrap_or(&root))?;
+                root.create_folders(target.parent().unwrap_or(&root))?;
                 File::create_new(&temporary)?
             }
             result => result?,
@@ -62,7 +63,7 @@ impl Draft {
         Self::check_wanted()?;
         fs::rename(self.path(), &self.target)?;
         self.temporary = None;
-        self.sync_folders()
+        self.root.sync_folders(&self.target)
     }
 
     /// Writes `data` and takes the target's name, unless it is taken.
@@ -75,7 +76,9 @@ impl Draft {
                 // No hard links here. A crash can now tear the file, which its checksum shows.
                 Some(libc::EPERM | libc::EOPNOTSUPP | libc::ENOSYS) => {
                     let file = File::create_new(&self.target)?;
-                    file.write_all_at(data, 0)?;
+                    // Nobody can have read a part of it as valid, so it need not stay as damage.
+                    file.write_all_at(data, 0)
+                        .inspect_err(|_| drop(fs::remove_file(&self.target)))?;
                     sync_and_close(file)?;
                 }
                 // NFS answers a repeated request with "exists", though the first one was ours.
@@ -84,14 +87,7 @@ impl Draft {
             }
         }
         self.temporary.take().map(fs::remove_file);
-        self.sync_folders()
-    }
-
-    /// Syncs every folder from the file's to the store's. Another rank may have made one of
-    /// them, and died before it could sync it.
-    fn sync_folders(&self) -> io::Result<()> {
-        let folders = self.target.ancestors().skip(1);
-        folders.take_while(|folder| folder.starts_with(&self.root)).try_for_each(sync_folder)
+        self.root.sync_folders(&self.target)
     }
 }
 
@@ -105,20 +101,6 @@ impl Drop for Draft {
 
 fn links(path: &Path) -> u64 {
     fs::metadata(path).map_or(0, |info| std::os::unix::fs::MetadataExt::nlink(&info))
-}
-
-fn create_folders(folder: &Path) -> io::Result<()> {
-    let missing = folder.ancestors().take_while(|folder| !folder.exists()).count();
-    fs::create_dir_all(folder)?;
-    folder.ancestors().skip(1).take(missing).try_for_each(sync_folder)
-}
-
-fn sync_folder(folder: &Path) -> io::Result<()> {
-    match File::open(folder)?.sync_all() {
-        // Some network filesystems have nothing to sync in a folder, and say so.
-        Err(e) if matches!(e.raw_os_error(), Some(libc::EINVAL | libc::EOPNOTSUPP)) => Ok(()),
-        result => result,
-    }
 }
 
 /// Writes through the page cache, and with `and_send` on to the server.
@@ -149,7 +131,7 @@ impl LocalWriter {
     /// This call may block.
     pub(super) fn open(
         threads: &'static Threads,
-        root: Arc<Path>,
+        root: Arc<Root>,
         target: PathBuf,
         expected: u64,
         engine: Engine,

@@ -5,7 +5,7 @@
 mod entry;
 mod state;
 
-use std::{sync::Arc, time::SystemTime};
+use std::{collections::HashSet, sync::Arc, time::SystemTime};
 
 use futures::{StreamExt, stream};
 
@@ -17,6 +17,7 @@ pub use self::{
 };
 use crate::{
     Error, ErrorKind, Result, Store, put,
+    reread::until_found,
     sealed::{MAX_BYTES, Sealed},
     twice, unique_id,
 };
@@ -75,8 +76,15 @@ impl Log {
             return Err(Error::damaged(url, "the entries before it are missing"));
         }
         let mut log = Self { store: Arc::clone(&store), state, last_writer: None };
+        let listed: HashSet<_> = files.iter().map(|file| &*file.path).collect();
+        let (store, listed) = (&*store, &listed);
         let mut entries = stream::iter(log.state.entries + 1..=last)
-            .map(|number| read_entry(&*store, number))
+            .map(|number| async move {
+                match listed.contains(&*entry_path(number)) {
+                    true => read_existing(store, number).await,
+                    false => read_entry(store, number).await,
+                }
+            })
             .buffered(READS_IN_FLIGHT);
         while let Some(entry) = entries.next().await {
             log.advance(entry)?;
@@ -147,6 +155,16 @@ impl Log {
         Ok(false)
     }
 
+    /// Makes the entries read so far durable. An entry can be read before its writer has synced
+    /// it, so this comes before acknowledging, or deleting files for, someone else's.
+    pub async fn sync(&self) -> Result<()> {
+        if self.state.entries == 0 {
+            return Ok(());
+        }
+        let last = entry_path(self.state.entries);
+        until_found(|| self.store.sync(&last)).await
+    }
+
     /// Appends the action that `decide` chooses, if any. Whenever another writer comes first,
     /// `decide` is asked again, so an entry is always chosen knowing all entries before it.
     pub async fn append(
@@ -157,7 +175,7 @@ impl Log {
         if self.state.entries > 0 {
             // Appending to a log that was deleted would acknowledge what nobody can find.
             let last = entry_path(self.state.entries);
-            if let Err(error) = self.store.size(&last).await {
+            if let Err(error) = until_found(|| self.store.size(&last)).await {
                 return Err(match error.kind() {
                     ErrorKind::NotFound => Error::damaged(self.store.url(&last), "it has vanished"),
                     _ => error,
@@ -173,18 +191,13 @@ impl Log {
             match self.store.create(&entry_path(number), entry.seal()?).await {
                 Ok(()) => self.advance(Ok(entry))?,
                 Err(error) if error.kind() == ErrorKind::Exists => {
-                    let winner = read_entry(&*self.store, number).await;
+                    let winner = read_existing(&*self.store, number).await;
                     let ours = winner.as_ref().is_ok_and(|winner| winner.writer == writer);
-                    match winner {
-                        // It exists, so this answer came from a cache.
-                        Err(error) if error.kind() == ErrorKind::NotFound => {
-                            return Err(Error::new(ErrorKind::Unavailable, error.to_string()));
-                        }
-                        winner => self.advance(winner)?,
-                    }
+                    self.advance(winner)?;
                     if !ours {
                         continue;
                     }
+                    self.sync().await?;
                 }
                 Err(error) => return Err(error),
             }
@@ -234,6 +247,18 @@ impl Log {
 
 async fn read<T: Sealed>(store: &dyn Store, path: &str) -> Result<T> {
     twice(|| async { T::unseal(&store.read(path, 0..MAX_BYTES).await?, &store.url(path)) }).await
+}
+
+/// Reads an entry that the store has shown, so an answer that it is absent came from a cache.
+async fn read_existing(store: &dyn Store, number: u64) -> Result<Entry> {
+    let remedy = "the storage may remember an absence for a minute, so try again";
+    until_found(|| read_entry(store, number)).await.map_err(|error| match error.kind() {
+        ErrorKind::NotFound => Error::new(
+            ErrorKind::Unavailable,
+            format!("{error}, though it is listed or taken; {remedy}"),
+        ),
+        _ => error,
+    })
 }
 
 async fn read_entry(store: &dyn Store, number: u64) -> Result<Entry> {

@@ -105,7 +105,7 @@ pub enum Call {
     Write,
     /// Of a file or a folder.
     Sync,
-    /// Of a file that was open for writing. It can fail, but never waits.
+    /// Of a file that was written to. It can fail, but never waits.
     Close,
     /// Reading a folder; listing a prefix.
     List,

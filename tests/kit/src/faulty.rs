@@ -17,6 +17,7 @@ pub enum Op {
     Append,
     Finish,
     Create,
+    Sync,
     List,
     Delete,
 }
@@ -104,6 +105,10 @@ impl Store for Faulty {
 
     async fn create(&self, path: &str, data: Bytes) -> Result<()> {
         self.run(Op::Create, path, self.inner.create(path, data)).await.map(drop)
+    }
+
+    async fn sync(&self, path: &str) -> Result<()> {
+        self.run(Op::Sync, path, self.inner.sync(path)).await.map(drop)
     }
 
     async fn list(&self, folder: &str) -> Result<Vec<Listed>> {

@@ -2,6 +2,7 @@
 #![expect(clippy::expect_used, reason = "a test should stop where its set-up fails")]
 
 mod dataset;
+mod disk;
 mod faults;
 mod faulty;
 mod link;
@@ -12,6 +13,7 @@ mod proxy;
 use std::sync::Arc;
 
 pub use dataset::{dataset_writer, write_dataset};
+pub use disk::{Disk, Process};
 pub use faults::{Call, Effect, Faults, Rule, Spells};
 pub use faulty::{Fault, Faulty, Op};
 pub use link::{Counters, Link};

@@ -41,12 +41,24 @@ impl Calls {
     }
 
     fn sync(&self, request: &Request, node: INodeNo, reply: ReplyEmpty) {
-        let work = move |server: &Server, _: &Path, _| {
-            server.journal.note(node.0, || Change::Sync);
-            Ok(())
-        };
         let trip = Trip::new(Call::Sync, &self.0.path(node));
-        self.0.serve(request, trip, work, answer!(reply, () => reply.ok()));
+        self.0.serve(request, trip, |_, _, _| Ok(()), self.settle(node, Some(Change::Sync), reply));
+    }
+
+    /// Answers a sync or a close, and notes what became of the data.
+    fn settle(
+        &self,
+        node: INodeNo,
+        done: Option<Change>,
+        reply: ReplyEmpty,
+    ) -> impl FnOnce(Result<(), Errno>) + use<> {
+        let journal = self.0.journal.clone();
+        move |result| {
+            if let Some(change) = if result.is_ok() { done } else { Some(Change::Lost) } {
+                journal.note(node.0, || change);
+            }
+            answer!(reply, () => reply.ok())(result);
+        }
     }
 
     fn delete(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
@@ -261,11 +273,12 @@ impl Filesystem for Calls {
 
     fn write(
         &self, request: &Request, node: INodeNo, handle: FileHandle, offset: u64, data: &[u8],
-        _: WriteFlags, _: OpenFlags, _: Option<LockOwner>, reply: ReplyWrite,
+        _: WriteFlags, _: OpenFlags, owner: Option<LockOwner>, reply: ReplyWrite,
     ) {
         let Some((file, trip)) = self.0.transfer(Call::Write, handle, offset, data.len()) else {
             return reply.error(Errno::EBADF);
         };
+        self.0.tables.lock().files.entry(handle.0).and_modify(|open| open.writer = Some(owner));
         let mut data = data.to_vec();
         let work = move |server: &Server, _: &Path, effect| {
             let len = if effect == Some(Effect::Short) { data.len() / 2 } else { data.len() };
@@ -278,9 +291,16 @@ impl Filesystem for Calls {
     }
 
     // A dying process closes its files, and nothing could release it from a wait here.
-    fn flush(&self, _: &Request, node: INodeNo, _: FileHandle, _: LockOwner, reply: ReplyEmpty) {
+    fn flush(
+        &self, _: &Request, node: INodeNo, handle: FileHandle, owner: LockOwner, reply: ReplyEmpty,
+    ) {
+        // A child closes its copies of all descriptors, and would take the writer's error away.
+        let writer = self.0.tables.lock().files.get(&handle.0).and_then(|open| open.writer);
+        if writer.is_none_or(|writer| writer.is_some_and(|writer| writer != owner)) {
+            return reply.ok();
+        }
         let ticket = self.0.admit(&Trip::new(Call::Close, &self.0.path(node)));
-        answer!(reply, () => reply.ok())(refusal(ticket.effect));
+        self.settle(node, None, reply)(refusal(ticket.effect));
     }
 
     fn release(

@@ -2,6 +2,7 @@
 //!
 //! The model promises what POSIX does and no more. A sync of a file keeps its bytes, and a sync
 //! of a folder keeps its names. Any other change may be kept, dropped or torn, in any order.
+//! As on Linux, a failed sync drops the bytes that it was for, though a second one succeeds.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -20,6 +21,8 @@ pub(super) enum Change {
     /// The node is a new file.
     File,
     Sync,
+    /// A sync or a close has failed.
+    Lost,
 }
 
 /// What a power cut does to the changes that were not synced.
@@ -57,14 +60,22 @@ impl Journal {
     pub fn cut(&self, moment: usize, unsynced: Unsynced) -> BTreeMap<String, Vec<u8>> {
         let changes = self.0.lock();
         let changes = &changes.as_deref().unwrap_or_default()[..moment];
-        let syncs = changes.iter().enumerate().filter(|(_, (_, c))| matches!(c, Change::Sync));
-        let synced: HashMap<u64, usize> = syncs.map(|(at, (node, _))| (*node, at)).collect();
+        // Going backwards, a node's next sync or failure is known at each of its changes.
+        let (mut next, mut safe) = (HashMap::new(), vec![false; moment]);
+        for (at, (node, change)) in changes.iter().enumerate().rev() {
+            let (synced, lost) = next.entry(node).or_insert((false, false));
+            match change {
+                Change::Sync => (*synced, *lost) = (true, false),
+                Change::Lost => *lost = true,
+                Change::Write(..) => safe[at] = *synced && !*lost,
+                _ => safe[at] = *synced,
+            }
+        }
         let seed = if let Unsynced::Torn(seed) = unsynced { seed } else { 0 };
         let mut random = fastrand::Rng::with_seed(seed);
         let mut files = HashMap::<u64, Vec<u8>>::new();
         let mut names = BTreeMap::<(u64, &OsString), Option<u64>>::new();
-        for (at, (node, change)) in changes.iter().enumerate() {
-            let safe = synced.get(node).is_some_and(|sync| at < *sync);
+        for ((node, change), safe) in changes.iter().zip(safe) {
             let kept = match unsynced {
                 Unsynced::Dropped => false,
                 Unsynced::NamesKept => matches!(change, Change::Name(..)),
@@ -82,7 +93,7 @@ impl Journal {
                     file.resize(file.len().max(offset + data.len()), 0);
                     file[offset..][..data.len()].copy_from_slice(data);
                 }
-                Change::Sync => {}
+                Change::Sync | Change::Lost => {}
             }
         }
         let mut found = BTreeMap::new();

@@ -11,7 +11,7 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use fuser::{Errno, FileAttr, FileHandle, FileType, FopenFlags, INodeNo, Request};
+use fuser::{Errno, FileAttr, FileHandle, FileType, FopenFlags, INodeNo, LockOwner, Request};
 use parking_lot::Mutex;
 use tokio::{runtime::Handle, sync::oneshot};
 
@@ -46,6 +46,8 @@ pub(super) struct Tables {
 pub(super) struct Open {
     pub node: u64,
     pub file: Arc<File>,
+    /// Once it is written to, the process that wrote, if the kernel tells.
+    pub writer: Option<Option<LockOwner>>,
     ends: VecDeque<u64>,
 }
 
@@ -129,7 +131,10 @@ impl Server {
     pub fn keep(&self, node: INodeNo, file: File, flags: i32) -> (FileHandle, FopenFlags) {
         let mut tables = self.tables.lock();
         let handle = tables.number();
-        tables.files.insert(handle, Open { node: node.0, file: file.into(), ends: [].into() });
+        tables.files.insert(
+            handle,
+            Open { node: node.0, file: file.into(), writer: None, ends: [].into() },
+        );
         let mut how = FopenFlags::FOPEN_KEEP_CACHE;
         let bypass = tables.can_bypass && !self.link.get(|faults| faults.page_cache);
         how.set(FopenFlags::FOPEN_DIRECT_IO | FopenFlags::FOPEN_PARALLEL_DIRECT_WRITES, bypass);
