@@ -36,7 +36,6 @@ where
     F: Future<Output = Result<T>>,
 {
     let mut result = read().await;
-    let mut result = read().await;
     for _ in 1..READS {
         match &result {
             Err(error) if error.kind() == ErrorKind::Damaged => {
