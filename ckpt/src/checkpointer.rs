@@ -2,15 +2,18 @@
 
 use std::{sync::Arc, time::Duration};
 
-use serde::{Deserialize, Serialize};
-use shardmill_store::{Error, Result, Store};
+use serde::{Deserialize, Deserializer, Serialize};
+use shardmill_store::{Error, Result, Store, parse_bytes};
 
 use crate::{
-    Compression, Group, History, Hold, Reference, Retention,
+    Compression, Group, History, Hold, Monitor, Reference, Retention, Stats,
     description::check_run,
     mirror::Mirrors,
     save::{MIN_MEMORY, Saver},
 };
+
+/// Anything less was meant in another unit.
+const MIN_UPLOAD_LIMIT: u64 = 10_000;
 
 /// A [`Checkpointer`]'s settings. They must be the same on all ranks.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -18,6 +21,12 @@ use crate::{
 pub struct Options {
     /// The branch to save to and resume from.
     pub run: String,
+    /// A folder on a fast local disk, which may differ between ranks. Saves go there first, and
+    /// from there to the store.
+    pub local_dir: Option<String>,
+    /// The most bytes a second that a rank writes to the store. It may be given as text: `"50MB"`.
+    #[serde(deserialize_with = "rate")]
+    pub upload_limit: Option<u64>,
     /// After each save, prune all but this many of the newest checkpoints.
     pub keep_last: Option<u64>,
     /// When pruning, also keep each checkpoint whose step is a multiple of this.
@@ -26,7 +35,8 @@ pub struct Options {
     pub codec: Compression,
     /// The most bytes that a rank's snapshots may take. A larger state streams through them.
     pub memory_budget: u64,
-    /// Seconds that a commit waits without any further rank finishing.
+    /// Seconds that a commit waits without any further rank finishing, and that a save on the
+    /// local disk waits for a failing store.
     pub timeout: f64,
     /// Seconds that one call to the store or a mirror may go without progress. `None` leaves the
     /// store its own, which is 300 unless it was opened with another.
@@ -42,6 +52,8 @@ impl Default for Options {
     fn default() -> Self {
         Self {
             run: "main".into(),
+            local_dir: None,
+            upload_limit: None,
             keep_last: None,
             keep_every: None,
             codec: Compression::Auto,
@@ -54,6 +66,20 @@ impl Default for Options {
     }
 }
 
+fn rate<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<u64>, D::Error> {
+    #[derive(Deserialize)]
+    #[serde(untagged, expecting = "expected bytes a second, as a number or like \"50MB\"")]
+    enum Rate {
+        Number(f64),
+        Text(String),
+    }
+    let read = |rate| match rate {
+        Rate::Number(bytes) => Ok(bytes as u64),
+        Rate::Text(text) => parse_bytes(&text).map_err(serde::de::Error::custom),
+    };
+    Option::deserialize(deserializer)?.map(read).transpose()
+}
+
 impl Options {
     pub(crate) fn retention(&self) -> Retention {
         Retention { keep_last: self.keep_last, keep_every: self.keep_every }
@@ -62,6 +88,18 @@ impl Options {
     pub(crate) fn check(&self) -> Result<()> {
         check_run(&self.run)?;
         self.retention().check()?;
+        if let Some(folder) = self.local_dir.as_ref().filter(|f| f.is_empty() || f.contains("://"))
+        {
+            return Err(Error::invalid(format!(
+                "local_dir must be the path of a folder on this machine, not {folder:?}"
+            )));
+        }
+        if self.upload_limit.is_some_and(|limit| limit < MIN_UPLOAD_LIMIT) {
+            return Err(Error::invalid(format!(
+                "upload_limit is in bytes a second, and must be at least {MIN_UPLOAD_LIMIT}; write \
+                 it like 50MB"
+            )));
+        }
         if self.memory_budget < MIN_MEMORY {
             return Err(Error::invalid(format!(
                 "memory_budget must be at least {MIN_MEMORY} bytes"
@@ -98,7 +136,7 @@ impl Checkpointer {
         let store = shardmill_store::with_timeout(&store, options.storage_timeout)?;
         let options = Arc::new(options);
         let mirrors = Mirrors::open(&store, &options, group.rank(), group.size())?;
-        let saver = Saver::new(&store, &options, &mirrors, group.rank(), group.size());
+        let saver = Saver::new(&store, &options, &mirrors, group.rank(), group.size())?;
         Ok(Self { store, options, group, saver, mirrors, process: std::process::id() })
     }
 
@@ -126,6 +164,16 @@ impl Checkpointer {
         }
         self.saver.settle()?;
         self.saver.take_failure()
+    }
+
+    /// How this rank's saves have fared. This is local, and touches no storage.
+    pub fn stats(&self) -> Stats {
+        self.monitor().stats()
+    }
+
+    /// Gives the same to other threads, also while this one is inside a call.
+    pub fn monitor(&self) -> Monitor {
+        self.saver.monitor()
     }
 
     pub(crate) fn check_process(&self) -> Result<()> {

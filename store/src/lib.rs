@@ -44,7 +44,7 @@ pub use file::{FileRef, FileWriter, check_path, get, put, read_exact, verify};
 pub use guard::{DEFAULT_TIMEOUT, Priority, Retrying, with_priority, with_timeout};
 pub use hash::{Hash, Hasher, checksum, unique_id};
 pub use limit::{RateLimit, parse_bytes};
-pub use local::{Engine, Local, inspect};
+pub use local::{Engine, Local, Lock, inspect};
 pub use remote::Remote;
 pub use reread::{reread, twice};
 pub use runtime::{block_on, compute, cpu_pool, interruptible, spawn};

@@ -43,6 +43,12 @@ pub struct Options {
     /// Fail when a call to storage makes no progress for this long [default: 300]
     #[arg(long, value_name = "SECONDS")]
     pub storage_timeout: Option<f64>,
+    /// A folder on each node's fast disk; checkpoints go there first, so training never waits for --run-dir
+    #[arg(long, value_name = "DIR")]
+    pub local_dir: Option<String>,
+    /// The most bytes a second that each rank uploads of a checkpoint, such as 50MB
+    #[arg(long, value_name = "RATE", value_parser = parse_bytes)]
+    pub upload_limit: Option<u64>,
 
     /// Each dataset's share of the rows; 0.8,1000:0.2 changes one at step 1000
     #[arg(long, value_name = "W", num_args = 1.., value_parser = schedule::<f64>)]
@@ -148,6 +154,8 @@ impl Default for Options {
             keep_last: None,
             mirrors: Vec::new(),
             storage_timeout: None,
+            local_dir: None,
+            upload_limit: None,
             weights: Vec::new(),
             seq_len: 256,
             global_batch_size: 8.into(),

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use serde_json::{Map, Value};
-use shardmill_ckpt::{Checkpointer, DatasetRef, LoadOptions, Saved, Saving, State};
+use shardmill_ckpt::{Checkpointer, DatasetRef, LoadOptions, Saved, Saving, Stage, State};
 use shardmill_loader::{DatasetId, Loader};
 use shardmill_store::{Bytes, Error, Result};
 
@@ -16,10 +16,14 @@ const HYPERPARAMETERS: &str = "optimizer/groups";
 /// The key of the options in a checkpoint's metadata.
 pub(crate) const OPTIONS: &str = "train";
 pub(crate) const CONFIG: &str = "config.json";
+/// A weight and AdamW's two moments, in float32.
+const BYTES_A_PARAMETER: u64 = 12;
 
 pub(crate) struct Saves {
     checkpointer: Checkpointer,
     first_rank: bool,
+    /// About how many bytes this rank saves.
+    share: u64,
     /// The model's config and the tokenizer, which make a checkpoint enough for an export.
     files: BTreeMap<String, Bytes>,
     metadata: Map<String, Value>,
@@ -51,12 +55,15 @@ impl Saves {
         let mirrors = options.mirrors.iter().map(mirror).collect();
         let settings = shardmill_ckpt::Options {
             storage_timeout: options.storage_timeout,
+            local_dir: options.local_dir.clone(),
+            upload_limit: options.upload_limit,
             keep_last,
             check_replicas,
             mirrors,
             ..<_>::default()
         };
         Ok(Self {
+            share: BYTES_A_PARAMETER * model.parameters / group.size() as u64,
             checkpointer: Checkpointer::new(store, settings, group)?,
             first_rank,
             files,
@@ -94,7 +101,11 @@ impl Saves {
         });
         suits?;
         let loaded = loaded.map_err(|error| earlier.explain(error, options));
-        let Some(checkpoint) = loaded? else { return Ok(0) };
+        let loaded = loaded?;
+        if loaded.as_ref().is_none_or(|checkpoint| checkpoint.description().step < options.steps) {
+            self.checkpointer.reserve(self.share);
+        }
+        let Some(checkpoint) = loaded else { return Ok(0) };
         if let Some(other) = earlier.other_name(options).filter(|_| self.first_rank) {
             log::warn!(
                 "{} was saved with --model {other}; it goes on from its own weights, and not from \
@@ -137,12 +148,14 @@ impl Saves {
 
     /// The oldest save that has become durable since the last call. It never waits.
     pub fn poll(&mut self) -> Result<Option<Saved>> {
-        let Some(saving) = self.pending.pop_front_if(|saving| saving.is_done()) else {
-            return Ok(None);
-        };
-        let saved = saving.wait()?;
-        self.durable = Some(saved.step);
-        Ok(Some(saved))
+        while let Some(saving) = self.pending.pop_front_if(|saving| saving.is_done()) {
+            if saving.stage() != Stage::Superseded {
+                let saved = saving.wait()?;
+                self.durable = Some(saved.step);
+                return Ok(Some(saved));
+            }
+        }
+        Ok(None)
     }
 
     /// Waits until every save has ended, and the pruning and mirroring after it.

@@ -79,7 +79,15 @@ fn check_same_everywhere(
     ranks: &Ranks,
 ) -> Result<(), Stop> {
     let data = datasets.iter().map(|dataset| dataset.manifest().content_hash.to_string()).collect();
-    let shared = Options { data, model: String::new(), run_dir: String::new(), ..options.clone() };
+    // Whether a node has a local disk must agree, but not where.
+    let local_dir = options.local_dir.as_ref().map(|_| String::new());
+    let shared = Options {
+        data,
+        local_dir,
+        model: String::new(),
+        run_dir: String::new(),
+        ..options.clone()
+    };
     let shared = Options { cache_dir: None, cache_size: 0, ..shared };
     let all = ranks.gather(shared.to_json().map(|keys| keys.to_string()))?;
     let Some(rank) = all.iter().position(|theirs| *theirs != all[0]) else { return Ok(()) };

@@ -1,5 +1,6 @@
 //! Loading: rank 0 names a candidate, every rank reads its share, and all vote on the result.
 
+mod local;
 mod read;
 mod select;
 mod sources;
@@ -21,7 +22,11 @@ pub(crate) use self::{
     select::{below, listing},
     sources::Sources,
 };
-use crate::{Checkpoint, Checkpointer, Parent, Reference, history, mirror::Survey, save::Known};
+use crate::{
+    Checkpoint, Checkpointer, Parent, Reference, history,
+    mirror::Survey,
+    save::{Known, LocalTiles},
+};
 
 /// Which checkpoint to load, and how much of it. They must be the same on all ranks.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -103,6 +108,7 @@ impl Checkpointer {
     ) -> Result<Option<Arc<Checkpoint>>> {
         self.check_process()?;
         self.saver.settle()?;
+        let local = self.recover()?;
         let mut damaged = Damaged::new();
         loop {
             let choice = self.group.decide("load", || block_on(self.choose(options, &damaged)))?;
@@ -110,7 +116,8 @@ impl Checkpointer {
             // What a base needs left out or renamed must not be done to the run's own checkpoints.
             let from_base = candidate.named && options.step.is_none();
             let whole = (options.init_from.is_some() && !from_base).then(LoadOptions::default);
-            match self.try_load(&candidate, whole.as_ref().unwrap_or(options), &mut wanted) {
+            let selection = whole.as_ref().unwrap_or(options);
+            match self.try_load(&candidate, selection, local.as_ref(), &mut wanted) {
                 Ok((checkpoint, verified)) => {
                     let Candidate { parent, holders, named, suspect, .. } = candidate;
                     let own = parent.store.is_none() && parent.run == self.options.run;
@@ -121,7 +128,7 @@ impl Checkpointer {
                         self.group.decide("load: rewind", rewind)?;
                     }
                     let verified = (holders.first() == Some(&0)).then_some(verified);
-                    self.saver.loaded(parent, verified, rewound);
+                    self.saver.loaded(parent, checkpoint.description().time, verified, rewound);
                     return Ok(Some(checkpoint));
                 }
                 Err(error) if error.kind() == ErrorKind::Damaged => {
@@ -138,6 +145,7 @@ impl Checkpointer {
         let (run, location) = (&self.options.run, self.store.location());
         let survey = self.mirrors.survey().await?;
         let state = &survey.state;
+        self.note_claim(state);
         let damage = |record: &Record| {
             damaged.iter().find(|(id, _)| *id == record.commit.id).map(|(_, e)| e.clone())
         };
@@ -180,6 +188,7 @@ impl Checkpointer {
         &self,
         candidate: &Candidate,
         options: &LoadOptions,
+        local: Option<&LocalTiles>,
         wanted: &mut impl FnMut(&Arc<Contents>) -> Result<Wanted<'a>>,
     ) -> Result<(Arc<Checkpoint>, Known)> {
         let mut open = || {
@@ -203,7 +212,7 @@ impl Checkpointer {
         let (_, contents) = opened.as_ref().map_err(Error::clone)?;
         contents.judge(fits, self.group.rank() == 0)?;
 
-        let verified = Reader::new(contents.checkpoint()).fill(targets);
+        let verified = Reader::new(contents.checkpoint()).local_first(local).fill(targets);
         self.group.vote("load: result", verified.as_ref().map(drop).map_err(Error::clone))?;
         Ok((Arc::clone(contents.checkpoint()), verified?))
     }

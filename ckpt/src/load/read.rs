@@ -13,7 +13,7 @@ use crate::{
     cast::Float,
     catalog::{Page, Tile},
     copy::copy,
-    save::Known,
+    save::{Known, LocalTiles},
 };
 
 const READ_BYTES: u64 = 8 << 20;
@@ -83,12 +83,13 @@ fn tied_but_different(first: &Target<'_>, second: &Target<'_>) -> Error {
 pub(crate) type Needed = (usize, Tile);
 
 pub(crate) struct Reader<'a> {
-    checkpoint: &'a Checkpoint,
+    pub(super) checkpoint: &'a Checkpoint,
+    pub(super) local: Option<&'a LocalTiles>,
 }
 
 impl<'a> Reader<'a> {
     pub(crate) fn new(checkpoint: &'a Checkpoint) -> Self {
-        Self { checkpoint }
+        Self { checkpoint, local: None }
     }
 
     fn header(&self, tensor: usize) -> &'a Header {
@@ -118,6 +119,7 @@ impl<'a> Reader<'a> {
                 .iter()
                 .try_for_each(|target| scatter(self.header(*tensor), tile, data, target))
         };
+        self.take_local(&mut tiles, &scatter)?;
         self.each_tile(&mut tiles, &scatter, |_, error| Err(error))?;
         for (earlier, tensor, target) in unsure {
             let before = target.hash();
@@ -249,7 +251,7 @@ impl<'a> Reader<'a> {
 
     /// Reads the tiles, and runs `take` on the compute threads with each one's verified bytes.
     /// It has stopped running when this returns, also after a failure or an interrupt.
-    fn each_tile(
+    pub(super) fn each_tile(
         &self,
         tiles: &mut [Needed],
         take: &(dyn Fn(&Needed, &[u8]) -> Result<()> + Sync),

@@ -134,7 +134,13 @@ impl Checkpointer {
 
     /// Waits as [`wait`](Self::wait) does, and then for the mirrors. One that fails, or is silent
     /// for a minute, is left behind with a warning. This is local.
+    ///
+    /// `upload_limit` is lifted, and with a `local_dir` older saves make way for the newest, unless
+    /// they are milestones. If the store is slow to take those, they go to the mirrors at once too.
     pub fn close(&mut self) -> Result<()> {
+        if self.check_process().is_ok() && self.saver.hurry()? {
+            return Ok(());
+        }
         let saved = self.wait();
         let interrupted = |e: &Error| e.kind() == shardmill_store::ErrorKind::Interrupted;
         if self.check_process().is_ok() && !saved.as_ref().is_err_and(interrupted) {

@@ -1,11 +1,20 @@
 //! Saving: agree on a plan, snapshot, and hand the rest to the background.
 
+mod agree;
+mod chunk;
 mod commit;
+mod notes;
 mod pack;
+mod patience;
 pub(crate) mod plan;
 mod saving;
 mod share;
 mod snapshot;
+mod speed;
+mod stats;
+mod tier;
+mod warming;
+mod writer;
 
 use std::{
     collections::{BTreeMap, VecDeque},
@@ -13,20 +22,19 @@ use std::{
     time::{Duration, Instant},
 };
 
-use serde::{Deserialize, Serialize};
-use shardmill_store::{
-    Bytes, Error, Result, Store, block_on, check_path, checksum, spawn, unique_id,
-};
+use shardmill_store::{Bytes, Error, Result, Store, block_on, check_path, spawn, unique_id};
 
 use self::{
-    commit::{Job, Writer},
-    plan::{Offer, Plan, Signature},
+    agree::Agreed,
+    plan::Plan,
     snapshot::Buffers,
+    writer::{Job, Writer},
 };
-pub(crate) use self::{pack::Known, snapshot::MIN_MEMORY};
+pub(crate) use self::{pack::Known, snapshot::MIN_MEMORY, tier::LocalTiles};
 pub use self::{
-    saving::{Saved, Saving},
+    saving::{Saved, Saving, Stage},
     share::{Share, Ticket},
+    stats::{Monitor, Stats},
 };
 use crate::{
     Checkpointer, DatasetRef, Layout, Options, Parent, description::Attempt, mirror::Mirrors,
@@ -112,19 +120,6 @@ impl State<'_> {
     }
 }
 
-/// What each rank tells the others at the start of a save.
-#[derive(Serialize, Deserialize)]
-struct Hello {
-    job: String,
-    step: u64,
-    /// A hash of the store's location and the run.
-    place: u64,
-    /// An earlier save that failed, by its counter, of which this rank's caller has not heard.
-    failed: Option<(u64, Error)>,
-    /// This rank's term of the replicas' digest, or `None` if it needs a new plan.
-    digest: Option<u128>,
-}
-
 /// A checkpointer's side of its saves.
 pub(crate) struct Saver {
     writer: Arc<Writer>,
@@ -133,8 +128,9 @@ pub(crate) struct Saver {
     counter: u64,
     plan: Option<Arc<Plan>>,
     buffers: Buffers,
-    /// The saves that are unfinished, or whose failure is untold.
+    /// The saves that are unfinished or unanswered, or whose failure is untold.
     open: VecDeque<Saving>,
+    last: Option<Saving>,
 }
 
 impl Saver {
@@ -144,15 +140,16 @@ impl Saver {
         mirrors: &Arc<Mirrors>,
         rank: usize,
         ranks: usize,
-    ) -> Self {
-        Self {
-            writer: Arc::new(Writer::new(store, options, mirrors, rank, ranks)),
+    ) -> Result<Self> {
+        Ok(Self {
+            writer: Arc::new(Writer::new(store, options, mirrors, rank, ranks)?),
             job: unique_id(),
             counter: 0,
             plan: None,
             buffers: Buffers::new(options.memory_budget),
             open: VecDeque::new(),
-        }
+            last: None,
+        })
     }
 
     /// Starts the background work and takes the snapshot. The call began at `start`, and has
@@ -161,22 +158,31 @@ impl Saver {
         &mut self,
         run: &str,
         step: u64,
-        plan: Arc<Plan>,
+        Agreed { plan, milestone, everywhere }: Agreed,
         state: State<'_>,
         (start, behind): (Instant, Duration),
     ) -> Result<Saving> {
-        self.counter += 1;
+        // A stop may send the last save to each mirror, under the counters that follow its own.
+        let spooled = self.writer.spool.is_some() && self.last.is_some();
+        self.counter += if spooled { self.writer.mirrors.stores().len() as u64 } else { 1 };
         let attempt =
             Attempt { run: run.into(), step, job: self.job.clone(), counter: self.counter };
-        let (mut saving, reporter) = Saving::new(&attempt, start);
+        let (mut saving, reporter) = Saving::new(&attempt, milestone, start);
         let (snapshot, chunks) = self.buffers.begin(&plan);
         let State { tensors, values, datasets, metadata, files } = state;
         let values = values.into_iter().zip(&plan.own_values).filter(|(_, own)| **own);
         let values = values.map(|(value, _)| value).collect();
-        let job = Job { attempt, plan, values, datasets, metadata, files };
+        let (time, follows) = (None, None);
+        let job = Arc::new(Job { attempt, plan, values, datasets, metadata, files, time, follows });
         let previous = self.open.back().cloned();
+        self.writer.tally.lock().began(&saving);
+        let mut chunks = chunk::hashed(&job.plan, chunks);
+        if let Some(spool) = &self.writer.spool {
+            chunks = spool.take(&job, chunks, &saving, previous.clone(), everywhere);
+        }
         spawn(Arc::clone(&self.writer).run(job, chunks, previous, reporter));
         self.open.push_back(saving.clone());
+        self.last = Some(saving.clone());
 
         let sources = tensors.into_iter().map(|source| source.data).collect();
         match snapshot.take(sources, saving.copier()) {
@@ -186,7 +192,26 @@ impl Saver {
                 return Err(error);
             }
         }
+        self.writer.tally.lock().returned(&saving);
         Ok(saving)
+    }
+
+    /// Settles without a cap, and with the way free for the newest save and for milestones. Says
+    /// whether the run's own store was given up for a mirror.
+    pub(crate) fn hurry(&mut self) -> Result<bool> {
+        if self.writer.spool.is_some() {
+            let older = self.open.iter().rev().skip(1);
+            older.filter(|saving| !saving.is_milestone()).for_each(Saving::overtake);
+        }
+        self.writer.cap.set(None);
+        let left = block_on(async { Ok(self.seek_refuge().await) });
+        let settled = left.and_then(|left| self.settle().map(|()| left));
+        self.writer.cap.set(self.writer.options.upload_limit);
+        settled
+    }
+
+    pub(crate) fn monitor(&self) -> Monitor {
+        Monitor::new(&self.writer)
     }
 
     /// Waits until no save is under way.
@@ -205,8 +230,10 @@ impl Saver {
         Err(error)
     }
 
-    /// Notes that training goes on from `parent`, whose `verified` tiles a save may reuse.
-    pub(crate) fn loaded(&self, parent: Parent, verified: Option<Known>, rewound: bool) {
+    /// Notes that training goes on from `parent`, which was saved at `time` and whose `verified`
+    /// tiles a save may reuse.
+    pub(crate) fn loaded(&self, parent: Parent, time: u64, verified: Option<Known>, rewound: bool) {
+        self.writer.tally.lock().loaded(&parent, time, rewound);
         self.writer.loaded(parent, verified, rewound);
     }
 
@@ -216,7 +243,7 @@ impl Saver {
     }
 
     fn untold_failure(&mut self) -> Option<(u64, Error)> {
-        self.open.retain(|saving| !saving.is_finished() || saving.untold_failure().is_some());
+        self.open.retain(|s| !(s.is_finished() && s.is_done()) || s.untold_failure().is_some());
         self.open.iter().find_map(|saving| Some((saving.counter(), saving.untold_failure()?)))
     }
 
@@ -225,19 +252,41 @@ impl Saver {
     }
 }
 
+impl Drop for Saver {
+    fn drop(&mut self) {
+        // The last task may not have ended yet, and the next job must not take this one for alive.
+        if let Some(spool) = &self.writer.spool
+            && self.open.iter().all(Saving::is_finished)
+        {
+            spool.unlock();
+        }
+    }
+}
+
 impl Checkpointer {
     /// Starts a save, and returns once the state's [`Data::Now`] memory may change.
     ///
     /// If an earlier save failed and no caller has heard of it, all ranks get that error instead.
     pub fn save(&mut self, step: u64, state: State<'_>) -> Result<Saving> {
+        let milestone = self.options.keep_every.is_some_and(|every| step.is_multiple_of(every));
+        self.save_as(step, milestone, state)
+    }
+
+    /// Saves as [`save`](Self::save) does, but no newer save supersedes this one.
+    pub fn save_milestone(&mut self, step: u64, state: State<'_>) -> Result<Saving> {
+        self.save_as(step, true, state)
+    }
+
+    fn save_as(&mut self, step: u64, milestone: bool, state: State<'_>) -> Result<Saving> {
         self.check_process()?;
         let start = Instant::now();
         // An earlier save takes its buffers first, or both could wait for ever with half of theirs.
         let ready = self.saver.open.back().map_or(Ok(()), Saving::wait_copied);
         let behind = start.elapsed();
-        let plan = self.agree(step, ready.and_then(|()| state.check()).map(|()| &state))?;
+        let checked = ready.and_then(|()| state.check()).map(|()| &state);
+        let agreed = self.agree(step, milestone, checked)?;
 
-        let saving = self.saver.start(&self.options.run, step, plan, state, (start, behind))?;
+        let saving = self.saver.start(&self.options.run, step, agreed, state, (start, behind))?;
         if saving.waited() > NOTABLE_WAIT {
             log::warn!(
                 "the save of step {step} waited {:.1?} for a free buffer: the store is behind, or \
@@ -248,68 +297,17 @@ impl Checkpointer {
         Ok(saving)
     }
 
+    /// Gets the memory for a first snapshot of about `bytes` ready in the background, so that the
+    /// first save pauses no longer than later ones. This is local.
+    pub fn reserve(&mut self, bytes: u64) {
+        if self.saver.counter == 0 {
+            self.saver.buffers.warm(bytes);
+        }
+    }
+
     /// Takes this rank's place in a save for which it has no state, so that every rank fails with
     /// `error` and none is left waiting.
     pub fn fail_save(&mut self, error: Error) -> Error {
-        self.agree(0, Err(error.clone())).err().unwrap_or(error)
-    }
-
-    /// Takes one small collective when no rank's layout has changed, and three when one has.
-    fn agree(&mut self, step: u64, state: Result<&State<'_>>) -> Result<Arc<Plan>> {
-        let (group, saver) = (&*self.group, &mut self.saver);
-        let place = checksum(0, self.store.url(&self.options.run).as_bytes());
-        let hello = state.clone().and_then(|state| {
-            let plan = saver.plan.as_ref().filter(|plan| plan.signature.describes(state));
-            let digest = plan.map(|plan| plan.digest(state)).transpose()?;
-            Ok(Hello {
-                job: saver.job.clone(),
-                step,
-                place,
-                failed: saver.untold_failure(),
-                digest,
-            })
-        });
-        let hellos = group.vote("save", hello)?;
-        let state = state?;
-        saver.job.clone_from(&hellos[0].job);
-        if let Some((counter, error)) = hellos.iter().find_map(|hello| hello.failed.clone()) {
-            saver.told(counter, &error);
-            return Err(error);
-        }
-        if let Some(rank) = hellos.iter().position(|hello| hello.step != hellos[0].step) {
-            let (first, other) = (hellos[0].step, hellos[rank].step);
-            return Err(Error::invalid(format!(
-                "rank 0 is saving step {first} and rank {rank} step {other}"
-            )));
-        }
-        if let Some(rank) = hellos.iter().position(|hello| hello.place != place)
-            && group.rank() == 0
-            && saver.counter == 0
-        {
-            log::warn!(
-                "rank {rank} does not save to {}; unless its path leads to the same files, no save \
-                 can be committed",
-                self.store.url(&self.options.run)
-            );
-        }
-        let digests: Option<Vec<u128>> = hellos.iter().map(|hello| hello.digest).collect();
-        let (plan, digests) = match saver.plan.clone().zip(digests) {
-            Some(cached) => cached,
-            None => {
-                saver.plan = None;
-                let signature = Signature::of(state);
-                let offers: Vec<Offer> = group.vote("save: plan", signature.offer())?;
-                let plan = Arc::new(Plan::new(signature, &offers, group.rank(), &self.options));
-                let digests = group.vote("save: replicas", plan.digest(state))?;
-                (Arc::clone(saver.plan.insert(plan)), digests)
-            }
-        };
-        if digests.into_iter().fold(0, u128::wrapping_add) != 0 {
-            let hashes = group.vote("save: differences", plan.hashes(state))?;
-            let difference = plan.difference(&hashes, group.rank()).map_or(Ok(()), Err);
-            let all = group.exchange("save: difference", &difference)?;
-            all.into_iter().collect::<Result<()>>()?;
-        }
-        Ok(plan)
+        self.agree(0, false, Err(error.clone())).err().unwrap_or(error)
     }
 }

@@ -3,24 +3,21 @@
 use std::{
     collections::{HashMap, HashSet},
     sync::Arc,
-    time::{Duration, Instant},
 };
 
 use futures::{StreamExt, TryStreamExt, stream, try_join};
-use parking_lot::Mutex;
-use shardmill_store::{
-    ALIGN, Bytes, Error, ErrorKind, FileRef, FileWriter, Hash, Result, Store, compute, cpu_pool,
-};
+use shardmill_store::{ALIGN, Bytes, Error, FileRef, FileWriter, Hash, Pool, Result, Store};
 use tokio::sync::mpsc;
 
 use super::{
+    chunk::{Copied, Cut, Incoming, Piece},
+    patience::{Patience, Tries},
     plan::Plan,
-    snapshot::{Leased, Pending},
+    speed::Speed,
 };
 use crate::{
     Compression,
     catalog::{Index, Place, Tile},
-    codec::Codec,
     description::Attempt,
 };
 
@@ -28,11 +25,6 @@ const PACKS_IN_FLIGHT: usize = 4;
 const CHUNKS_HASHED_AT_ONCE: usize = 4;
 /// Leaving out a smaller repeat, such as a step count, would move the rest of its chunk.
 const MIN_REPEAT_BYTES: usize = 32 << 10;
-/// Well under what a thread can code, as training needs the cores too.
-const CODEC_BYTES_A_SECOND: f64 = 200e6;
-const CODEC_THREADS: usize = 4;
-/// The store's speed is judged on about this many of the latest bytes, and no fewer than a tenth.
-const SPEED_WINDOW: f64 = 512e6;
 
 /// Stored tiles that this job wrote or verified, by hash.
 #[derive(Clone, Default)]
@@ -51,64 +43,25 @@ impl Known {
     }
 }
 
-/// How fast the store takes bytes: those written, over the time in which a writer waited for it.
-#[derive(Default)]
-pub(super) struct Speed(Mutex<Meter>);
-
-#[derive(Default)]
-struct Meter {
-    bytes: f64,
-    busy: Duration,
-    waiting: usize,
-    since: Option<Instant>,
-}
-
-/// Counts a writer as waiting until it is dropped.
-struct Waiting<'a>(&'a Speed, usize);
-
-impl Speed {
-    fn update(&self, change: impl FnOnce(&mut Meter)) {
-        let mut meter = self.0.lock();
-        let since = meter.since.replace(Instant::now()).filter(|_| meter.waiting > 0);
-        meter.busy += since.map_or(Duration::ZERO, |since| since.elapsed());
-        change(&mut meter);
-        if meter.bytes > SPEED_WINDOW {
-            (meter.bytes, meter.busy) = (meter.bytes / 2.0, meter.busy / 2);
-        }
-    }
-
-    fn waiting(&self, bytes: usize) -> Waiting<'_> {
-        self.update(|meter| meter.waiting += 1);
-        Waiting(self, bytes)
-    }
-
-    fn is_below_the_codecs(&self) -> bool {
-        let codec =
-            CODEC_BYTES_A_SECOND * cpu_pool().current_num_threads().min(CODEC_THREADS) as f64;
-        let meter = self.0.lock();
-        meter.bytes > SPEED_WINDOW / 10.0 && meter.bytes < codec * meter.busy.as_secs_f64()
-    }
-}
-
-impl Drop for Waiting<'_> {
-    fn drop(&mut self) {
-        self.0.update(|meter| {
-            (meter.waiting, meter.bytes) = (meter.waiting - 1, meter.bytes + self.1 as f64)
-        });
-    }
-}
-
-/// A chunk's bytes, and the hash of each of its tiles.
-struct Copied {
-    data: Leased,
-    hashes: Vec<Hash>,
-}
-
 /// A copied chunk, and which of its tiles are the first of this save with their hash.
 struct Arrival {
     number: usize,
     copied: Copied,
     first: Vec<bool>,
+}
+
+/// A pack that is being written.
+#[derive(Default)]
+struct Pack {
+    path: String,
+    number: u32,
+    /// Its size if no tile is left out or coded.
+    most: u64,
+    writer: Option<FileWriter>,
+    size: u64,
+    pieces: Vec<Piece>,
+    places: Vec<(Hash, Place)>,
+    tries: Tries,
 }
 
 /// One rank's writing of one save.
@@ -117,14 +70,19 @@ pub(super) struct Packer<'a> {
     pub attempt: &'a Attempt,
     pub rank: usize,
     pub plan: &'a Arc<Plan>,
+    /// The size of the plan's tiles.
+    pub bytes: u64,
     pub known: &'a Known,
     pub codec: Compression,
     pub speed: &'a Speed,
+    pub patience: &'a Patience,
+    /// For chunks that come back from the local disk. The snapshot's buffers are the next save's.
+    pub pool: Pool,
 }
 
 impl Packer<'_> {
     /// Writes the chunks as they are copied, and gives the index of all tiles.
-    pub(super) async fn write(&self, pending: Vec<Pending>) -> Result<Index> {
+    pub(super) async fn write(&self, pending: Vec<Incoming>) -> Result<Index> {
         let packs = pending.len().div_ceil(self.plan.chunks_to_a_pack);
         let (senders, receivers): (Vec<_>, Vec<_>) =
             (0..packs).map(|_| mpsc::unbounded_channel()).unzip();
@@ -162,16 +120,15 @@ impl Packer<'_> {
     /// Hands each chunk to its pack, in order, and gives the hashes of all tiles.
     async fn distribute(
         &self,
-        pending: Vec<Pending>,
+        pending: Vec<Incoming>,
         packs: Vec<mpsc::UnboundedSender<Arrival>>,
     ) -> Result<Vec<Hash>> {
         let (mut all, mut seen) = (Vec::new(), HashSet::new());
-        let hashing: Vec<_> =
-            (0..).zip(pending).map(|(n, chunk)| hash(Arc::clone(self.plan), n, chunk)).collect();
-        let mut hashed = stream::iter(hashing).buffered(CHUNKS_HASHED_AT_ONCE);
+        let mut hashed = stream::iter(pending).buffered(CHUNKS_HASHED_AT_ONCE).enumerate();
         for pack in packs {
             let mut own = hashed.by_ref().take(self.plan.chunks_to_a_pack);
-            while let Some((number, copied)) = own.try_next().await? {
+            while let Some((number, copied)) = own.next().await {
+                let copied = copied?;
                 let tiles = self.plan.chunks[number].slots.iter().zip(&copied.hashes);
                 let first = tiles
                     .map(|(slot, hash)| seen.insert(*hash) || slot.bytes.len() < MIN_REPEAT_BYTES)
@@ -190,11 +147,13 @@ impl Packer<'_> {
         number: usize,
         mut arrivals: mpsc::UnboundedReceiver<Arrival>,
     ) -> Result<(Option<(u32, FileRef)>, Vec<(Hash, Place)>)> {
+        let chunks = self.plan.chunks.chunks(self.plan.chunks_to_a_pack).nth(number);
+        let padded = chunks.into_iter().flatten().map(|chunk| chunk.len().next_multiple_of(ALIGN));
         let mut pack = Pack {
             path: self.attempt.path(&format!("rank-{:05}-{number:04}.pack", self.rank)),
             number: (self.known.packs.len() + number) as u32,
-            writer: None,
-            places: Vec::new(),
+            most: padded.sum::<usize>() as u64,
+            ..Pack::default()
         };
         // Whether an old pack is worth keeping alive shows only once all chunks have been seen.
         let mut held = Vec::new();
@@ -217,9 +176,17 @@ impl Packer<'_> {
             }
             self.append(&mut pack, arrival).await?;
         }
-        let Some(writer) = pack.writer else { return Ok((None, pack.places)) };
-        let _waiting = self.speed.waiting(0);
-        Ok((Some((pack.number, writer.finish().await?)), pack.places))
+        while let Some(writer) = pack.writer.take() {
+            let _waiting = self.speed.waiting(0);
+            match writer.finish().await {
+                Ok(file) => {
+                    self.speed.finished(file.size);
+                    return Ok((Some((pack.number, file)), pack.places));
+                }
+                Err(error) => self.start_over(&mut pack, error).await?,
+            }
+        }
+        Ok((None, pack.places))
     }
 
     /// The known packs that `arrivals` keep at least half live, and that are still there.
@@ -240,83 +207,53 @@ impl Packer<'_> {
         reusable
     }
 
-    /// Appends the tiles marked `first`. A chunk that is wanted whole and raw is not copied.
+    /// Appends the tiles marked `first`.
     async fn append(&self, pack: &mut Pack, arrival: Arrival) -> Result<()> {
-        if !arrival.first.contains(&true) {
+        let Arrival { number, copied: Copied { body, hashes }, first } = arrival;
+        if !first.contains(&true) {
             return Ok(());
         }
-        let number = arrival.number;
         let compress = match self.codec {
-            Compression::Auto => self.speed.is_below_the_codecs(),
+            Compression::Auto => self.speed.is_below_the_codecs(self.bytes),
             codec => codec == Compression::Float,
         };
-        let (data, places) = if compress || arrival.first.contains(&false) {
-            let plan = Arc::clone(self.plan);
-            compute(move || repack(&plan, arrival, compress)).await
-        } else {
-            let slots = self.plan.chunks[number].slots.iter();
-            let places = slots.map(|slot| raw_place(slot.bytes.start, slot.bytes.len()));
-            let data = arrival.copied.data.freeze(self.plan.chunks[number].len());
-            (data, arrival.copied.hashes.into_iter().zip(places).collect())
-        };
-        let writer = match &mut pack.writer {
-            Some(writer) => writer,
-            None => {
-                let all = self
-                    .plan
-                    .chunks
-                    .chunks(self.plan.chunks_to_a_pack)
-                    .nth(number / self.plan.chunks_to_a_pack);
-                let most: usize = all
-                    .into_iter()
-                    .flatten()
-                    .map(|chunk| chunk.len().next_multiple_of(ALIGN))
-                    .sum();
-                pack.writer.insert(FileWriter::open(self.store, &pack.path, most as u64).await?)
-            }
-        };
-        let (file, start) = (pack.number, writer.size());
+        let cut = Cut { plan: Arc::clone(self.plan), number, hashes, first, compress };
+        let (piece, data, places) = cut.of(body, &self.pool).await?;
+        let (file, start) = (pack.number, pack.size);
         let moved = |place: Place| Place { pack: file, offset: start + place.offset, ..place };
         pack.places.extend(places.into_iter().map(|(hash, place)| (hash, moved(place))));
+        pack.pieces.push(piece);
+        pack.size += data.len() as u64;
+        let writer = match &mut pack.writer {
+            Some(writer) => writer,
+            None => pack.writer.insert(FileWriter::open(self.store, &pack.path, pack.most).await?),
+        };
+        match self.send(writer, data).await {
+            Err(error) => self.start_over(pack, error).await,
+            Ok(()) => Ok(()),
+        }
+    }
+
+    async fn send(&self, writer: &mut FileWriter, data: Bytes) -> Result<()> {
         let _waiting = self.speed.waiting(data.len());
         writer.append(data).await
     }
-}
 
-/// The compute threads take work in order, so this holds up no copy that training waits for.
-async fn hash(plan: Arc<Plan>, number: usize, chunk: Pending) -> Result<(usize, Copied)> {
-    let stopped = |_| Error::new(ErrorKind::Interrupted, "the snapshot was stopped");
-    let data = chunk.await.map_err(stopped)??;
-    let hash_tiles = move || {
-        let tiles = plan.chunks[number].slots.iter().map(|slot| &data.buffer[slot.bytes.clone()]);
-        Copied { hashes: tiles.map(Hash::of).collect(), data }
-    };
-    Ok((number, compute(hash_tiles).await))
-}
-
-struct Pack {
-    path: String,
-    number: u32,
-    writer: Option<FileWriter>,
-    places: Vec<(Hash, Place)>,
-}
-
-fn raw_place(offset: usize, len: usize) -> Place {
-    Place { pack: 0, offset: offset as u64, len: len as u32, codec: Codec::Raw }
-}
-
-/// Moves the tiles marked `first` to the front of their own buffer, coding them on the way. No tile
-/// grows, so none overtakes the next, and a save needs no memory beyond its snapshot.
-fn repack(plan: &Plan, arrival: Arrival, compress: bool) -> (Bytes, Vec<(Hash, Place)>) {
-    let Arrival { number, copied: Copied { mut data, hashes }, first } = arrival;
-    let tiles = plan.chunks[number].slots.iter().zip(hashes).zip(first);
-    let (mut places, mut end) = (Vec::new(), 0);
-    for ((slot, hash), _) in tiles.filter(|(_, first)| *first) {
-        let dtype = &plan.signature.tensors[slot.source].layout.header.dtype;
-        let codec = if compress { Codec::of(dtype) } else { Codec::Raw };
-        let (codec, len) = codec.encode(&mut data.buffer[end..slot.bytes.end], slot.bytes.len());
-        places.push((hash, Place { codec, ..raw_place(end, len) }));
-        end += len;
+    /// After a passing `error`, writes all of the pack so far into a new file, since only a new one
+    /// can be trusted. It gets the same bytes, so the old one does no harm if it appears late.
+    async fn start_over(&self, pack: &mut Pack, mut error: Error) -> Result<()> {
+        pack.writer = None;
+        'again: loop {
+            self.patience.pause(&mut pack.tries, error).await?;
+            let mut writer = FileWriter::open(self.store, &pack.path, pack.most).await?;
+            for piece in &pack.pieces {
+                if let Err(next) = self.send(&mut writer, piece.again(&self.pool).await?).await {
+                    error = next;
+                    continue 'again;
+                }
+            }
+            pack.writer = Some(writer);
+            return Ok(());
+        }
     }
-    (data.freeze(end), places)
 }

@@ -16,7 +16,7 @@ use super::{
     Data, Replicas, State,
     snapshot::{CHUNK_BYTES, hash_part},
 };
-use crate::{Layout, Options, Region, tiling};
+use crate::{Header, Layout, Options, Region, tiling};
 
 /// Tiles start on cache lines.
 const TILE_ALIGN: usize = 64;
@@ -217,10 +217,33 @@ impl Plan {
         own.sort_by_key(|slot| (signature.tensors[slot.source].later, slot.source, slot.part));
         let chunks = chunks(own, &signature);
 
-        // A pack may be held whole while its reuse is decided, so it takes half the budget at most.
+        // A pack is held whole until it is durable, so it takes half the budget at most.
         let most = CHUNKS_TO_A_PACK.min(options.memory_budget as usize / CHUNK_BYTES / 2);
-        let chunks_to_a_pack = chunks.len().div_ceil(chunks.len().div_ceil(most).max(1)).max(1);
+        let chunks_to_a_pack = chunks_to_a_pack(chunks.len(), most);
         Self { signature, chunks, chunks_to_a_pack, own_values, compared }
+    }
+
+    /// The plan of a save that has been copied already, as far as writing it needs one.
+    pub(super) fn of_chunks(headers: Vec<Header>, chunks: Vec<Chunk>) -> Self {
+        let held = |header| Held {
+            layout: Layout { header, parts: Vec::new() },
+            replicas: Replicas::First,
+            later: false,
+        };
+        let tensors = headers.into_iter().map(held).collect();
+        Self {
+            signature: Signature { tensors, values: Vec::new() },
+            chunks_to_a_pack: chunks_to_a_pack(chunks.len(), CHUNKS_TO_A_PACK),
+            chunks,
+            own_values: Vec::new(),
+            compared: Vec::new(),
+        }
+    }
+
+    /// The size of this rank's tiles.
+    pub(super) fn bytes(&self) -> u64 {
+        let slots = self.chunks.iter().flat_map(|chunk| &chunk.slots);
+        slots.map(|slot| slot.bytes.len() as u64).sum()
     }
 
     /// The hash of each item that must equal its replicas, by id.
@@ -269,6 +292,11 @@ impl Plan {
             })
         })
     }
+}
+
+/// So that the packs are about as large as each other.
+fn chunks_to_a_pack(chunks: usize, most: usize) -> usize {
+    chunks.div_ceil(chunks.div_ceil(most).max(1)).max(1)
 }
 
 /// Each item's holders, and whether one group vouches for them all. Items and offers are sorted by

@@ -29,9 +29,42 @@ pub struct Saved {
     pub seconds: f64,
 }
 
+/// How far a save has come.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Stage {
+    /// It is only in memory.
+    Pending,
+    /// This rank's part is on the local disk, and would outlive the process.
+    Local,
+    /// It is committed.
+    Durable,
+    /// A newer save has taken its place, and it will not be committed.
+    Superseded,
+    /// It has failed.
+    Failed,
+}
+
+/// Where a save stands in the queue for the store.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum Turn {
+    #[default]
+    Waiting,
+    /// It may not begin while the ranks decide whether to supersede it.
+    Held,
+    Begun,
+    Superseded,
+}
+
 #[derive(Default)]
 struct Progress {
     copied: bool,
+    /// Whether it got onto the local disk, once that is decided.
+    local: Option<bool>,
+    turn: Turn,
+    /// The job is stopping, and has a newer save.
+    overtaken: bool,
     /// Why the ranks have given the save up.
     given_up: Option<Error>,
     outcome: Option<Result<Saved>>,
@@ -42,6 +75,7 @@ struct Progress {
 struct Shared {
     step: u64,
     counter: u64,
+    milestone: bool,
     start: Instant,
     progress: watch::Sender<Progress>,
     /// Whether a caller has been given the outcome.
@@ -57,12 +91,12 @@ pub struct Saving {
 }
 
 impl Saving {
-    pub(super) fn new(attempt: &Attempt, start: Instant) -> (Self, Reporter) {
-        let (step, counter) = (attempt.step, attempt.counter);
-        let progress = watch::Sender::default();
-        let shared = Arc::new(Shared { step, counter, start, progress, told: false.into() });
+    pub(super) fn new(attempt: &Attempt, milestone: bool, start: Instant) -> (Self, Reporter) {
+        let (step, counter, told) = (attempt.step, attempt.counter, false.into());
+        let progress = watch::Sender::new(Progress { local: Some(false), ..Progress::default() });
+        let shared = Arc::new(Shared { step, counter, milestone, start, progress, told });
         let saving = Self { shared, blocked: Duration::ZERO, waited: Duration::ZERO };
-        (saving.clone(), Reporter(saving))
+        (saving.clone(), Reporter { waiters: vec![saving.clone()], saving })
     }
 
     /// The step being saved.
@@ -85,10 +119,28 @@ impl Saving {
         self.shared.progress.borrow().outcome.is_some()
     }
 
-    /// Waits until the checkpoint is committed and durable, or has failed.
+    /// How far it has come.
+    pub fn stage(&self) -> Stage {
+        let progress = self.shared.progress.borrow();
+        match &progress.outcome {
+            _ if progress.turn == Turn::Superseded => Stage::Superseded,
+            Some(Ok(_)) => Stage::Durable,
+            Some(Err(_)) => Stage::Failed,
+            None if progress.local == Some(true) => Stage::Local,
+            None => Stage::Pending,
+        }
+    }
+
+    /// Waits until this rank's part is on the local disk. If it does not get there, this waits as
+    /// [`wait`](Self::wait) does.
+    pub fn wait_local(&self) -> Result<()> {
+        if block_on(async { Ok(self.spooled().await) })? { Ok(()) } else { self.wait().map(drop) }
+    }
+
+    /// Waits until the checkpoint is committed and durable, or has failed. A superseded save has
+    /// the outcome of the one that took its place, whose step is then given.
     pub fn wait(&self) -> Result<Saved> {
-        let outcome =
-            block_on(async { Ok(self.until(|progress| progress.outcome.clone()).await) })?;
+        let outcome = block_on(async { Ok(self.outcome().await) })?;
         self.shared.told.store(true, Relaxed);
         outcome
     }
@@ -112,6 +164,21 @@ impl Saving {
         }
     }
 
+    pub(super) async fn outcome(&self) -> Result<Saved> {
+        self.until(|progress| progress.outcome.clone()).await
+    }
+
+    /// Gives it the outcome of a save to a mirror, unless it is durable already.
+    pub(super) fn shelter(&self, twin: &Saved) {
+        self.shared.progress.send_modify(|progress| {
+            if !matches!(progress.outcome, Some(Ok(_))) {
+                progress.outcome = Some(Ok(twin.clone()));
+                progress.turn =
+                    if twin.step == self.step() { progress.turn } else { Turn::Superseded };
+            }
+        });
+    }
+
     pub(super) async fn finished(&self) {
         self.until(|progress| (progress.finished && progress.copied).then_some(())).await;
     }
@@ -123,6 +190,68 @@ impl Saving {
 
     pub(super) fn counter(&self) -> u64 {
         self.shared.counter
+    }
+
+    pub(super) fn is_milestone(&self) -> bool {
+        self.shared.milestone
+    }
+
+    /// Since the call of `save`.
+    pub(super) fn age(&self) -> Duration {
+        self.shared.start.elapsed()
+    }
+
+    /// Whether it is on the local disk, if that is decided.
+    pub(super) fn local(&self) -> Option<bool> {
+        self.shared.progress.borrow().local
+    }
+
+    pub(super) async fn spooled(&self) -> bool {
+        self.until(|progress| progress.local).await
+    }
+
+    pub(super) fn spooler(&self) -> Spooler {
+        self.shared.progress.send_modify(|progress| progress.local = None);
+        Spooler { saving: self.clone(), whole: false }
+    }
+
+    pub(super) fn turn(&self) -> Turn {
+        self.shared.progress.borrow().turn
+    }
+
+    /// Changes its turn, and says so, if that is `from`.
+    pub(super) fn pass(&self, from: Turn, to: Turn) -> bool {
+        self.shared.progress.send_if_modified(|progress| {
+            let passes = progress.turn == from;
+            progress.turn = if passes { to } else { progress.turn };
+            passes
+        })
+    }
+
+    /// Waits until it has begun, or has been superseded, which gives false.
+    pub(super) async fn begin(&self, previous: Option<&Saving>) -> bool {
+        let superseded = self.until(|progress| (progress.turn == Turn::Superseded).then_some(()));
+        let begin = async {
+            if let Some(previous) = previous {
+                previous.finished().await;
+            }
+            while !self.pass(Turn::Waiting, Turn::Begun) {
+                self.until(|progress| (progress.turn == Turn::Waiting).then_some(())).await;
+            }
+        };
+        tokio::select! {
+            () = superseded => false,
+            () = begin => true,
+        }
+    }
+
+    /// Asks it to make way for a newer save, unless it is about to be committed.
+    pub(super) fn overtake(&self) {
+        self.shared.progress.send_modify(|progress| progress.overtaken = true);
+    }
+
+    pub(super) async fn overtaken(&self) {
+        self.until(|progress| progress.overtaken.then_some(())).await;
     }
 
     pub(super) fn untold_failure(&self) -> Option<Error> {
@@ -154,33 +283,60 @@ impl Drop for Copier {
     }
 }
 
+/// Held while a save is being written to the local disk.
+pub(super) struct Spooler {
+    saving: Saving,
+    whole: bool,
+}
+
+impl Spooler {
+    pub(super) fn succeed(mut self) {
+        self.whole = true;
+    }
+}
+
+impl Drop for Spooler {
+    fn drop(&mut self) {
+        self.saving.shared.progress.send_modify(|progress| progress.local = Some(self.whole));
+    }
+}
+
 /// The background's end of a [`Saving`]. Dropping it finishes the save, so no waiter can hang.
-pub(super) struct Reporter(Saving);
+pub(super) struct Reporter {
+    pub saving: Saving,
+    /// Those who get its outcome: the save itself, and the ones that it has superseded.
+    pub waiters: Vec<Saving>,
+}
 
 impl Reporter {
-    pub(super) fn seconds(&self) -> f64 {
-        self.0.shared.start.elapsed().as_secs_f64()
-    }
-
     pub(super) async fn given_up(&self) -> Error {
-        self.0.until(|progress| progress.given_up.clone()).await
+        self.saving.until(|progress| progress.given_up.clone()).await
     }
 
-    pub(super) fn report(&self, outcome: Result<Saved>) {
-        let step = self.0.step();
-        self.0.shared.progress.send_modify(|progress| {
-            let failed = |error: Error| error.context(format!("the save of step {step} failed"));
-            progress.outcome.get_or_insert_with(|| match (outcome, &progress.given_up) {
-                (Err(_), Some(cause)) => Err(cause.clone()),
-                (outcome, _) => outcome.map_err(failed),
-            });
-        });
+    /// Gives up the waiters, for the next save to answer. Its failure is told only once.
+    pub(super) fn supersede(&mut self) -> Vec<Saving> {
+        self.saving.shared.told.store(true, Relaxed);
+        self.saving.shared.progress.send_modify(|progress| progress.turn = Turn::Superseded);
+        std::mem::take(&mut self.waiters)
+    }
+
+    pub(super) fn report(&mut self, outcome: Result<Saved>) {
+        let step = self.saving.step();
+        let cause = self.saving.shared.progress.borrow().given_up.clone();
+        let failed = |error: Error| error.context(format!("the save of step {step} failed"));
+        let outcome = outcome.map_err(|error| cause.unwrap_or_else(|| failed(error)));
+        for waiter in self.waiters.drain(..) {
+            waiter
+                .shared
+                .progress
+                .send_modify(|progress| _ = progress.outcome.get_or_insert(outcome.clone()));
+        }
     }
 }
 
 impl Drop for Reporter {
     fn drop(&mut self) {
         self.report(Err(Error::new(ErrorKind::Interrupted, "its thread stopped")));
-        self.0.shared.progress.send_modify(|progress| progress.finished = true);
+        self.saving.shared.progress.send_modify(|progress| progress.finished = true);
     }
 }

@@ -11,6 +11,7 @@ use shardmill_store::{Error, ErrorKind, Result, unique_id};
 
 use super::{
     Saved, Saver, Saving, State,
+    agree::Agreed,
     plan::{Plan, Signature},
 };
 use crate::{History, Options, Reference, mirror::Mirrors};
@@ -43,10 +44,10 @@ pub struct Share {
 
 impl Share {
     /// Writes all of `state`, of which no other rank may hold any part, and returns once it may
-    /// change. The ticket's run replaces that of `options`.
+    /// change. The ticket's run replaces that of `options`, and their `local_dir` is not used.
     pub fn save(ticket: Ticket, rank: usize, options: Options, state: State<'_>) -> Result<Self> {
         let Ticket { store, run, step, job, ranks } = ticket;
-        let options = Arc::new(Options { run, ..options });
+        let options = Arc::new(Options { run, local_dir: None, ..options });
         options.check().and(state.check())?;
         let signature = Signature::of(&state);
         let alone = [signature.offer()?];
@@ -56,10 +57,11 @@ impl Share {
         }
         let store = shardmill_store::open(&store)?;
         let mirrors = Mirrors::open(&store, &options, rank, ranks)?;
-        let mut saver = Saver::new(&store, &options, &mirrors, rank, ranks);
+        let mut saver = Saver::new(&store, &options, &mirrors, rank, ranks)?;
         saver.job = job;
+        let agreed = Agreed { plan, milestone: false, everywhere: None };
         let saving =
-            saver.start(&options.run, step, plan, state, (Instant::now(), Duration::ZERO))?;
+            saver.start(&options.run, step, agreed, state, (Instant::now(), Duration::ZERO))?;
         Ok(Self { saver, saving })
     }
 

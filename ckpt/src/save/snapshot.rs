@@ -12,6 +12,7 @@ use super::{
     Data, Source,
     plan::{Chunk, Plan},
     saving::Copier,
+    warming::Warming,
 };
 use crate::{Layout, Part, Region, copy::copy, tiling::MAX_TILE_BYTES};
 
@@ -29,6 +30,7 @@ pub(super) struct Buffers {
     free: Arc<Semaphore>,
     count: usize,
     most: usize,
+    warming: Option<Warming>,
 }
 
 impl Buffers {
@@ -39,11 +41,20 @@ impl Buffers {
             free,
             count: MIN_CHUNKS,
             most: budget as usize / CHUNK_BYTES,
+            warming: None,
         }
+    }
+
+    /// Gets buffers for a snapshot of `bytes` ready in the background.
+    pub(super) fn warm(&mut self, bytes: u64) {
+        let count = self.most.min(bytes as usize / CHUNK_BYTES);
+        self.warming = None;
+        self.warming = Some(Warming::start(&self.pool, count));
     }
 
     /// A snapshot to take, and where each of its chunks will arrive.
     pub(super) fn begin(&mut self, plan: &Arc<Plan>) -> (Snapshot, Vec<Pending>) {
+        self.warming = None;
         let more = plan.chunks.len().min(self.most).saturating_sub(self.count);
         self.free.add_permits(more);
         self.count += more;
@@ -53,7 +64,7 @@ impl Buffers {
     }
 }
 
-/// A buffer that counts against the budget until its last user lets go.
+/// A buffer that counts against the budget.
 pub(super) struct Leased {
     pub buffer: Buffer,
     _permit: OwnedSemaphorePermit,
@@ -61,17 +72,18 @@ pub(super) struct Leased {
 
 impl Leased {
     /// The first `len` bytes, padded with zeros for a direct write.
-    pub(super) fn freeze(mut self, len: usize) -> Bytes {
+    pub(super) fn freeze(mut self, len: usize) -> Frozen {
         let padded = len.next_multiple_of(ALIGN);
         self.buffer[len..padded].fill(0);
-        Bytes::from_owner(self).slice(..padded)
+        Frozen { data: Bytes::from_owner(self.buffer).slice(..padded), _permit: self._permit }
     }
 }
 
-impl AsRef<[u8]> for Leased {
-    fn as_ref(&self) -> &[u8] {
-        &self.buffer
-    }
+/// A buffer that writes share. Only the save's own hold counts against the budget, or a write
+/// that never returns would take a buffer from all later saves.
+pub(super) struct Frozen {
+    pub data: Bytes,
+    _permit: OwnedSemaphorePermit,
 }
 
 pub(super) struct Snapshot {

@@ -7,4 +7,6 @@ mod format;
 mod layouts;
 mod pruning;
 mod ranks;
+mod restarts;
 mod sharing;
+mod tier;

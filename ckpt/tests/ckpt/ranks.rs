@@ -93,7 +93,7 @@ impl Rank {
     }
 
     /// The version loaded, after checking every element against it.
-    fn load_with(&mut self, options: &LoadOptions) -> Result<Option<u32>> {
+    pub fn load_with(&mut self, options: &LoadOptions) -> Result<Option<u32>> {
         let mut loaded = self.contents(0).map(|tensor| vec![u32::MAX; tensor.len()]);
         let [frozen, trained] = loaded.each_mut().map(|t| bytemuck::cast_slice_mut::<_, u8>(t));
         let tensors = vec![

@@ -16,30 +16,8 @@ from .._errors import Error, InvalidError
 from .group import cpu_group, world
 from .lending import Lent, lend
 from .loading import Loading
-
-
-class Saving:
-    """A save that is under way, or over. Its methods involve no other rank."""
-
-    def __init__(self, native: _native.Saving, blocked: float) -> None:
-        self._native = native
-        self.step: int = native.step
-        #: The seconds that `save` took to return.
-        self.blocked: float = blocked
-        #: How many of them it waited for a free buffer.
-        self.waited: float = native.waited
-
-    def done(self) -> bool:
-        """Whether `wait` would return, or raise, at once."""
-        return self._native.done()
-
-    def wait(self) -> dict[str, Any]:
-        """Waits until the checkpoint is durable.
-
-        Gives its `id` and `step`, the `seconds` since the call of `save`, and this rank's `bytes`
-        of tensors and `bytes_written`.
-        """
-        return self._native.wait()
+from .saving import Saving
+from .sizing import snapshot_bytes
 
 
 class Checkpointer:
@@ -49,14 +27,17 @@ class Checkpointer:
 
     Args:
         run: The branch. Runs in one store share tiles, and each has its own latest checkpoint.
-        local_dir: Reserved for a local tier. It must be None.
+        local_dir: A folder on a fast local disk. Saves go there first, so that they never wait
+            for the store, and newer ones supersede those that are still queued for it.
+        upload_limit: The most bytes a second that a rank writes to the store, such as "50MB".
         mirrors: Other stores, to which each checkpoint is copied in the background. `load` takes
             the newest from any of them, and from one what another has lost.
         keep_last: After each save, prune all but this many of the newest checkpoints.
         keep_every: When pruning, also keep the steps that are multiples of this.
         codec: When floats are compressed, without loss. "auto" does so while the store is slow.
         memory_budget: The most bytes for a rank's snapshots. A larger state streams through them.
-        timeout: The seconds that a commit waits without any further rank finishing.
+        timeout: The seconds that a commit waits without any further rank finishing, and that a
+            save in `local_dir` waits for a failing store.
         storage_timeout: The seconds that one call to the store may go without progress. None is
             300.
         check_replicas: Whether copies of a tensor on several ranks must agree. None checks all but
@@ -70,7 +51,8 @@ class Checkpointer:
         location: str | os.PathLike[str],
         *,
         run: str = "main",
-        local_dir: None = None,
+        local_dir: str | os.PathLike[str] | None = None,
+        upload_limit: float | str | None = None,
         mirrors: str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | None = (),
         keep_last: int | None = None,
         keep_every: int | None = None,
@@ -82,12 +64,12 @@ class Checkpointer:
         group: Any = None,
         distributed: bool = True,
     ) -> None:
-        if local_dir is not None:
-            raise InvalidError("this version has no local tier; leave `local_dir` out")
         self.location, self.run = os.fspath(location), run
         options = {
             "run": run,
             "mirrors": _locations(mirrors),
+            "local_dir": None if local_dir is None else os.fspath(local_dir),
+            "upload_limit": upload_limit,
             "keep_last": keep_last,
             "keep_every": keep_every,
             "codec": codec,
@@ -112,12 +94,14 @@ class Checkpointer:
         *,
         metadata: Mapping[str, Any] | None = None,
         files: Mapping[str, bytes | os.PathLike[str]] | None = None,
+        milestone: bool = False,
     ) -> Saving:
         """Starts a save, and returns once the state may change.
 
         `metadata` is anything that JSON holds. `files` are attached by name, each given as its
         bytes or as a `Path`. Both are taken from rank 0. If an earlier save has failed unnoticed,
-        all ranks raise its error instead.
+        all ranks raise its error instead. A `milestone` is never superseded, and neither is a
+        multiple of `keep_every`.
         """
         start = time.perf_counter()
 
@@ -129,7 +113,7 @@ class Checkpointer:
             contents = {name: _contents(name, file) for name, file in attached.items()}
             return _step(step), lent, _metadata(metadata), contents
 
-        saving = self._open().save(prepare)
+        saving = self._open().save(prepare, bool(milestone))
         self._copying[:] = [saving]
         return Saving(saving, time.perf_counter() - start)
 
@@ -177,6 +161,11 @@ class Checkpointer:
         loading = Loading(state, self._rank, self._world_size)
         loaded = self._open().load(options, loading)
         loading.finish()
+        if step is None and not self._copying:
+            # A job that only reads a checkpoint should not pay for a snapshot's memory.
+            size, trains = snapshot_bytes(state)
+            if trains or loaded is None:
+                self._open().reserve(size // self._world_size)
         return loaded
 
     def overlap(self, optimizer: Any) -> None:
@@ -228,8 +217,19 @@ class Checkpointer:
         """Waits for all saves, and raises if one has failed unnoticed."""
         self._open().wait()
 
+    def stats(self) -> dict[str, Any]:
+        """How this rank's saves have fared, and the age of the last durable checkpoint.
+
+        It touches no storage, and works from any thread and after `close`.
+        """
+        return self._native.stats() if self._native else self._last_stats
+
     def close(self) -> None:
-        """Waits for saves and mirrors, warns of a mirror that is behind, and frees memory."""
+        """Waits for saves and mirrors, warns of a mirror that is behind, and frees memory.
+
+        `upload_limit` is lifted. With `local_dir`, older saves make way for the newest, unless they
+        are milestones.
+        """
         if self._native is None:
             return
         try:
@@ -241,6 +241,7 @@ class Checkpointer:
 
     def _release(self) -> None:
         self._at_exit.detach()
+        self._last_stats: dict[str, Any] = self.stats()
         self._native = None
         while self._overlapped:
             self._overlapped.popitem()[1].remove()

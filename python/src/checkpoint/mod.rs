@@ -7,7 +7,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use parking_lot::Mutex;
 use pyo3::{prelude::*, pybacked::PyBackedBytes, types::PyBytes};
-use shardmill_ckpt::{History, LoadOptions, Options, State};
+use shardmill_ckpt::{History, LoadOptions, Monitor, Options, State};
 use shardmill_store::{Bytes, Error, Result, log::Status};
 
 pub(crate) use self::{
@@ -20,6 +20,7 @@ use crate::call::{call, parse};
 pub(crate) struct Checkpointer {
     inner: Mutex<shardmill_ckpt::Checkpointer>,
     history: History,
+    monitor: Monitor,
     run: String,
 }
 
@@ -52,12 +53,18 @@ impl Checkpointer {
         let open =
             || shardmill_ckpt::Checkpointer::new(shardmill_store::open(location)?, options, group);
         let inner = call(py, open)?;
-        Ok(Self { history: inner.history(), inner: Mutex::new(inner), run })
+        let (history, monitor) = (inner.history(), inner.monitor());
+        Ok(Self { history, monitor, inner: Mutex::new(inner), run })
     }
 
     /// `prepare` gives the step, the lent state, the metadata as JSON and the files. If it raises,
     /// all ranks do.
-    fn save(&self, py: Python<'_>, prepare: &Bound<'_, PyAny>) -> PyResult<Saving> {
+    fn save(
+        &self,
+        py: Python<'_>,
+        prepare: &Bound<'_, PyAny>,
+        milestone: bool,
+    ) -> PyResult<Saving> {
         let prepared = prepare.call0().and_then(|prepared| {
             let (step, lent, metadata, files): (
                 u64,
@@ -72,9 +79,15 @@ impl Checkpointer {
             Ok((step, Lent::new(&lent)?, metadata, files.collect()))
         });
         match prepared {
-            Ok((step, lent, metadata, files)) => self
-                .with(py, |inner| inner.save(step, State { metadata, files, ..lent.state() }))
-                .map(Saving),
+            Ok((step, lent, metadata, files)) => self.with(py, |inner| {
+                let state = State { metadata, files, ..lent.state() };
+                let saving = if milestone {
+                    inner.save_milestone(step, state)
+                } else {
+                    inner.save(step, state)
+                };
+                saving.map(Saving)
+            }),
             Err(failure) => {
                 let error = Error::invalid(failure.value(py).to_string());
                 self.with(py, |inner| Ok(inner.fail_save(error)))?;
@@ -101,6 +114,17 @@ impl Checkpointer {
 
     fn close(&self, py: Python<'_>) -> PyResult<()> {
         self.with(py, shardmill_ckpt::Checkpointer::close)
+    }
+
+    fn reserve(&self, py: Python<'_>, bytes: u64) -> PyResult<()> {
+        self.with(py, |inner| {
+            inner.reserve(bytes);
+            Ok(())
+        })
+    }
+
+    fn stats<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        Ok(pythonize::pythonize(py, &call(py, || Ok(self.monitor.stats()))?)?)
     }
 
     fn follow(
@@ -165,6 +189,14 @@ impl Saving {
 
     fn wait<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
         Ok(pythonize::pythonize(py, &call(py, || self.0.wait())?)?)
+    }
+
+    fn stage<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        Ok(pythonize::pythonize(py, &self.0.stage())?)
+    }
+
+    fn wait_local(&self, py: Python<'_>) -> PyResult<()> {
+        call(py, || self.0.wait_local())
     }
 
     fn wait_copied(&self, py: Python<'_>) -> PyResult<()> {

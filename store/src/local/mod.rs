@@ -4,6 +4,7 @@
 
 mod cached;
 mod direct;
+mod lock;
 mod open;
 mod root;
 mod threads;
@@ -24,6 +25,7 @@ use std::{
 use async_trait::async_trait;
 use bytes::Bytes;
 
+pub use self::lock::Lock;
 pub(crate) use self::threads::blocking;
 use self::{
     direct::{Direct, Transfer, refused},

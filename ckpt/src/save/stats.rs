@@ -1,0 +1,189 @@
+//! Counting what becomes of a rank's saves.
+
+use std::{
+    collections::BTreeMap,
+    sync::Arc,
+    time::{Duration, SystemTime, UNIX_EPOCH},
+};
+
+use parking_lot::Mutex;
+use serde::Serialize;
+use shardmill_store::{Result, Store, StoreStats};
+
+use super::{
+    Saved, Saving,
+    writer::{Claim, Writer},
+};
+use crate::{MirrorStats, Parent, mirror::Mirrors};
+
+/// How one rank's saves have fared. Times are in seconds.
+#[derive(Clone, Debug, Default, Serialize)]
+#[non_exhaustive]
+pub struct Stats {
+    /// The saves begun. Each is durable, superseded, failed or in the backlog.
+    pub saves: u64,
+    /// Those that are committed.
+    pub durable: u64,
+    /// Those whose place a newer one took.
+    pub superseded: u64,
+    /// Those that have failed.
+    pub failed: u64,
+    /// Those that are under way.
+    pub backlog: u64,
+    /// Since the oldest of those was called.
+    pub backlog_seconds: f64,
+    /// The saves that the local disk could not take, and that went from memory to the store.
+    pub direct: u64,
+    /// The saves of earlier jobs that a load committed from local disks.
+    pub recovered: u64,
+    /// The step of the run's newest checkpoint that this job has saved or loaded.
+    pub durable_step: Option<u64>,
+    /// Since that checkpoint's state was taken: the training that losing all nodes would cost.
+    pub durable_age_seconds: Option<f64>,
+    /// The newest step that this rank has put on its local disk.
+    pub local_step: Option<u64>,
+    /// What its saves take there.
+    pub local_bytes: u64,
+    /// The time spent in `save`.
+    pub blocked_seconds: f64,
+    /// The longest such call.
+    pub longest_blocked_seconds: f64,
+    /// How much of the time in `save` was spent waiting for a free buffer.
+    pub waited_seconds: f64,
+    /// What durable saves wrote of this rank's tensors, after compression and sharing.
+    pub bytes_written: u64,
+    /// How often a save tried again after the store's own retries had given up.
+    pub retries: u64,
+    /// The calls to the store, those of loads included.
+    pub store: StoreStats,
+    /// The calls to the local disk, if there is one.
+    pub local: Option<StoreStats>,
+    /// How each mirror stands. Only rank 0 knows more than the bytes that it has written itself.
+    pub mirrors: Vec<MirrorStats>,
+}
+
+/// Gives a [`Checkpointer`](crate::Checkpointer)'s [`Stats`] on any thread.
+#[derive(Clone)]
+pub struct Monitor {
+    tally: Arc<Mutex<Tally>>,
+    store: Arc<dyn Store>,
+    local: Option<Arc<dyn Store>>,
+    mirrors: Arc<Mirrors>,
+}
+
+impl Monitor {
+    pub(super) fn new(writer: &Writer) -> Self {
+        let local = writer.spool.as_ref().map(|spool| Arc::clone(spool.store()));
+        Self {
+            tally: Arc::clone(&writer.tally),
+            store: Arc::clone(&writer.store),
+            local,
+            mirrors: Arc::clone(&writer.mirrors),
+        }
+    }
+
+    /// As of now.
+    pub fn stats(&self) -> Stats {
+        let (store, local) = (self.store.stats(), self.local.as_ref().map(|disk| disk.stats()));
+        let (mirrors, tally) = (self.mirrors.stats(), self.tally.lock());
+        Stats {
+            mirrors,
+            store,
+            local,
+            backlog: tally.backlog.len() as u64,
+            backlog_seconds: tally.backlog.values().next().map_or(0.0, |s| s.age().as_secs_f64()),
+            durable_age_seconds: tally.age().map(|age| age.as_secs_f64()),
+            ..tally.stats.clone()
+        }
+    }
+}
+
+/// What the calling thread and the background both know of the saves.
+#[derive(Default)]
+pub(super) struct Tally {
+    pub stats: Stats,
+    /// The run's last claim, as far as rank 0 knows.
+    pub last_claim: Claim,
+    /// The job's last commit.
+    pub saved: Option<Parent>,
+    /// A checkpoint loaded since the last commit.
+    pub loaded: Option<Parent>,
+    run: String,
+    backlog: BTreeMap<u64, Saving>,
+    /// When the state of `stats.durable_step` was taken.
+    taken: Option<SystemTime>,
+}
+
+impl Tally {
+    pub(super) fn new(run: &str) -> Self {
+        Self { run: run.into(), ..Self::default() }
+    }
+
+    pub(super) fn began(&mut self, saving: &Saving) {
+        self.stats.saves += 1;
+        self.backlog.insert(saving.counter(), saving.clone());
+    }
+
+    pub(super) fn returned(&mut self, saving: &Saving) {
+        let (stats, blocked) = (&mut self.stats, saving.blocked().as_secs_f64());
+        stats.blocked_seconds += blocked;
+        stats.longest_blocked_seconds = stats.longest_blocked_seconds.max(blocked);
+        stats.waited_seconds += saving.waited().as_secs_f64();
+    }
+
+    pub(super) fn superseded(&mut self, saving: &Saving) {
+        self.stats.superseded += u64::from(self.backlog.remove(&saving.counter()).is_some());
+    }
+
+    pub(super) fn ended(&mut self, saving: &Saving, outcome: &Result<Saved>) {
+        match (self.backlog.remove(&saving.counter()), outcome) {
+            (Some(_), Ok(saved)) => self.durable(saving, saved),
+            (Some(_), Err(_)) => self.stats.failed += 1,
+            (None, _) => {}
+        }
+    }
+
+    /// A mirror has taken a save that the run's own store has not, and those before it made way.
+    pub(super) fn sheltered(&mut self, saving: &Saving, saved: &Saved) {
+        let mut later = self.backlog.split_off(&saving.counter());
+        self.stats.superseded += self.backlog.len() as u64;
+        if later.remove(&saving.counter()).is_none() {
+            self.stats.failed = self.stats.failed.saturating_sub(1);
+        }
+        self.backlog = later;
+        self.durable(saving, saved);
+    }
+
+    fn durable(&mut self, saving: &Saving, saved: &Saved) {
+        let (run, id) = (self.run.clone(), saved.id.clone());
+        self.saved = Some(Parent { store: None, run, step: saved.step, id });
+        self.stats.durable += 1;
+        self.stats.bytes_written += saved.bytes_written;
+        self.stats.durable_step = Some(saved.step);
+        (self.taken, self.loaded) = (SystemTime::now().checked_sub(saving.age()), None);
+    }
+
+    /// A look at an older checkpoint, or at another run's, leaves this run's newest as it is.
+    pub(super) fn loaded(&mut self, parent: &Parent, time: u64, rewound: bool) {
+        let own = parent.store.is_none() && parent.run == self.run;
+        if own && (rewound || self.stats.durable_step.is_none_or(|step| step < parent.step)) {
+            self.stats.durable_step = Some(parent.step);
+            self.taken = UNIX_EPOCH.checked_add(Duration::from_secs(time));
+        }
+        self.loaded = Some(parent.clone());
+    }
+
+    fn age(&self) -> Option<Duration> {
+        self.taken.map(|taken| taken.elapsed().unwrap_or_default())
+    }
+
+    /// For warnings.
+    pub(super) fn staleness(&self) -> String {
+        match self.stats.durable_step.zip(self.age()) {
+            Some((step, age)) => {
+                format!("the last durable checkpoint is step {step}, {} s old", age.as_secs())
+            }
+            None => "this job has no durable checkpoint yet".into(),
+        }
+    }
+}

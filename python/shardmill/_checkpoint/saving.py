@@ -1,0 +1,39 @@
+"""The handle on a save."""
+
+from typing import Any, Literal
+
+from .. import _native
+
+
+class Saving:
+    """A save that is under way, or over. Its methods involve no other rank."""
+
+    def __init__(self, native: _native.Saving, blocked: float) -> None:
+        self._native = native
+        self.step: int = native.step
+        #: The seconds that `save` took to return.
+        self.blocked: float = blocked
+        #: How many of them it waited for a free buffer.
+        self.waited: float = native.waited
+
+    @property
+    def state(self) -> Literal["pending", "local", "durable", "superseded", "failed"]:
+        """How far it has come. "local" means that this rank's part is in `local_dir`."""
+        return self._native.stage()
+
+    def wait_local(self) -> None:
+        """Waits until this rank's part is in `local_dir`, or, if it goes elsewhere, is durable."""
+        self._native.wait_local()
+
+    def done(self) -> bool:
+        """Whether `wait` would return, or raise, at once."""
+        return self._native.done()
+
+    def wait(self) -> dict[str, Any]:
+        """Waits until the checkpoint is durable.
+
+        Gives its `id` and `step`, the `seconds` since the call of `save`, and this rank's `bytes`
+        of tensors and `bytes_written`. A superseded save has the outcome of the one that took its
+        place, and gives that one's step.
+        """
+        return self._native.wait()
