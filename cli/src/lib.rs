@@ -2,7 +2,9 @@
 
 mod ckpt;
 mod convert;
+mod copy;
 mod data;
+mod doctor;
 mod ingest;
 mod output;
 mod progress;
@@ -63,6 +65,10 @@ enum Command {
     /// Look into a checkpoint store, prune it, or convert checkpoints
     #[command(subcommand)]
     Ckpt(ckpt::Command),
+    /// Copy a dataset or checkpoints to another store, or repair a copy
+    Copy(copy::Command),
+    /// Measure a store, and say whether it is good enough for a run
+    Doctor(doctor::Command),
     /// Train a model, going on from the run's latest checkpoint
     Train(Box<shardmill_trainer::Options>),
 }
@@ -93,6 +99,8 @@ fn dispatch(command: Command, output: &Output, host: &dyn Host) -> Result<()> {
         Command::Ingest(arguments) => ingest::run(&arguments, output, host),
         Command::Data(command) => data::run(command, output),
         Command::Ckpt(command) => ckpt::run(command, output),
+        Command::Copy(command) => copy::run(&command, output),
+        Command::Doctor(command) => doctor::run(&command, output),
         Command::Train(options) => train::run(&options, output, host),
     }
 }

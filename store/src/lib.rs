@@ -26,6 +26,7 @@ mod hash;
 mod limit;
 mod local;
 pub mod log;
+pub mod probe;
 mod remote;
 mod reread;
 mod runtime;
@@ -131,6 +132,10 @@ pub struct Listed {
 /// Opens a path, or a `file://`, `s3://`, `gs://` or `az://` URL, with deadlines and retries. No
 /// storage is touched yet.
 pub fn open(location: &str) -> Result<Arc<dyn Store>> {
+    Ok(Arc::new(Retrying::new(backend(location)?).remembering()))
+}
+
+fn backend(location: &str) -> Result<Arc<dyn Store>> {
     let store: Arc<dyn Store> = match location.split_once("://") {
         None => Arc::new(Local::new(location, Engine::Auto)?),
         Some(("file", path)) => Arc::new(Local::new(path, Engine::Auto)?),
@@ -141,7 +146,7 @@ pub fn open(location: &str) -> Result<Arc<dyn Store>> {
             Arc::new(Remote::new(location, std::env::vars_os().filter_map(text))?)
         }
     };
-    Ok(Arc::new(Retrying::new(store).remembering()))
+    Ok(store)
 }
 
 /// [`open`], for calls that fail after `seconds` without progress. `None` is [`DEFAULT_TIMEOUT`].

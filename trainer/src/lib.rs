@@ -5,6 +5,7 @@
 //! step, saves behind the steps, and tells an observer of each [`Event`]. `docs/train.md` is the
 //! manual.
 
+mod advice;
 mod backend;
 mod event;
 mod flags;
@@ -16,6 +17,7 @@ mod saves;
 mod schedule;
 mod setup;
 
+pub use advice::{Advice, Supply, Workload, advise};
 pub use backend::{Architecture, Backend, Computed, Loan, Model, Receiver, Step, Vocabulary};
 pub use event::{Event, Start, StepReport, Totals};
 pub use options::{Decay, Options};

@@ -1,10 +1,12 @@
 //! The checkpoint store, with threads for ranks and real stores that fail on cue.
 #![expect(clippy::unwrap_used, reason = "a test should stop where its set-up fails")]
 
+mod copying;
 mod damage;
 mod faults;
 mod format;
 mod layouts;
+mod mirrors;
 mod pruning;
 mod ranks;
 mod restarts;

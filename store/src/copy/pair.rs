@@ -13,8 +13,9 @@ use super::{
     transfer::{Need, Transfer},
 };
 use crate::{
-    Error, ErrorKind, FileRef, Result, Store,
+    Error, ErrorKind, FileRef, Priority, RateLimit, Result, Store,
     log::{Action, COPY_HOLDER, Commit, Kind, Log, State, now},
+    with_priority,
 };
 
 /// A killed copy keeps a prune from deleting files for this long at most.
@@ -51,7 +52,8 @@ impl Pair {
         options: &Options,
         progress: &Progress,
     ) -> Result<Self> {
-        let (source, destination) = (Arc::clone(source), Arc::clone(destination));
+        let limit = RateLimit::new(options.limit);
+        let (source, destination) = (Arc::clone(source), limit.reads(&limit.writes(destination)));
         let transfer = Transfer { source, destination, progress: progress.clone() };
         let pair = Self::open(transfer, (options.quick, false)).await?;
         if let Err(error) = pair.destination().readable_after(0) {
@@ -67,7 +69,8 @@ impl Pair {
         run: &str,
         progress: &Progress,
     ) -> Result<Self> {
-        let (source, destination) = (Arc::clone(source), Arc::clone(mirror));
+        let [source, destination] =
+            [source, mirror].map(|it| with_priority(it, Priority::Background));
         let transfer = Transfer { source, destination, progress: progress.clone() };
         let mut pair = Self::open(transfer, (true, true)).await?;
         if pair.source().is_stranger_to(pair.destination(), run) {

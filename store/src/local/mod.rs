@@ -4,6 +4,7 @@
 
 mod cached;
 mod direct;
+pub(crate) mod features;
 mod lock;
 mod open;
 mod root;

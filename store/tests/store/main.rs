@@ -4,4 +4,5 @@
 mod cache;
 mod conformance;
 mod log;
+mod probe;
 mod s3;

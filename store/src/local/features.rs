@@ -1,0 +1,91 @@
+//! What a filesystem can do, found by trying. Each call may block for ever, on a detached thread.
+
+use std::{
+    ffi::CString,
+    fs, io,
+    os::unix::ffi::OsStrExt,
+    path::{Path, PathBuf},
+};
+
+use super::{
+    Engine,
+    direct::{Direct, Transfer},
+    threads::{Threads, blocking},
+};
+use crate::{ALIGN, Pool};
+
+/// The folders that a write below `folder` would make, innermost first.
+pub(crate) async fn missing_folders(folder: PathBuf) -> Vec<PathBuf> {
+    let missing = |folder: &&Path| matches!(folder.try_exists(), Ok(false));
+    blocking(move || folder.ancestors().take_while(missing).map(Path::to_owned).collect()).await
+}
+
+/// Removes `folder` with all that it holds, and those of `made` that are then empty.
+pub(crate) async fn remove(folder: PathBuf, made: Vec<PathBuf>) -> io::Result<()> {
+    blocking(move || {
+        let removed = fs::remove_dir_all(&folder);
+        made.iter().for_each(|folder| drop(fs::remove_dir(folder)));
+        removed.or_else(|error| if folder.exists() { Err(error) } else { Ok(()) })
+    })
+    .await
+}
+
+/// The bytes that this user may still write, unless the filesystem does not say.
+#[allow(clippy::useless_conversion, reason = "the fields are narrower on some systems")]
+pub(crate) async fn free_bytes(folder: PathBuf) -> Option<u64> {
+    blocking(move || {
+        let folder = CString::new(folder.as_os_str().as_bytes()).ok()?;
+        // SAFETY: zeros are a valid `statvfs`, and the call writes only into it.
+        let info = unsafe {
+            let mut info: libc::statvfs = std::mem::zeroed();
+            (libc::statvfs(folder.as_ptr(), &raw mut info) == 0).then_some(info)?
+        };
+        (info.f_blocks > 0).then(|| u64::from(info.f_bavail).saturating_mul(info.f_frsize.into()))
+    })
+    .await
+}
+
+pub(crate) async fn has_hard_links(file: PathBuf) -> bool {
+    blocking(move || fs::hard_link(&file, file.with_extension("link")).is_ok()).await
+}
+
+/// Whether the first page of `file` can be read with `O_DIRECT`.
+pub(crate) async fn reads_directly(file: PathBuf) -> bool {
+    let direct =
+        blocking(move || Direct::open(&file, false, Engine::Threads, Threads::under(&file))).await;
+    let Some((direct, buffer)) = direct.zip(Pool::shared().take(ALIGN).ok()) else { return false };
+    let read = direct.start(0, Transfer::Read(buffer)).await;
+    direct.close();
+    matches!(read, Ok((_, ALIGN)))
+}
+
+/// Whether it can be read through io_uring.
+#[cfg(target_os = "linux")]
+pub(crate) async fn reads_by_ring(file: PathBuf) -> bool {
+    let read = async {
+        let file = blocking(move || fs::File::open(file)).await.ok()?;
+        let buffer = Pool::shared().take(ALIGN).ok()?;
+        super::uring::Ring::get()?.submit(file.into(), 0, Transfer::Read(buffer)).await.ok()
+    };
+    matches!(read.await, Some((_, ALIGN)))
+}
+
+#[cfg(not(target_os = "linux"))]
+pub(crate) async fn reads_by_ring(_: PathBuf) -> bool {
+    false
+}
+
+/// Takes a synced file out of this machine's page cache.
+pub(crate) async fn evict(file: PathBuf) {
+    #[cfg(target_os = "linux")]
+    blocking(move || {
+        use std::os::fd::AsRawFd;
+        if let Ok(file) = fs::File::open(file) {
+            // SAFETY: the call takes no pointers, and the descriptor is open.
+            unsafe { libc::posix_fadvise(file.as_raw_fd(), 0, 0, libc::POSIX_FADV_DONTNEED) };
+        }
+    })
+    .await;
+    #[cfg(not(target_os = "linux"))]
+    drop(file);
+}

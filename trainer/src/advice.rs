@@ -1,0 +1,300 @@
+//! What a store's figures mean for a run, and which settings suit it. No I/O.
+
+use bytesize::ByteSize;
+use clap::Args;
+use serde::{Deserialize, Serialize};
+use shardmill_store::{
+    parse_bytes,
+    probe::{Exclusive, Findings},
+};
+
+/// The weight and AdamW's two moments, in float32.
+const BYTES_A_PARAMETER: f64 = 12.0;
+/// An id of a large vocabulary. Compression about pays for the frames at an extent's ends.
+const BYTES_A_TOKEN: f64 = 3.0;
+/// A busy neighbour can leave this share of a shared store's speed.
+const BAD_DAY: f64 = 0.2;
+/// A save that takes longer than this is worth a local disk.
+const QUICK_SAVE_SECONDS: f64 = 10.0;
+const STALL_SECONDS: f64 = 1.0;
+
+/// The run that a store is to serve.
+#[derive(Clone, Debug, Default, PartialEq, Args, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Workload {
+    /// The model's parameters, such as 350M or 7B
+    #[arg(long, value_name = "N", value_parser = count)]
+    pub parameters: Option<f64>,
+    /// Or the size of one checkpoint, such as 84GB
+    #[arg(long, value_name = "SIZE", value_parser = parse_bytes, conflicts_with = "parameters")]
+    pub checkpoint_size: Option<u64>,
+    /// The tokens that the run takes in a second, such as 1M
+    #[arg(long, value_name = "N", value_parser = count)]
+    pub tokens_per_second: Option<f64>,
+}
+
+fn count(text: &str) -> Result<f64, String> {
+    let upper = text.trim().to_uppercase().replace('_', "");
+    let scales = [('K', 1e3), ('M', 1e6), ('B', 1e9), ('G', 1e9), ('T', 1e12)];
+    let scaled = scales.iter().find_map(|(unit, scale)| Some((upper.strip_suffix(*unit)?, *scale)));
+    let (digits, scale) = scaled.unwrap_or((&upper, 1.0));
+    let number = digits.trim().parse::<f64>().ok().map(|number| number * scale);
+    let wrong = || "write a number from 1 to 1000T, like 350M, 7B or 1.5e6".into();
+    number.filter(|number| (1.0..=1e15).contains(number)).ok_or_else(wrong)
+}
+
+/// Whether a store delivers a run's tokens.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Supply {
+    /// Even at a fifth of its speed.
+    Ample,
+    /// Only while it is about as fast as it was found.
+    Tight,
+    /// It does not.
+    Starved,
+}
+
+/// What to expect of a store, and what to set. A figure is `None` where nothing can be said.
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Advice {
+    /// The size of one checkpoint.
+    pub checkpoint_bytes: Option<u64>,
+    /// From a save until it is durable, beside the loader's reads.
+    pub save_seconds: Option<f64>,
+    /// Of reading it back.
+    pub load_seconds: Option<f64>,
+    /// Whether the loader keeps up.
+    pub loader: Option<Supply>,
+    /// The shortest sensible time between saves.
+    pub save_every_seconds: Option<f64>,
+    /// Whether to save through a local disk.
+    pub local_dir: bool,
+    /// Whether to cache the data on one.
+    pub cache_dir: bool,
+    /// The bytes a second to cap uploads at.
+    pub upload_limit: Option<u64>,
+    /// How many checkpoints there is room for, if that is few.
+    pub keep_last: Option<u64>,
+    /// All of it in plain words.
+    pub sentences: Vec<String>,
+}
+
+/// Judges a store for a run.
+pub fn advise(found: &Findings, run: &Workload) -> Advice {
+    let mut advice = Advice::default();
+    match found.exclusive_create {
+        Some(Exclusive::Broken) => advice.say(
+            "Do not commit to this store: it lets two writers create one file, so one commit can \
+             replace another.",
+        ),
+        Some(Exclusive::OneWriter) => advice.say(
+            "Without hard links only one writer is allowed: run one job at a time here, and do \
+             not pin or prune beside it.",
+        ),
+        _ => {}
+    }
+    let Some(write) = found.write_bytes_per_second else {
+        advice.say("Nothing can be saved here as the store is now.");
+        return advice;
+    };
+    let longest = found.metadata.iter().flat_map(|m| [m.create, m.size, m.list, m.delete]);
+    let longest = longest.chain(found.read_latency).map(|tail| tail.max).fold(0.0, f64::max);
+    let flaky = longest >= STALL_SECONDS || found.failed_calls > 0 || !found.problems.is_empty();
+    if longest >= STALL_SECONDS {
+        advice.say(format!("The store stalls: one small call took {}.", span(longest)));
+    }
+    let need = run.tokens_per_second.map(|tokens| tokens * BYTES_A_TOKEN);
+    match (need, found.scattered_read_bytes_per_second) {
+        (Some(need), Some(supply)) => advice.on_loading(need, supply),
+        (None, _) => {
+            advice.say("Give --tokens-per-second to learn whether the loader will starve.")
+        }
+        _ => {}
+    }
+    let of_parameters = run.parameters.map(|parameters| (parameters * BYTES_A_PARAMETER) as u64);
+    match run.checkpoint_size.or(of_parameters) {
+        Some(bytes) => advice.on_saving(found, bytes, write, need.unwrap_or(0.0), flaky),
+        None => {
+            advice.say("Give --parameters or --checkpoint-size to learn how long a save takes.")
+        }
+    }
+    advice.say(if flaky {
+        "Set mirrors to a second store: this one was unsteady even in so short a test."
+    } else {
+        "No test shows whether a provider keeps files. Set mirrors to a store elsewhere."
+    });
+    advice
+}
+
+impl Advice {
+    fn say(&mut self, sentence: impl Into<String>) {
+        self.sentences.push(sentence.into());
+    }
+
+    fn on_loading(&mut self, need: f64, supply: f64) {
+        let figures = format!("it needs {}/s, and gets {}/s", size(need), size(supply));
+        let (loader, sentence) = if need > supply {
+            let share = 100.0 * supply / need;
+            let remedy = "Copy the dataset to local disks with `shardmill copy`. cache_dir helps \
+                          only with data that is read again.";
+            let effect = format!("training runs at {share:.0}% of its speed");
+            (Supply::Starved, format!("The loader will starve: {figures}, so {effect}. {remedy}"))
+        } else if need > BAD_DAY * supply {
+            let remedy = "Set cache_dir to a local disk, so that a node fetches nothing twice.";
+            let risk = "A busy neighbour would starve it.";
+            (Supply::Tight, format!("The loader just keeps up: {figures}. {risk} {remedy}"))
+        } else {
+            (Supply::Ample, format!("The loader will not starve: {figures}."))
+        };
+        (self.loader, self.cache_dir) = (Some(loader), loader != Supply::Ample);
+        self.say(sentence);
+    }
+
+    fn on_saving(&mut self, found: &Findings, bytes: u64, write: f64, need: f64, flaky: bool) {
+        // The loader's reads go first, on what may be the same link.
+        let share = found.read_bytes_per_second.map_or(0.0, |read| need / read);
+        let rate = write * (1.0 - share).max(BAD_DAY);
+        let commit = found.metadata.map_or(0.0, |metadata| 2.0 * metadata.create.p50);
+        let save = bytes as f64 / rate + commit;
+        self.load_seconds = found.read_bytes_per_second.map(|read| bytes as f64 / read);
+        let load = self.load_seconds.map(|load| format!(", and a resume reads for {}", span(load)));
+        self.say(format!(
+            "A save of {} takes {} from this machine, behind the training{}.",
+            size(bytes as f64),
+            span(save),
+            load.unwrap_or_default()
+        ));
+        let every = (2.0 * save / 60.0).ceil() * 60.0;
+        self.say(format!(
+            "Leave at least {} between saves, so that they keep up at half the speed.",
+            span(every)
+        ));
+        (self.checkpoint_bytes, self.save_seconds) = (Some(bytes), Some(save));
+        self.save_every_seconds = Some(every);
+
+        self.local_dir = flaky || save > QUICK_SAVE_SECONDS;
+        if self.local_dir {
+            self.say(format!(
+                "Set local_dir to local disks with {} free between them, so that no save waits for \
+                 this store.",
+                size(3.0 * bytes as f64)
+            ));
+        }
+        if share > BAD_DAY {
+            let limit = write * (1.0 - 2.0 * share).max(BAD_DAY);
+            self.upload_limit = Some(limit as u64);
+            self.say(format!(
+                "If the data is here too, set upload_limit to {}/s over all ranks, which leaves \
+                 the loader room and makes a save take {}.",
+                size(limit),
+                span(bytes as f64 / limit + commit)
+            ));
+        }
+        // The next checkpoint is written before the oldest is pruned.
+        match found.free_bytes.map(|free| (free, free / bytes.max(1))) {
+            Some((free, 0 | 1)) => self.say(format!(
+                "There is not enough room: {} is free, and a run needs two checkpoints' worth.",
+                size(free as f64)
+            )),
+            Some((_, room @ ..100)) => {
+                self.keep_last = Some(room - 1);
+                self.say(format!("Set keep_last to {} at most, or the store fills up.", room - 1));
+            }
+            _ => {}
+        }
+    }
+}
+
+fn size(bytes: f64) -> String {
+    ByteSize(bytes as u64).display().si().to_string()
+}
+
+fn span(seconds: f64) -> String {
+    match seconds {
+        ..10.0 => format!("{seconds:.1} s"),
+        ..120.0 => format!("{seconds:.0} s"),
+        ..7200.0 => format!("{:.0} minutes", seconds / 60.0),
+        _ => format!("{:.1} hours", seconds / 3600.0),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use shardmill_store::probe::Tail;
+
+    use super::*;
+
+    fn store(megabytes: f64) -> Findings {
+        let (mut found, rate) = (Findings::default(), Some(megabytes * 1e6));
+        (found.write_bytes_per_second, found.read_bytes_per_second) = (rate, rate);
+        found.scattered_read_bytes_per_second = rate;
+        found
+    }
+
+    fn run(parameters: f64, tokens: f64) -> Workload {
+        let (parameters, tokens_per_second) = (Some(parameters), Some(tokens));
+        Workload { parameters, tokens_per_second, checkpoint_size: None }
+    }
+
+    fn says(advice: &Advice, words: &str) -> bool {
+        advice.sentences.iter().any(|sentence| sentence.contains(words))
+    }
+
+    #[test]
+    fn a_save_gets_what_the_loader_leaves() {
+        let advice = advise(&store(100.0), &run(7e9, 1e6));
+        assert_eq!(advice.save_seconds.map(f64::round), Some(866.0));
+        assert_eq!((advice.load_seconds, advice.save_every_seconds), (Some(840.0), Some(1740.0)));
+        assert!(says(&advice, "A save of 84.0 GB takes 14 minutes") && advice.local_dir);
+        assert_eq!((advice.loader, advice.upload_limit), (Some(Supply::Ample), None));
+    }
+
+    #[test]
+    fn the_loader_starves_only_below_its_need() {
+        let verdict = |megabytes| advise(&store(megabytes), &run(1e8, 10e6));
+        let (ample, tight, starved) = (verdict(151.0), verdict(100.0), verdict(15.0));
+        assert_eq!((ample.loader, ample.cache_dir), (Some(Supply::Ample), false));
+        assert_eq!((tight.loader, tight.cache_dir), (Some(Supply::Tight), true));
+        assert_eq!(tight.upload_limit, Some(40_000_000));
+        assert!(says(&starved, "will starve") && says(&starved, "50% of its speed"));
+    }
+
+    #[test]
+    fn a_fast_store_needs_a_local_disk_only_if_it_stalls() {
+        let (mut found, mut tail) = (store(2000.0), Tail::default());
+        assert!(!advise(&found, &run(1e8, 1e6)).local_dir);
+        tail.max = 8.0;
+        found.read_latency = Some(tail);
+        let advice = advise(&found, &run(1e8, 1e6));
+        assert!(advice.local_dir && says(&advice, "stalls") && says(&advice, "unsteady"));
+    }
+
+    #[test]
+    fn room_is_kept_for_the_checkpoint_being_written() {
+        let mut found = store(100.0);
+        found.free_bytes = Some(50_000_000_000);
+        assert_eq!(advise(&found, &run(1e9, 1e6)).keep_last, Some(3));
+        assert!(says(&advise(&found, &run(3e9, 1e6)), "not enough room"));
+    }
+
+    #[test]
+    fn nothing_is_promised_of_a_store_that_was_not_measured() {
+        let advice = advise(&Findings::default(), &run(7e9, 1e6));
+        assert_eq!((advice.save_seconds, advice.loader), (None, None));
+        assert!(says(&advice, "Nothing can be saved"));
+    }
+
+    #[test]
+    fn counts_are_read_as_people_write_them() {
+        for text in ["7B", "7b", "7000M", "7e9", "7_000_000_000", "7 G"] {
+            assert_eq!(count(text), Ok(7e9), "{text}");
+        }
+        for text in ["", "7GB", "-1", "0", "nan", "inf", "B"] {
+            assert!(count(text).is_err(), "{text}");
+        }
+    }
+}
