@@ -75,7 +75,7 @@ pub struct Advice {
     pub local_dir: bool,
     /// Whether to cache the data on one.
     pub cache_dir: bool,
-    /// The bytes a second to cap uploads at.
+    /// The bytes a second to cap the uploads of all ranks together at.
     pub upload_limit: Option<u64>,
     /// How many checkpoints there is room for, if that is few.
     pub keep_last: Option<u64>,
@@ -188,7 +188,7 @@ impl Advice {
             let limit = write * (1.0 - 2.0 * share).max(BAD_DAY);
             self.upload_limit = Some(limit as u64);
             self.say(format!(
-                "If the data is here too, set upload_limit to {}/s over all ranks, which leaves \
+                "If the data is here too, share {}/s among the ranks as upload_limit, which leaves \
                  the loader room and makes a save take {}.",
                 size(limit),
                 span(bytes as f64 / limit + commit)
