@@ -337,3 +337,30 @@ def test_the_demo_runs_on_a_users_own_text(folder, tmp_path):
     demo = Path(__file__).parents[1] / "examples/demo.py"
     given = [folder / "first.jsonl", "--tokenizer", folder / "tokenizer.json", "--folder", tmp_path]
     assert "== What happened" in run([sys.executable, demo, *given]).stdout
+
+
+def test_a_run_whose_folder_is_deleted_goes_on_from_its_mirror(data, tmp_path):
+    run_dir, mirror = tmp_path / "run", tmp_path / "mirror"
+    more = (*STEADY, "--save-every", 2, "--mirror", mirror, "--keep-last", 2)
+    whole = train(flags(data, tmp_path / "whole", *STEADY))
+    train(flags(data, run_dir, *more, steps=4))
+    shutil.rmtree(run_dir)
+    resumed = train(flags(data, run_dir, *more))
+    assert [(n, line["loss"]) for n, line in resumed.items()] == [
+        (n, whole[n]["loss"]) for n in range(5, 9)
+    ]
+
+    def saved_after(job, step):
+        return next(line["step"] for line in job if (line["saved_step"] or 0) > step)
+
+    # And in mid-run, between two saves.
+    more = (*STEADY, "--save-every", 40, "--mirror", mirror)
+    with Job(flags(data, run_dir, *more, steps=120)) as job:
+        deleted_at = saved_after(job, 8)
+        run_dir.rename(tmp_path / "deleted")
+        saved_after(job, deleted_at)
+        list(job)
+        assert "has lost its checkpoints" in job.wait(0)
+    for store in run_dir, mirror:
+        [found] = shardmill_json("ckpt", "verify", store / "checkpoints")
+        assert found["checkpoints"][-1]["step"] == 120
