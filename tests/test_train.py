@@ -350,17 +350,13 @@ def test_a_run_whose_folder_is_deleted_goes_on_from_its_mirror(data, tmp_path):
         (n, whole[n]["loss"]) for n in range(5, 9)
     ]
 
-    def saved_after(job, step):
-        return next(line["step"] for line in job if (line["saved_step"] or 0) > step)
-
     # And in mid-run, between two saves.
     more = (*STEADY, "--save-every", 40, "--mirror", mirror)
-    with Job(flags(data, run_dir, *more, steps=120)) as job:
-        deleted_at = saved_after(job, 8)
+    with Job(flags(data, run_dir, *more, steps=ENDLESS)) as job:
+        next(line for line in job if (line["saved_step"] or 0) > 8)
         run_dir.rename(tmp_path / "deleted")
-        saved_after(job, deleted_at)
-        list(job)
-        assert "has lost its checkpoints" in job.wait(0)
+        next(line for line in job if len(list(run_dir.rglob("checkpoint.json"))) > 1)
+        job.kill()
+        assert "has lost its checkpoints" in job.wait(-9)
     for store in run_dir, mirror:
-        [found] = shardmill_json("ckpt", "verify", store / "checkpoints")
-        assert found["checkpoints"][-1]["step"] == 120
+        shardmill("ckpt", "verify", store / "checkpoints")

@@ -62,8 +62,10 @@ pub(crate) async fn reads_directly(file: PathBuf) -> bool {
 /// Whether it can be read through io_uring.
 #[cfg(target_os = "linux")]
 pub(crate) async fn reads_by_ring(file: PathBuf) -> bool {
+    use super::open::Open;
     let read = async {
-        let file = blocking(move || fs::File::open(file)).await.ok()?;
+        let open = move || Some(Open::new(fs::File::open(&file).ok()?, Threads::under(&file)));
+        let file = blocking(open).await?;
         let buffer = Pool::shared().take(ALIGN).ok()?;
         super::uring::Ring::get()?.submit(file.into(), 0, Transfer::Read(buffer)).await.ok()
     };
