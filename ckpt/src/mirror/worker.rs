@@ -167,8 +167,8 @@ impl Mirror {
         {
             let at = step.map_or(String::new(), |step| format!(" at step {step}"));
             log::warn!(
-                "the mirror {location} is left behind{at}: {error}; `shardmill copy {} {location}` \
-                 brings it up to date",
+                "the mirror {location} is left behind{at}: {error}; the run's next job brings it up \
+                 to date, as does `shardmill copy {} {location}`",
                 self.route.primary.location()
             );
         }

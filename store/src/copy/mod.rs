@@ -158,6 +158,7 @@ pub async fn copy(
                 pair.follow_rewinds().await?;
                 copied.damaged.extend(pair.source().unreadable.values().map(Error::to_string));
             }
+            pair.destination_log().sync().await?;
             copied.counts = progress.counts();
             return Ok(copied);
         }

@@ -102,14 +102,15 @@ impl Transfer {
         let there = self.has(file).await?;
         if there && need.trusted {
             self.progress.advance(file.size);
-            return Ok(());
+            return self.keep(need).await;
         }
         let blocks = file.size.div_ceil(BLOCK_BYTES).clamp(1, READS_AHEAD as u64);
         let _slots = slots.acquire_many(blocks as u32).await;
         if there {
             match self.read(&*self.destination, file, None).await {
                 Err(error) if error.kind() == ErrorKind::Damaged => {}
-                checked => return checked,
+                Err(error) => return Err(error),
+                Ok(()) => return self.keep(need).await,
             }
         }
         twice(|| self.write(file)).await?;
@@ -118,6 +119,11 @@ impl Transfer {
         counts.bytes_written += file.size;
         counts.repaired.extend(need.held.then(|| file.path.clone()));
         Ok(())
+    }
+
+    /// Whoever wrote an uncommitted file may have died before its name was durable.
+    async fn keep(&self, need: &Need<'_>) -> Result<()> {
+        if need.held { Ok(()) } else { self.destination.sync(&need.file.path).await }
     }
 
     /// The file gets its name only after its hash has been checked.
