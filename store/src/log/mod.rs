@@ -141,10 +141,11 @@ impl Log {
             .buffered(READS_IN_FLIGHT);
         while let Some(entry) = entries.next().await {
             match entry.map(|entry| entry.action) {
-                Ok(Action::Commit(own)) if own.run == commit.run => {
-                    if reaches(&own) || own.order() < commit.order() {
-                        return Ok(reaches(&own));
-                    }
+                Ok(Action::Commit(own)) if reaches(&own) => return Ok(true),
+                Ok(Action::Commit(own))
+                    if own.run == commit.run && own.order() < commit.order() =>
+                {
+                    break;
                 }
                 Err(e) if !matches!(e.kind(), ErrorKind::Damaged | ErrorKind::NotFound) => {
                     return Err(e);
