@@ -43,7 +43,8 @@ pub(crate) fn parse_item(item: &str, wanted: &Wanted) -> Result<Found, String> {
 pub(crate) fn is_record(line: &str, wanted: &Wanted) -> bool {
     let line = without_non_finite_numbers(line);
     let spelled = |object: Object| object.entries.iter().any(|(name, _)| **name == wanted.text);
-    Object::parse(&line, None).is_ok_and(spelled) && parse(&line, wanted).is_ok()
+    (wanted.text.contains('.') || Object::parse(&line, None).is_ok_and(spelled))
+        && parse(&line, wanted).is_ok()
 }
 
 /// The value at a dotted path within a value. A number in the path is a place in a list, from 0.

@@ -1,6 +1,6 @@
 //! A job's bytes to records. Every core runs this.
 
-use std::{borrow::Cow, fmt, sync::Arc};
+use std::{fmt, sync::Arc};
 
 use serde_json::Value;
 use shardmill_shards::Origin;
@@ -49,14 +49,6 @@ pub(crate) struct Found {
 }
 
 impl Record {
-    /// Its text, or all that is said in its conversation: what filters and deduplication look at.
-    pub(crate) fn text(&self) -> Cow<'_, str> {
-        match &self.body {
-            Body::Text(text) => text.into(),
-            Body::Chat(conversation) => conversation.text().into(),
-        }
-    }
-
     pub(crate) fn reject(&self, cause: impl Into<String>) -> Reject {
         let Origin { file, row, .. } = &self.origin;
         Reject { file: Arc::clone(file), unit: self.unit, row: *row, cause: cause.into() }

@@ -60,18 +60,6 @@ impl Conversation {
         Ok(Self { messages, completion, tools, plain })
     }
 
-    /// All that is said, a message to a line.
-    pub(crate) fn text(&self) -> String {
-        let mut text = String::new();
-        for message in &self.messages {
-            text.push_str(if text.is_empty() { "" } else { "\n" });
-            for said in ["content", "tool_calls"].map(|name| attribute(message, name)) {
-                strings(&said, &mut |string| text.push_str(string));
-            }
-        }
-        text
-    }
-
     /// The assistant's messages, each with whether it has loss. OpenAI's files mark one that has
     /// none with a weight of 0.
     pub(super) fn answers(&self) -> impl Iterator<Item = (usize, bool)> {
@@ -131,15 +119,6 @@ pub(super) fn entries(object: &Value) -> impl Iterator<Item = (Value, Value)> + 
 /// A copy of an object, with one field set.
 pub(super) fn with(object: &Value, name: &str, value: Value) -> Value {
     entries(object).chain([(name.into(), value)]).collect()
-}
-
-/// Visits the strings in a value, but not the names of its fields.
-fn strings(value: &Value, visit: &mut dyn FnMut(&str)) {
-    match value.kind() {
-        ValueKind::Map => entries(value).for_each(|(_, value)| strings(&value, visit)),
-        ValueKind::Seq => value.try_iter().into_iter().flatten().for_each(|v| strings(&v, visit)),
-        _ => value.as_str().into_iter().for_each(visit),
-    }
 }
 
 /// A copy of a value, in which `change` has had its say on each string and each field's name.

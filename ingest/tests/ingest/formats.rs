@@ -163,6 +163,7 @@ fn a_broken_row_of_csv_swallows_no_other() {
         &desk.file("in.csv", "Title\nid;body\n1;a\n"),
         "no column \"text\", only \"id\", \"body\"",
     );
+    refused(&desk.file("in.csv", "body,kind\na,text\nb,code\n"), "only \"body\", \"kind\"");
     refused(&desk.file("in.csv", "text,text\na,b\n"), "two columns are named \"text\"");
     refused(&desk.file("in.csv", b"text\ncaf\xe9\n"), "line 2: byte 4 (0xE9) is not UTF-8");
 }

@@ -2,7 +2,7 @@
 
 use memchr::{memchr, memchr_iter};
 
-use super::split::{Dialect, Split};
+use super::split::{Cell, Dialect, Split};
 use crate::{
     Format,
     fields::{self, Wanted},
@@ -11,7 +11,7 @@ use crate::{
 };
 
 /// Titles, notes and blank lines above the header.
-const MAX_LINES_ABOVE: usize = 50;
+const MAX_LINES_ABOVE: u64 = 50;
 
 pub(super) struct Header {
     pub dialect: Dialect,
@@ -36,27 +36,33 @@ impl Header {
         let end = if first_feed.is_none() && start.contains(&b'\r') { b'\r' } else { b'\n' };
         let converted = memchr_iter(b'\n', start).all(|at| start[..at].ends_with(b"\r"));
         let delimiters = if part.format == Format::Tsv { b"\t,;|" } else { b",;\t|" };
-        let starts = [0].into_iter().chain(memchr_iter(end, start).map(|at| at + 1));
-        let mut candidates = Vec::new();
-        for (at, line) in starts.zip(1..).take(MAX_LINES_ABOVE + 1) {
-            for &delimiter in delimiters {
-                let dialect = Dialect { delimiter, end, quotes, spaced: false };
-                candidates.extend(Self::read(start, at, line, dialect, converted));
-            }
-        }
+        let dialects =
+            delimiters.map(|delimiter| Dialect { delimiter, end, quotes, spaced: false });
+        let rows = |dialect| Self::rows(start, dialect, converted);
         let lacks = |header: &Self| {
             wanted.required().into_iter().find(|(path, _)| header.column(path).is_none())
         };
-        let Some(at) = candidates.iter().position(|header| lacks(header).is_none()) else {
+        let mut found = None::<Self>;
+        for dialect in dialects {
+            let before = found.as_ref().map_or(u64::MAX, |header| header.line);
+            // Under a row that is as wide, the wanted name is only a cell of that row's table.
+            let mut widest = 0;
+            let is_header = |row: &Self| {
+                let (above, width) = (widest, row.names.len());
+                widest = if width == 0 { 0 } else { above.max(width) };
+                lacks(row).is_none() && above < width.max(2)
+            };
+            found = rows(dialect).take_while(|row| row.line < before).find(is_header).or(found);
+        }
+        let Some(mut header) = found else {
             if start.contains(&0) {
                 return Err(ZERO_BYTES.into());
             }
-            let widest =
-                candidates.iter().take(5 * delimiters.len()).rev().max_by_key(|h| h.names.len());
-            let (names, field) = widest.map_or((&[][..], None), |h| (&h.names, lacks(h)));
+            let first = dialects.into_iter().flat_map(|dialect| rows(dialect).take(5));
+            let widest = first.min_by_key(|row| std::cmp::Reverse(row.names.len()));
+            let (names, field) = widest.as_ref().map_or((&[][..], None), |h| (&h.names, lacks(h)));
             return Err(fields::missing("column", field.unwrap_or(wanted.required()[0]), names));
         };
-        let mut header = candidates.swap_remove(at);
         for (path, _) in wanted.required() {
             if header.names.iter().filter(|name| *name == path).count() > 1 {
                 return Err(format!(
@@ -82,6 +88,23 @@ impl Header {
         Ok(header)
     }
 
+    /// The first rows, each as if it were the header.
+    fn rows(start: &[u8], dialect: Dialect, converted: bool) -> impl Iterator<Item = Self> {
+        let (mut at, mut line) = (0, 1);
+        let next = move || {
+            (at < start.len() && line <= MAX_LINES_ABOVE + 1).then(|| {
+                let row = Self::read(start, at, line, dialect, converted);
+                let next_line =
+                    memchr(dialect.end, &start[at..]).map_or(start.len(), |n| at + n + 1);
+                let end = row.as_ref().map_or(next_line, |row| row.end);
+                line += memchr_iter(dialect.end, &start[at..end]).count() as u64;
+                at = end;
+                row
+            })
+        };
+        std::iter::from_fn(next).flatten()
+    }
+
     fn read(
         start: &[u8],
         at: usize,
@@ -98,9 +121,8 @@ impl Header {
         if cells.len() == 1 {
             dialect.delimiter = dialect.end;
         }
-        let name = |cell: &super::split::Cell| {
-            record::utf8(&cell.of(data)).map_or_else(|_| "?".into(), String::from)
-        };
+        let name =
+            |cell: &Cell| record::utf8(&cell.of(data)).map_or_else(|_| "?".into(), String::from);
         let mut names: Vec<String> = cells.iter().map(name).collect();
         while names.pop_if(|name| name.trim().is_empty()).is_some() {}
         Some(Self { dialect, names, line, end: at + length, converted })
