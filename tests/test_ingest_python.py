@@ -104,3 +104,12 @@ def test_the_command_reads_standard_input():
     command = [sys.executable, "-m", "shardmill", "ingest", "-", "--tokenizer=bytes", "--out=out"]
     subprocess.run(command, input=Path("in.jsonl").read_bytes(), check=True)
     assert texts("out") == TEXTS
+
+
+def test_the_command_starts_without_numpy_and_the_package_keeps_its_names():
+    script = (
+        "import sys, shardmill.__main__; assert 'numpy' not in sys.modules;"
+        "from shardmill import *; assert 'Loader' in dir(shardmill) and ingest and __version__;"
+        "assert not hasattr(shardmill, 'absent')"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -1,34 +1,21 @@
 """The data and checkpoint layer for LLM training. Importing it does not import torch."""
 
-from ._batch import attention_mask, block_mask, micro_batches, model_inputs
-from ._checkpoint import Checkpointer, PerRank, Saving, Shard
-from ._convert import diff_checkpoints, export_checkpoint, import_checkpoint
-from ._dataset import Dataset
-from ._errors import ConflictError, DamagedError, Error, InvalidError, NotFoundError, StorageError
-from ._ingest import ingest
-from ._loader import Loader
-from ._native import __version__
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "Checkpointer",
-    "ConflictError",
-    "DamagedError",
-    "Dataset",
-    "Error",
-    "InvalidError",
-    "Loader",
-    "NotFoundError",
-    "PerRank",
-    "Saving",
-    "Shard",
-    "StorageError",
-    "__version__",
-    "attention_mask",
-    "block_mask",
-    "diff_checkpoints",
-    "export_checkpoint",
-    "import_checkpoint",
-    "ingest",
-    "micro_batches",
-    "model_inputs",
-]
+if TYPE_CHECKING:
+    from ._api import *  # noqa: F403
+else:
+    # The names load at their first use, so that a command does not wait for numpy's import.
+
+    def __getattr__(name: str) -> object:
+        if name.startswith("_") and name not in ("__all__", "__version__"):
+            raise AttributeError(f"module 'shardmill' has no attribute {name!r}")
+        from . import _api
+
+        globals().update({name: getattr(_api, name) for name in ["__all__", *_api.__all__]})
+        if name not in globals():
+            raise AttributeError(f"module 'shardmill' has no attribute {name!r}")
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*__getattr__("__all__"), *globals()})

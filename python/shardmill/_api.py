@@ -1,0 +1,34 @@
+"""All that the package offers."""
+
+from ._batch import attention_mask, block_mask, micro_batches, model_inputs
+from ._checkpoint import Checkpointer, PerRank, Saving, Shard
+from ._convert import diff_checkpoints, export_checkpoint, import_checkpoint
+from ._dataset import Dataset
+from ._errors import ConflictError, DamagedError, Error, InvalidError, NotFoundError, StorageError
+from ._ingest import ingest
+from ._loader import Loader
+from ._native import __version__
+
+__all__ = [
+    "Checkpointer",
+    "ConflictError",
+    "DamagedError",
+    "Dataset",
+    "Error",
+    "InvalidError",
+    "Loader",
+    "NotFoundError",
+    "PerRank",
+    "Saving",
+    "Shard",
+    "StorageError",
+    "__version__",
+    "attention_mask",
+    "block_mask",
+    "diff_checkpoints",
+    "export_checkpoint",
+    "import_checkpoint",
+    "ingest",
+    "micro_batches",
+    "model_inputs",
+]
