@@ -80,8 +80,7 @@ pub(crate) fn tokenize(
         Stage::default(),
         tasks.iter().cloned().map(Order::Tokenize),
         |at, receipt| {
-            (behind, tokens) =
-                (behind + tokenize::bytes(&tasks[at]), tokens + receipt.counts.tokens);
+            (behind, tokens) = (behind + tokenize::bytes(&tasks[at]), tokens + receipt.tokens());
             report(Step::Tokenizing, behind, tokens);
             receipts[at] = receipt;
         },

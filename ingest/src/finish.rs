@@ -24,11 +24,12 @@ pub(crate) fn judge(request: &Request, plan: &Plan, receipts: &[Receipt]) -> Res
     let Request { options, files, .. } = request;
     let (files, input_bytes) = (files.len() as u64, tokenize::bytes(files));
     let mut counts = Counts { files, input_bytes, ..Counts::default() };
-    receipts.iter().for_each(|receipt| counts.add(&receipt.counts));
-    let rejected = receipts.iter().find_map(|receipt| receipt.first_rejected.as_deref());
+    let pieces = || receipts.iter().flat_map(Receipt::pieces);
+    pieces().for_each(|receipt| counts.add(&receipt.counts));
+    let rejected = pieces().find_map(|receipt| receipt.first_rejected.as_deref());
     if counts.documents == 0 {
         plan.site.discard(&plan.names, receipts);
-        let filtered = receipts.iter().find_map(|receipt| receipt.first_filtered.as_deref());
+        let filtered = pieces().find_map(|receipt| receipt.first_filtered.as_deref());
         return Err(Error::invalid(match (filtered, rejected) {
             (Some(first), _) => format!("the filters leave no document; the first is {first}"),
             (_, Some(first)) => format!("no record could be used; the first bad one is {first}"),
@@ -39,7 +40,7 @@ pub(crate) fn judge(request: &Request, plan: &Plan, receipts: &[Receipt]) -> Res
     let limit = options.max_rejected.or((counts.rejected > ALWAYS_ALLOWED).then_some(MAX_REJECTED));
     if let Some(limit) = limit.filter(|limit| share > *limit) {
         let path = format!("{}/rejects.jsonl", plan.site.work_folder());
-        let pieces = receipts.iter().flat_map(|receipt| &receipt.rejects);
+        let pieces = pieces().flat_map(|receipt| &receipt.rejects);
         notes::join(&request.store, path.clone(), pieces)?;
         return Err(Error::invalid(format!(
             "{} of {} records are bad, which is more than --max-rejected {limit}; mend them, or \
@@ -51,14 +52,13 @@ pub(crate) fn judge(request: &Request, plan: &Plan, receipts: &[Receipt]) -> Res
             rejected.unwrap_or_default(),
         )));
     }
-    if !receipts.iter().any(|task| task.has_ids) && options.id_field != Options::default().id_field
-    {
+    if !pieces().any(|task| task.has_ids) && options.id_field != Options::default().id_field {
         log::warn!("no record has the --id-field {:?}, so no document has an id", options.id_field);
     }
     Ok(Made {
         fingerprint: request.fingerprint,
         input_hash: account::input_hash(receipts.iter().map(|task| task.input_hash).collect()),
-        task_bytes: plan.task_bytes,
+        task_bytes: plan.site.context.task_bytes,
         arguments: Some(hash_of(&options.inputs)),
         eos: plan.tokenizer.eos.clone(),
         bos: plan.tokenizer.bos.clone(),

@@ -6,6 +6,7 @@
 use std::{num::NonZero, ops::Range, sync::Arc, thread};
 
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 use shardmill_store::{Error, ErrorKind, Hash, Result, block_on};
 use tokio::sync::{mpsc, oneshot};
 
@@ -30,17 +31,39 @@ pub(crate) struct Seen {
     pub rows: Option<Range<u64>>,
 }
 
+/// A place within a task, at which a piece of its work ends.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Mark {
+    jobs: u64,
+    /// Of the records in those jobs.
+    hash: Hash,
+}
+
+/// A task to read.
+pub(crate) struct Reading {
+    pub parts: Vec<Part>,
+    /// The ends of the pieces that an earlier run has done.
+    pub marks: Vec<Mark>,
+    /// The stored bytes of a piece.
+    pub piece_bytes: u64,
+}
+
+pub(crate) enum End {
+    Piece(Mark),
+    Task(Seen),
+}
+
 pub(crate) enum Event<T> {
     /// A job's result, and the bytes of its task up to its end.
     Job(T, u64),
-    TaskEnd(Seen),
+    /// With how many of the earlier run's pieces proved unchanged, and were passed over.
+    End(End, usize),
 }
 
 enum Slot<T> {
-    Job(oneshot::Receiver<T>, u64),
+    Event(Result<Event<oneshot::Receiver<T>>>),
     /// Stands behind a job of several times the usual size, to hold the reader back.
     Weight,
-    TaskEnd(Result<Seen>),
 }
 
 pub(crate) fn threads(options: &Options) -> usize {
@@ -59,10 +82,47 @@ pub(crate) fn read(
     Ok(Seen { hash: read.hash, rows })
 }
 
+impl Reading {
+    /// A file that cannot be divided is read from its start, but only its new jobs are passed on.
+    fn run(mut self, reader: &mut Reader, send: &dyn Fn(Event<Job>) -> Result<()>) -> Result<()> {
+        let total: u64 = self.parts.iter().map(Part::bytes).sum();
+        loop {
+            let (mut jobs, mut proven, mut last_end, mut changed) = (0, 0, 0, false);
+            let seen = read(reader, self.parts.clone(), &mut |job, position| {
+                jobs += 1;
+                let mark = Mark { jobs, hash: job.hash };
+                if let Some(next) = self.marks.get(proven) {
+                    changed |= next.jobs == jobs && *next != mark;
+                    if changed {
+                        return Err(stopped(()));
+                    } else if *next == mark {
+                        (proven, last_end) = (proven + 1, position);
+                    }
+                    return send(Event::Job(Job::default(), position));
+                }
+                send(Event::Job(job, position))?;
+                if mark.hash != Hash::default()
+                    && position.saturating_sub(last_end) >= self.piece_bytes
+                    && total.saturating_sub(position) > self.piece_bytes / 2
+                {
+                    last_end = position;
+                    send(Event::End(End::Piece(mark), proven))?;
+                }
+                Ok(())
+            });
+            if proven == self.marks.len() || (seen.is_err() && !changed) {
+                return send(Event::End(End::Task(seen?), proven));
+            }
+            // The jobs since the last mark that holds were passed over, and are needed after all.
+            self.marks.truncate(proven);
+        }
+    }
+}
+
 /// One thread reads task after task, many `work` on the jobs, and `take` gets the results in the
 /// order of the input. No thread waits at a task's end.
 pub(crate) fn in_order<T: Send + 'static>(
-    (mut reader, tasks): (Reader, Vec<Vec<Part>>),
+    (mut reader, tasks): (Reader, Vec<Reading>),
     threads: usize,
     work: impl Fn(Job) -> T + Send + Sync + 'static,
     mut take: impl FnMut(Event<T>) -> Result<()>,
@@ -79,29 +139,31 @@ pub(crate) fn in_order<T: Send + 'static>(
         })?;
     }
     start("shardmill-read", move || {
-        for task in tasks {
-            let seen = read(&mut reader, task, &mut |job, position| {
+        let put = |slot| order.blocking_send(slot).map_err(stopped);
+        let send = |event: Event<Job>| match event {
+            Event::Job(job, position) => {
                 let ((result, later), weight) = (oneshot::channel(), job.bytes / JOB_BYTES);
-                order.blocking_send(Slot::Job(later, position)).map_err(stopped)?;
+                put(Slot::Event(Ok(Event::Job(later, position))))?;
                 jobs.send((job, result)).map_err(stopped)?;
-                (1..weight).try_for_each(|_| order.blocking_send(Slot::Weight).map_err(stopped))
-            });
-            let failed = seen.is_err();
-            if order.blocking_send(Slot::TaskEnd(seen)).is_err() || failed {
-                return;
+                (1..weight).try_for_each(|_| put(Slot::Weight))
             }
+            Event::End(end, proven) => put(Slot::Event(Ok(Event::End(end, proven)))),
+        };
+        if let Err(error) = tasks.into_iter().try_for_each(|task| task.run(&mut reader, &send)) {
+            drop(put(Slot::Event(Err(error))));
         }
     })?;
     drop(waiting);
     while left > 0 {
-        match block_on(async { slots.recv().await.ok_or_else(|| stopped(())) })? {
-            Slot::Job(later, position) => take(Event::Job(Later(later).wait()?, position))?,
-            Slot::Weight => {}
-            Slot::TaskEnd(seen) => {
-                take(Event::TaskEnd(seen?))?;
-                left -= 1;
+        let slot = block_on(async { slots.recv().await.ok_or_else(|| stopped(())) })?;
+        let Slot::Event(event) = slot else { continue };
+        take(match event? {
+            Event::Job(later, position) => Event::Job(Later(later).wait()?, position),
+            Event::End(end, proven) => {
+                left -= usize::from(matches!(end, End::Task(_)));
+                Event::End(end, proven)
             }
-        }
+        })?;
     }
     Ok(())
 }

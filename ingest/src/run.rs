@@ -29,8 +29,6 @@ pub(crate) struct Plan {
     /// The parts that each task tokenizes.
     pub tasks: Vec<Vec<Part>>,
     pub names: Vec<Hash>,
-    /// `None` if all input is one task.
-    pub task_bytes: Option<u64>,
     earlier: Vec<Shard>,
 }
 
@@ -59,12 +57,13 @@ impl Plan {
             tokenizer: tokenizer.info.clone(),
             version,
             frame_tokens: base.map_or(Layout::default().frame_tokens, |base| base.frame_tokens),
+            task_bytes,
             earlier: base.map_or(0, |base| base.documents),
         };
         let site = Site { context: Arc::new(context), store: Arc::clone(store) };
         let names = tasks.iter().map(|task| tokenize::name(&site, task)).collect();
         let earlier = base.map(|base| base.shards.clone()).unwrap_or_default();
-        Ok(Self { site, tokenizer: Arc::new(tokenizer), tasks, names, task_bytes, earlier })
+        Ok(Self { site, tokenizer: Arc::new(tokenizer), tasks, names, earlier })
     }
 
     /// Runs every task that is not done, and commits.
@@ -105,7 +104,7 @@ impl Plan {
     }
 
     pub(crate) fn course(&self, tokenized: Vec<Receipt>) -> Course {
-        let task_bytes = self.task_bytes.unwrap_or(STREAM_TASK_BYTES);
+        let task_bytes = self.site.context.task_bytes.unwrap_or(STREAM_TASK_BYTES);
         Course::new(&self.names, tokenized, self.earlier.clone(), task_bytes)
     }
 

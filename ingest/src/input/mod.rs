@@ -21,7 +21,7 @@ use std::{collections::HashMap, fmt, io, sync::Arc};
 
 use bytes::Bytes;
 use parking_lot::Mutex;
-use shardmill_store::{Result, Store};
+use shardmill_store::{Hash, Result, Store};
 
 pub(crate) use self::{
     find::{find, split},
@@ -39,6 +39,8 @@ const MAX_RECORD_BYTES: usize = 64 << 20;
 pub(crate) struct Job {
     pub pieces: Vec<Piece>,
     pub bytes: usize,
+    /// Of the records that were read up to its end, if it is full.
+    pub hash: Hash,
 }
 
 /// Consecutive records of one file.

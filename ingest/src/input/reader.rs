@@ -103,6 +103,7 @@ impl Reader {
                 job.pieces.push(Piece { file: Arc::clone(&part.name), unit, row, content });
                 // A piece of lines is a little short of a job, as its last line is left to the next.
                 if job.bytes >= JOB_BYTES * 3 / 4 {
+                    job.hash = hasher.finish();
                     submit(std::mem::take(&mut job), behind + source.progress())?;
                 }
                 Ok(())

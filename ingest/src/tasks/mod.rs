@@ -18,7 +18,7 @@ use shardmill_shards::{Codec, Layout, Shard, TokenizerInfo};
 use shardmill_store::{FileRef, Hash, Result, Store, sealed::Sealed};
 
 pub(crate) use self::rework::{Stage, Task, Work};
-use crate::{Counts, Options, fields::Wanted, input::Reader, spill::Pile};
+use crate::{Counts, Options, fields::Wanted, input::Reader, pipeline::Mark, spill::Pile};
 
 /// What all tasks of an ingest share.
 #[derive(Clone, Serialize, Deserialize)]
@@ -32,6 +32,8 @@ pub(crate) struct Context {
     /// The version that is being made.
     pub version: u64,
     pub frame_tokens: u64,
+    /// `None` if all input is one task, which cannot be resumed.
+    pub task_bytes: Option<u64>,
     /// The documents of the version before.
     pub earlier: u64,
 }
@@ -92,6 +94,10 @@ pub(crate) struct Receipt {
     pub first_rejected: Option<String>,
     pub first_filtered: Option<String>,
     pub has_ids: bool,
+    /// A task over a large file that cannot be divided works in pieces. These came before this one.
+    pub before: Vec<Receipt>,
+    /// Where this piece ends, if that is not the task's end.
+    pub mark: Option<Mark>,
 }
 
 impl Sealed for Receipt {
@@ -100,13 +106,33 @@ impl Sealed for Receipt {
 }
 
 impl Receipt {
-    /// The path and the size of each of its files.
+    pub(crate) fn pieces(&self) -> impl Iterator<Item = &Self> {
+        self.before.iter().chain([self])
+    }
+
+    pub(crate) fn into_pieces(mut self) -> Vec<Self> {
+        let mut pieces = std::mem::take(&mut self.before);
+        pieces.push(self);
+        pieces
+    }
+
+    pub(crate) fn tokens(&self) -> u64 {
+        self.pieces().map(|piece| piece.counts.tokens).sum()
+    }
+
+    /// The path and the size of each of this piece's files.
     fn files(&self) -> impl Iterator<Item = (&str, u64)> {
         let shards = self.shards.iter().flat_map(|shard| [&shard.file, &shard.provenance]);
         let files = shards.chain(&self.rejects).chain(&self.dropped);
         let pile = self.pile.iter().map(|pile| (&*pile.path, pile.footer.end));
         files.map(|file| (&*file.path, file.size)).chain(pile)
     }
+}
+
+/// The name of the receipt for a task's pieces so far. It is not the task's own, so that a slow run
+/// cannot undo a finished one.
+fn unfinished(task: Hash) -> Hash {
+    Hash(!task.0)
 }
 
 /// The hash of plain data.

@@ -8,6 +8,7 @@ use shardmill_store::{Hash, Result};
 use super::{
     Receipt, Site,
     notes::{Note, Notes},
+    unfinished,
 };
 use crate::{
     Counts, Options,
@@ -18,7 +19,7 @@ use crate::{
     encode::Encoder,
     fields::Wanted,
     input::Job,
-    pipeline::Seen,
+    pipeline::End,
     record::{self, Record, Reject},
     tokenizer::Tokenizer,
 };
@@ -124,12 +125,22 @@ impl Output {
         self.series.write(&job.batch)
     }
 
-    pub(super) fn finish(self, name: Hash, sizes: Hash, seen: Seen) -> Result<Receipt> {
+    pub(super) fn finish(
+        self,
+        (name, sizes): (Hash, Hash),
+        end: End,
+        before: Vec<Receipt>,
+    ) -> Result<Receipt> {
         let Self { site, folder, series, keys, rejects, dropped, receipt } = self;
+        let (name, receipt) = match end {
+            End::Piece(mark) => (unfinished(name), Receipt { mark: Some(mark), ..receipt }),
+            End::Task(seen) => {
+                (name, Receipt { input_hash: seen.hash, rows: seen.rows, ..receipt })
+            }
+        };
         let receipt = Receipt {
             sizes,
-            input_hash: seen.hash,
-            rows: seen.rows,
+            before,
             shards: series.finish()?,
             pile: keys
                 .map(|keys| keys.write(&*site.store, format!("{folder}/keys")))

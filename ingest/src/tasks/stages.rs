@@ -15,6 +15,7 @@ pub(crate) struct Course {
     task_bytes: u64,
     /// The shards of the version before.
     earlier: Vec<Shard>,
+    /// Each piece counts as a task from here on.
     pub tokenized: Vec<Receipt>,
     /// The steps after that, in order.
     pub done: Vec<(Step, Vec<Receipt>)>,
@@ -27,7 +28,8 @@ impl Course {
         earlier: Vec<Shard>,
         task_bytes: u64,
     ) -> Self {
-        let read: Vec<_> = tokenized.iter().map(|task| (task.input_hash, &task.rows)).collect();
+        let tokenized: Vec<_> = tokenized.into_iter().flat_map(Receipt::into_pieces).collect();
+        let read: Vec<_> = tokenized.iter().map(|t| (t.input_hash, &t.rows, t.mark)).collect();
         let name = hash_of(&(names, read, task_bytes));
         Self { name, task_bytes, earlier, tokenized, done: Vec::new() }
     }

@@ -7,12 +7,12 @@ use shardmill_store::{Error, Hash, Result};
 use super::{
     Receipt, Site, hash_of,
     output::{Output, Tokenized},
-    reader, wanted,
+    reader, unfinished, wanted,
 };
 use crate::{
     Counts, OnError, Options, Step,
     input::Part,
-    pipeline::{self, Event, Later, Seen},
+    pipeline::{self, End, Event, Later, Reading, Seen},
     plan::first_row,
     tokenizer::Tokenizer,
 };
@@ -42,9 +42,21 @@ fn sizes(task: &[Part]) -> Hash {
 /// The receipts that may still hold, as far as can be told without reading the input.
 fn receipts(site: &Site, tasks: &[Vec<Part>]) -> Result<Vec<Option<Receipt>>> {
     let names: Vec<_> = tasks.iter().map(|task| name(site, task)).collect();
-    let skips = site.context.options.on_error == OnError::Skip;
-    let allowed = |receipt: &Receipt| skips || receipt.counts.rejected == 0;
-    Ok(site.receipts(&names)?.into_iter().map(|receipt| receipt.filter(allowed)).collect())
+    let holds = |receipt: &Receipt| receipt.pieces().all(|piece| is_allowed(site, piece));
+    Ok(site.receipts(&names)?.into_iter().map(|receipt| receipt.filter(holds)).collect())
+}
+
+fn is_allowed(site: &Site, piece: &Receipt) -> bool {
+    site.context.options.on_error == OnError::Skip || piece.counts.rejected == 0
+}
+
+/// The pieces that an earlier run has done of a task that it did not finish.
+fn earlier_pieces(site: &Site, task: &[Part]) -> Result<Vec<Receipt>> {
+    if site.context.task_bytes.is_none_or(|piece| bytes(task) <= piece + piece / 2) {
+        return Ok(Vec::new());
+    }
+    let found = site.receipts(&[unfinished(name(site, task))])?.into_iter().flatten();
+    Ok(found.flat_map(Receipt::into_pieces).take_while(|piece| is_allowed(site, piece)).collect())
 }
 
 /// The receipts of the tasks whose files still have the same sizes.
@@ -104,7 +116,7 @@ pub(crate) fn complete(
     let (mut behind, mut tokens, mut missing) = (0, 0, Vec::new());
     for (task, found) in tasks.into_iter().zip(&found) {
         match found {
-            Some(done) => (behind, tokens) = (behind + bytes(&task), tokens + done.counts.tokens),
+            Some(done) => (behind, tokens) = (behind + bytes(&task), tokens + done.tokens()),
             None => missing.push(task),
         }
     }
@@ -122,9 +134,16 @@ fn run(
     let (context, tokenizer) = (Arc::clone(&site.context), Arc::clone(tokenizer));
     let (options, fields) = (&site.context.options, wanted(&context.options)?);
     let work = move |job| Tokenized::of(job, &tokenizer, &fields, &context.options);
-    let (mut receipts, mut open, mut closing) = (Vec::new(), None, None::<Later<_>>);
-    let (mut counts, mut behind, mut left) = (Counts::default(), 0, tasks.iter());
-    let input = (reader(options)?, tasks.clone());
+    let earlier = tasks.iter().map(|task| earlier_pieces(site, task));
+    let mut earlier: Vec<_> = earlier.collect::<Result<_>>()?;
+    let reading = |(parts, pieces): (&Vec<Part>, &Vec<Receipt>)| Reading {
+        parts: parts.clone(),
+        marks: pieces.iter().filter_map(|piece| piece.mark).collect(),
+        piece_bytes: site.context.task_bytes.unwrap_or(u64::MAX),
+    };
+    let input = (reader(options)?, tasks.iter().zip(&earlier).map(reading).collect());
+    let (mut receipts, mut open, mut closing) = (Vec::new(), None, None::<Later<Result<Receipt>>>);
+    let (mut counts, mut behind, mut place) = (Counts::default(), 0, 0);
     let result = pipeline::in_order(input, pipeline::threads(options), work, |event| {
         let mut output = open.take().map_or_else(|| Output::new(site), Ok)?;
         match event {
@@ -135,13 +154,19 @@ fn run(
                 report(Step::Tokenizing, behind + position, counts.tokens);
                 open = Some(output);
             }
-            Event::TaskEnd(seen) => {
-                let task = left.next().map_or(&[][..], Vec::as_slice);
-                let (name, sizes) = (name(site, task), sizes(task));
-                behind += bytes(task);
-                receipts.extend(closing.take().map(|last| last.wait()?).transpose()?);
-                // Its files become durable while the next task is tokenized.
-                closing = Some(Later::start(move || output.finish(name, sizes, seen))?);
+            Event::End(end, proven) => {
+                let (task, mut before) = (&tasks[place], std::mem::take(&mut earlier[place]));
+                before.truncate(proven);
+                match closing.take().map(|last| last.wait()?).transpose()? {
+                    Some(piece) if piece.mark.is_some() => before = piece.into_pieces(),
+                    last => receipts.extend(last),
+                }
+                if let End::Task(_) = end {
+                    (behind, place) = (behind + bytes(task), place + 1);
+                }
+                // Its files become durable while the next jobs are tokenized.
+                let task = (name(site, task), sizes(task));
+                closing = Some(Later::start(move || output.finish(task, end, before))?);
             }
         }
         Ok(())

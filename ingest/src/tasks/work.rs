@@ -14,7 +14,7 @@ use shardmill_store::{
     unique_id,
 };
 
-use super::{Receipt, Site};
+use super::{Receipt, Site, unfinished};
 
 const REQUESTS_IN_FLIGHT: usize = 32;
 
@@ -41,12 +41,13 @@ impl Site {
     pub(crate) fn receipts(&self, tasks: &[Hash]) -> Result<Vec<Option<Receipt>>> {
         let load = async |task| -> Result<_> {
             let path = self.receipt_path(task);
-            let receipt = Receipt::unseal(&self.store.read(&path, 0..MAX_BYTES).await?, &path)?;
-            for (path, size) in receipt.files() {
+            let mut receipt = Receipt::unseal(&self.store.read(&path, 0..MAX_BYTES).await?, &path)?;
+            for (path, size) in receipt.pieces().flat_map(Receipt::files) {
                 if self.store.size(path).await? != size {
                     return Ok(None);
                 }
             }
+            receipt.before.iter_mut().for_each(|piece| piece.resumed = true);
             Ok(Some(Receipt { resumed: true, ..receipt }))
         };
         let receipts = stream::iter(tasks).map(async |task| match load(*task).await {
@@ -69,8 +70,10 @@ impl Site {
 
     /// Removes tasks whose files no commit can come to name.
     pub(crate) fn discard(&self, tasks: &[Hash], receipts: &[Receipt]) {
-        let files = receipts.iter().flat_map(Receipt::files).map(|(path, _)| path.into());
-        let paths = tasks.iter().map(|task| self.receipt_path(*task)).chain(files);
+        let files = receipts.iter().flat_map(Receipt::pieces).flat_map(Receipt::files);
+        let tasks = tasks.iter().flat_map(|&task| [task, unfinished(task)]);
+        let paths =
+            tasks.map(|task| self.receipt_path(task)).chain(files.map(|(path, _)| path.into()));
         warn_of_leftovers(block_on(delete(&*self.store, paths)));
     }
 }

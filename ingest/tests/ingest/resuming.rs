@@ -54,6 +54,31 @@ fn work_before_a_bad_record_is_kept_when_it_is_skipped_and_the_record_is_listed(
 }
 
 #[test]
+fn an_archive_goes_on_from_its_last_unchanged_piece() {
+    let (desk, mut rng) = (Desk::new(), fastrand::Rng::with_seed(0));
+    let text = |_| (0..5000).map(|_| rng.lowercase()).collect();
+    let mut texts: Vec<String> = (0..800).map(text).collect();
+    let archive = |data: String| zstd::encode_all(data.as_bytes(), 1).unwrap();
+    let mut options = desk.options(&["in.jsonl.zst"]);
+    (options.task_bytes, options.dedup) = (NonZero::new(400_000), Some(Dedup::Exact));
+    let resumed = [None, Some(400)].map(|changed| {
+        drop(fs::remove_dir_all(&options.out));
+        desk.put("in.jsonl.zst", archive(with_bad_line(&texts, 790)));
+        assert!(failure(&options).contains("line 791: "));
+        if let Some(at) = changed {
+            texts[at] = "x".repeat(5000);
+        }
+        desk.put("in.jsonl.zst", archive(jsonl(&texts)));
+        let summary = ingest(&options, drop).unwrap();
+        assert!(documents(&options) == texts.iter().cloned().zip(1..).collect::<Vec<_>>());
+        assert_eq!(summary.counts.records, 800);
+        assert_tidy(&options);
+        summary.resumed_tasks
+    });
+    assert!(0 < resumed[1] && resumed[1] < resumed[0], "{resumed:?}");
+}
+
+#[test]
 fn too_many_bad_records_fail_at_the_end_and_a_higher_limit_needs_no_work() {
     let desk = Desk::new();
     let (texts, mut options) = ten_tasks(&desk);
