@@ -1,15 +1,18 @@
-//! `shardmill data`: looking into a dataset.
+//! `shardmill data`: looking into a dataset, and exchanging its tokens.
 
 use std::num::NonZero;
 
-use clap::Subcommand;
+use clap::{Args, Subcommand};
 use serde::Serialize;
 use serde_json::json;
-use shardmill_shards::{Dataset, Manifest, Origin};
+use shardmill_ingest::{ExportOptions, ImportOptions};
+use shardmill_shards::{Dataset, Origin};
 use shardmill_store::{Error, ErrorKind, Result};
 
 use crate::{
-    output::{Output, bytes, count, note, table},
+    exchange,
+    info::{self, stored_bytes},
+    output::{Output, bytes, count, note},
     progress::Meter,
 };
 
@@ -22,84 +25,72 @@ struct Line {
     #[serde(skip_serializing_if = "Option::is_none")]
     text: Option<String>,
     ids: Vec<u32>,
+    /// The ranges of tokens that have no loss.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    masked: Vec<[usize; 2]>,
+}
+
+impl Line {
+    fn describe(&self, with_origin: bool) -> String {
+        let numbers = || self.ids.iter().map(u32::to_string).collect::<Vec<_>>().join(" ");
+        let body = self.text.clone().unwrap_or_else(numbers);
+        if !with_origin {
+            return body;
+        }
+        let id = self.origin.id.as_ref().map(|id| format!(", id {id:?}")).unwrap_or_default();
+        format!("==> document {}, from {}{id} <==\n{body}", self.document, self.origin)
+    }
 }
 
 #[derive(Subcommand)]
 pub(crate) enum Command {
-    /// Show a dataset's counts, tokenizer and content hash
+    /// Show a dataset's counts, sources, document lengths and tokenizer
     Info {
-        /// A path or an s3:// URL
+        /// A path or a URL
         dataset: String,
+        /// Count sources and lengths over all shards, and not a sample of a large dataset's
+        #[arg(long)]
+        exact: bool,
     },
     /// Check every byte of a dataset, and name each damaged file
     Verify {
-        /// A path or an s3:// URL
+        /// A path or a URL
         dataset: String,
     },
     /// Print documents as text; with --json, also their ids and where they came from
-    Cat {
-        /// A path or an s3:// URL
-        dataset: String,
-        /// The first document, from 0
-        #[arg(long, value_name = "N", default_value_t = 0)]
-        start: u64,
-        /// How many documents [default: all]
-        #[arg(long, value_name = "N")]
-        limit: Option<u64>,
-        /// Print token ids in place of text
-        #[arg(long)]
-        ids: bool,
-    },
+    Cat(Cat),
+    /// Make a dataset of another tool's tokens
+    Import(ImportOptions),
+    /// Write a dataset's tokens for another tool
+    Export(ExportOptions),
+}
+
+#[derive(Args)]
+pub(crate) struct Cat {
+    /// A path or a URL
+    dataset: String,
+    /// The first document, from 0
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    start: u64,
+    /// How many documents [default: all]
+    #[arg(long, value_name = "N")]
+    limit: Option<u64>,
+    /// Print token ids in place of text
+    #[arg(long)]
+    ids: bool,
+    /// Before each document, print its number, file, row and id
+    #[arg(long)]
+    origin: bool,
 }
 
 pub(crate) fn run(command: Command, output: &Output) -> Result<()> {
     match command {
-        Command::Info { dataset } => info(&Dataset::open(&dataset)?, output),
+        Command::Info { dataset, exact } => info::run(&Dataset::open(&dataset)?, exact, output),
         Command::Verify { dataset } => verify(&Dataset::open(&dataset)?, output),
-        Command::Cat { dataset, start, limit, ids } => {
-            cat(&Dataset::open(&dataset)?, start, limit.unwrap_or(u64::MAX), ids, output)
-        }
+        Command::Cat(options) => cat(&options, output),
+        Command::Import(options) => exchange::import(&options, output),
+        Command::Export(options) => exchange::export(&options, output),
     }
-}
-
-fn stored_bytes(manifest: &Manifest) -> u64 {
-    manifest.files().fold(0, |sum, file| file.size.saturating_add(sum))
-}
-
-fn info(dataset: &Dataset, output: &Output) -> Result<()> {
-    let (manifest, location) = (dataset.manifest(), dataset.store().location());
-    let (tokenizer, stored) = (&manifest.tokenizer, stored_bytes(manifest));
-    let value = json!({
-        "dataset": location,
-        "version": dataset.version(),
-        "content_hash": manifest.content_hash,
-        "documents": manifest.documents,
-        "tokens": manifest.tokens,
-        "loss_tokens": manifest.loss_tokens,
-        "token_width": manifest.token_width,
-        "frame_tokens": manifest.frame_tokens,
-        "shards": manifest.shards.len(),
-        "stored_bytes": stored,
-        "tokenizer": tokenizer,
-        "ingest": manifest.ingest,
-    });
-    output.result(&value, || {
-        let id = |id: Option<u32>| id.map_or("none".into(), |id| id.to_string());
-        let each = stored as f64 / manifest.tokens as f64;
-        let [end, start, pad] = [tokenizer.eos, tokenizer.bos, tokenizer.pad].map(id);
-        let rows = [
-            ("dataset", format!("{location}, version {}", dataset.version())),
-            ("documents", count(manifest.documents)),
-            ("tokens", format!("{}, as {}-byte ids", count(manifest.tokens), manifest.token_width)),
-            ("shards", count(manifest.shards.len() as u64)),
-            ("stored", format!("{}, {each:.2} bytes a token", bytes(stored))),
-            ("tokenizer", format!("{}, run by {}", tokenizer.name, tokenizer.engine)),
-            ("vocabulary", format!("{}, hash {}", count(tokenizer.vocab_size), tokenizer.hash)),
-            ("special ids", format!("end {end}, start {start}, padding {pad}")),
-            ("content hash", manifest.content_hash.to_string()),
-        ];
-        table(&rows.map(|(name, value)| [name.into(), value]))
-    })
 }
 
 fn verify(dataset: &Dataset, output: &Output) -> Result<()> {
@@ -128,8 +119,11 @@ fn verify(dataset: &Dataset, output: &Output) -> Result<()> {
     Err(Error::new(ErrorKind::Damaged, last))
 }
 
-fn cat(dataset: &Dataset, start: u64, limit: u64, as_ids: bool, output: &Output) -> Result<()> {
-    let (mut next, end) = (start, start.saturating_add(limit));
+fn cat(options: &Cat, output: &Output) -> Result<()> {
+    let dataset = Dataset::open(&options.dataset)?;
+    let as_ids = options.ids || !dataset.manifest().tokenizer.files.contains_key("tokenizer.json");
+    let mut next = options.start;
+    let end = next.saturating_add(options.limit.unwrap_or(u64::MAX));
     while let Some(left) = NonZero::new(end - next) {
         let documents = dataset.documents(next, left)?;
         let numbers = next..next + documents.len() as u64;
@@ -137,9 +131,10 @@ fn cat(dataset: &Dataset, start: u64, limit: u64, as_ids: bool, output: &Output)
         for (document, origin) in documents.iter().zip(dataset.provenance(numbers)?) {
             let ids = document.to_vec();
             let text = (!as_ids).then(|| dataset.decode(&ids)).transpose()?;
-            let line = Line { document: document.first_document, origin, text, ids };
-            let numbers = || line.ids.iter().map(u32::to_string).collect::<Vec<_>>().join(" ");
-            output.result(&line, || line.text.clone().unwrap_or_else(numbers))?;
+            let range = |flips: &[usize]| [flips[0], flips.get(1).copied().unwrap_or(ids.len())];
+            let masked = document.flips.chunks(2).map(range).collect();
+            let line = Line { document: document.first_document, origin, text, ids, masked };
+            output.result(&line, || line.describe(options.origin))?;
         }
         if next == dataset.manifest().documents {
             break;

@@ -5,6 +5,8 @@ mod convert;
 mod copy;
 mod data;
 mod doctor;
+mod exchange;
+mod info;
 mod ingest;
 mod output;
 mod progress;

@@ -19,6 +19,7 @@ mod chat;
 mod cluster;
 mod curate;
 mod encode;
+mod exchange;
 mod fields;
 mod finish;
 mod input;
@@ -42,6 +43,9 @@ pub use crate::{
     array::{Element, Share},
     cluster::{Cluster, run_task},
     curate::{Condition, Dedup},
+    exchange::{
+        ExportOptions, Exported, IdType, ImportOptions, Imported, TokenFormat, export, import,
+    },
     options::{Executor, Format, OnError, Options},
     summary::{Counts, Progress, Special, Step, Summary},
 };

@@ -25,8 +25,10 @@ use shardmill_store::{Hash, Result, Store};
 
 pub(crate) use self::{
     find::{find, split},
+    parquet::File as ParquetFile,
     part::{Part, Span},
     reader::Reader,
+    source::{Cursor, Source},
 };
 
 /// Large enough to hide the cost of handing a job over, and small enough for a core's cache.
@@ -106,10 +108,10 @@ impl fmt::Debug for Stream {
 
 /// By folder, so that a thousand arguments in one bucket share their connections.
 #[derive(Default)]
-struct Stores(HashMap<String, Arc<dyn Store>>);
+pub(crate) struct Stores(HashMap<String, Arc<dyn Store>>);
 
 impl Stores {
-    fn get(&mut self, folder: &str) -> Result<Arc<dyn Store>> {
+    pub(crate) fn get(&mut self, folder: &str) -> Result<Arc<dyn Store>> {
         if !self.0.contains_key(folder) {
             let store = shardmill_store::open(if folder.is_empty() { "." } else { folder })?;
             self.0.insert(folder.into(), store);

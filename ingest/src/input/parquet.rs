@@ -30,7 +30,7 @@ use crate::fields::{self, Shape, Wanted};
 /// Few, since each may be a book.
 const ROWS_AT_ONCE: usize = 16;
 
-struct File(Arc<Source>);
+pub(crate) struct File(pub Arc<Source>);
 
 impl Length for File {
     fn len(&self) -> u64 {

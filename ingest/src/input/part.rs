@@ -16,7 +16,7 @@ pub(crate) struct Part {
     pub format: Format,
     pub span: Span,
     /// How many bytes of the name are the location of its store.
-    pub(super) folder: usize,
+    pub folder: usize,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -54,7 +54,7 @@ impl Part {
         self.span == Span::Stream
     }
 
-    pub(super) fn folder(&self) -> &str {
+    pub(crate) fn folder(&self) -> &str {
         self.name.get(..self.folder).unwrap_or_default()
     }
 

@@ -29,7 +29,7 @@ const STREAM_BLOCK_BYTES: u64 = 256 << 10;
 
 type Block = Shared<BoxFuture<'static, Result<Bytes>>>;
 
-pub(super) struct Source {
+pub(crate) struct Source {
     pub part: Part,
     backing: Backing,
     /// By number, with the one used last at the back.
@@ -48,7 +48,7 @@ enum Backing {
 }
 
 impl Source {
-    pub(super) fn stored(part: Part, store: Arc<dyn Store>) -> Arc<Self> {
+    pub(crate) fn stored(part: Part, store: Arc<dyn Store>) -> Arc<Self> {
         Self::new(part, Backing::Stored(store))
     }
 
@@ -85,7 +85,7 @@ impl Source {
         self.range(0..self.part.size)
     }
 
-    pub(super) fn range(self: &Arc<Self>, range: Range<u64>) -> Cursor {
+    pub(crate) fn range(self: &Arc<Self>, range: Range<u64>) -> Cursor {
         let left = range.start..range.end.min(self.part.size);
         Cursor { source: Arc::clone(self), left, rest: Bytes::new() }
     }
@@ -104,7 +104,7 @@ impl Source {
     }
 
     /// The error for a failure to read the file: the store's, if it was to blame.
-    pub(super) fn failed(&self, fault: impl fmt::Display) -> Error {
+    pub(crate) fn failed(&self, fault: impl fmt::Display) -> Error {
         let stored = self.failure.lock().take();
         stored.unwrap_or_else(|| Error::invalid(format!("{}: {fault}", self.part.name)))
     }
@@ -175,7 +175,7 @@ impl Source {
     }
 }
 
-pub(super) struct Cursor {
+pub(crate) struct Cursor {
     source: Arc<Source>,
     left: Range<u64>,
     /// Of the block that holds `left.start`.
