@@ -200,7 +200,8 @@ impl Saver {
     /// whether the run's own store was given up for a mirror.
     pub(crate) fn hurry(&mut self) -> Result<bool> {
         if self.writer.spool.is_some() {
-            let older = self.open.iter().rev().skip(1);
+            // A save whose snapshot was interrupted can take the place of none.
+            let older = self.open.iter().rev().skip_while(|saving| saving.is_lost()).skip(1);
             older.filter(|saving| !saving.is_milestone()).for_each(Saving::overtake);
         }
         self.writer.cap.set(None);

@@ -192,6 +192,11 @@ impl Saving {
         self.shared.counter
     }
 
+    pub(super) fn is_lost(&self) -> bool {
+        let progress = self.shared.progress.borrow();
+        progress.given_up.is_some() || matches!(progress.outcome, Some(Err(_)))
+    }
+
     pub(super) fn is_milestone(&self) -> bool {
         self.shared.milestone
     }

@@ -4,10 +4,11 @@
 store, and `checkpointer` is what users call. torch is imported only when a state holds its objects.
 """
 
-from .checkpointer import Checkpointer, Saving
+from .checkpointer import Checkpointer
 from .declared import PerRank, Shard
 from .group import cpu_group
 from .lending import lend
 from .loading import Loading
+from .saving import Saving
 
 __all__ = ["Checkpointer", "Loading", "PerRank", "Saving", "Shard", "cpu_group", "lend"]
