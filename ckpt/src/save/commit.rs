@@ -9,6 +9,7 @@ use shardmill_store::{
 
 use super::{
     notes::REQUESTS_IN_FLIGHT,
+    patience::Tries,
     saving::Reporter,
     writer::{Carried, Claim, Job, Writer},
 };
@@ -30,7 +31,14 @@ impl Writer {
         }
         let (location, mut generation) = (self.store.location(), 0);
         let log = self.log(carried).await?;
-        self.mirrors.before_claim(log).await?;
+        // This goes to the store by its own handle, which does not sit out an outage.
+        let mut tries = Tries::default();
+        while let Err(error) = self.mirrors.before_claim(log).await {
+            if self.spool.is_none() {
+                return Err(error);
+            }
+            self.patience.pause(&mut tries, error).await?;
+        }
         if let Some(Claim { generation, job }) = save.follows.clone() {
             // A mirror may not have heard of it yet, and must count generations as the run does.
             let claim = Action::Claim { run: run.clone(), job, generation };

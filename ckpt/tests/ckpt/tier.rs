@@ -58,7 +58,7 @@ pub fn spool(rank: &mut Rank, step: u64) -> shardmill_ckpt::Saving {
 fn an_outage_holds_up_no_save_and_the_newest_commits_after_it() {
     let (site, gate) = (Site::new(), Barrier::new(3));
     site.set_down(true);
-    let options = Options { keep_every: Some(4), ..site.options.clone() };
+    let options = Options { keep_last: Some(9), keep_every: Some(4), ..site.options.clone() };
     job(&site.flaky, &options, 3, |rank| {
         let savings = Vec::from_iter((1..=7).map(|step| spool(rank, step)));
         let (local, gone) = (Stage::Local, Stage::Superseded);
@@ -133,7 +133,7 @@ fn a_stop_uploads_only_the_newest_save_and_milestones_and_lifts_the_cap() {
     let site = Site::new();
     // A save would take a minute and a half at this rate.
     let options =
-        Options { upload_limit: Some(10_000), keep_every: Some(2), ..site.options.clone() };
+        Options { upload_limit: Some(10_000), keep_last: Some(9), keep_every: Some(2), ..site.options.clone() };
     job(&site.store, &options, 2, |rank| {
         let [first, ..] = [1, 2, 3].map(|step| spool(rank, step));
         rank.checkpoints.close().unwrap();

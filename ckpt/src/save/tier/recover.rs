@@ -224,6 +224,8 @@ impl Spool {
         saved: Option<Parent>,
     ) -> Saving {
         let (saving, reporter) = Saving::new(&attempt, true, Instant::now());
+        // Its snapshot was taken long ago.
+        drop(saving.copier());
         let (mut job, chunks) = part.job(attempt, &self.disk.store, folder);
         job.follows = Some(follows);
         let carried = writer.carried.get_mut();
