@@ -8,7 +8,7 @@ UV := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
 export PYO3_PYTHON := $(BIN)/python
 export PATH := $(BIN):$(PATH)
 
-.PHONY: build wheel demo test lint bench minio faults soak
+.PHONY: build wheel demo test lint bench minio azurite faults soak
 
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -20,6 +20,14 @@ export PATH := $(BIN):$(PATH)
 	python tests/install_minio.py .cache/minio
 
 minio: .cache/minio/bin/minio
+
+# Azure's emulator, with conda-forge's Node.js on a machine that has none.
+.cache/azurite/node_modules/.bin/azurite-blob: | .venv/.installed
+	command -v npm || python tests/install_minio.py .cache/node "nodejs 22.*"
+	PATH="$(CURDIR)/.cache/node/bin:$$PATH" npm install --prefix .cache/azurite --loglevel error \
+	    --no-audit --no-fund --no-update-notifier --ignore-scripts azurite@3.35.0
+
+azurite: .cache/azurite/node_modules/.bin/azurite-blob
 
 # The faulty mount and proxy. `cargo test` builds them too.
 faults: .venv/.installed
@@ -43,7 +51,7 @@ lint: .venv/.installed
 	mypy
 	cargo clippy --release --locked --workspace --all-targets -- -D warnings
 
-test: lint build minio
+test: lint build minio azurite
 	cargo test --release --locked --workspace
 	pytest
 

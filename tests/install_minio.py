@@ -1,4 +1,7 @@
-"""Install conda-forge's MinIO, the S3 server of the tests, into a folder. Needs no conda."""
+"""Install conda-forge's MinIO, the S3 server of the tests, into a folder. Needs no conda.
+
+Packages named after the folder are installed in its place.
+"""
 
 import asyncio
 import os
@@ -8,14 +11,14 @@ from pathlib import Path
 import rattler
 
 
-async def install(prefix: Path) -> None:
+async def install(prefix: Path, names: list[str]) -> None:
     packages = await rattler.solve(
-        ["conda-forge"], ["minio-server"], virtual_packages=rattler.VirtualPackage.detect()
+        ["conda-forge"], names, virtual_packages=rattler.VirtualPackage.detect()
     )
     await rattler.install(packages, prefix, show_progress=False)
 
 
 if __name__ == "__main__":
-    asyncio.run(install(Path(sys.argv[1]).resolve()))
+    asyncio.run(install(Path(sys.argv[1]).resolve(), sys.argv[2:] or ["minio-server"]))
     # rattler's threads can crash an interpreter that shuts down in the ordinary way.
     os._exit(0)

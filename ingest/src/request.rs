@@ -34,7 +34,7 @@ impl<'a> Request<'a> {
         check(options)?;
         wanted(options)?;
         let store = shardmill_store::open(&options.out)?;
-        if Path::new(store.location()).is_file() {
+        if shardmill_store::inspect(store.location(), None, |path: &Path| Ok(path.is_file()))? {
             let message = format!("--out {} is a file; give a folder for the dataset", options.out);
             return Err(Error::invalid(message));
         }

@@ -84,7 +84,7 @@ impl Finder<'_> {
                 Some((_, rest)) if !rest.contains('/') || rest.ends_with('/') => return Ok(None),
                 Some(_) => block_on(self.stores.get(folder)?.size(name)),
                 // A store would open the file, which for a pipe waits for a writer.
-                None => match fs::metadata(argument) {
+                None => match shardmill_store::inspect(argument, None, |path| Ok(fs::metadata(path)))? {
                     Ok(info) if info.is_dir() => return Ok(None),
                     Ok(info) if info.is_file() => Ok(info.len()),
                     Ok(_) => return self.stream(argument).map(Some),

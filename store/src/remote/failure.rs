@@ -5,8 +5,14 @@ use std::error::Error as _;
 use crate::{Error, ErrorKind, guard::Attempt};
 
 /// The HTTP status behind an error, which `object_store` shows only in its message.
-pub(super) fn status(text: &str) -> Option<u16> {
+fn status(text: &str) -> Option<u16> {
     text.split_once("status code: ")?.1.get(..3)?.parse().ok()
+}
+
+/// Whether a read began at or after the end of its file. Not every server says so with a 416.
+pub(super) fn is_past_the_end(error: &object_store::Error) -> bool {
+    let text = error.to_string();
+    status(&text).map_or(text.contains("Wanted range starting at"), |status| status == 416)
 }
 
 /// `credentials` says where the user gives them.
@@ -40,6 +46,8 @@ pub(super) fn failure(
         }
         (Some(300..=499 | 501 | 507), _) => (ErrorKind::Refused, ""),
         _ if head.contains("redirect") => (ErrorKind::Refused, "; set AWS_REGION"),
+        _ if head.contains("non-partial") => (ErrorKind::Refused, "; the server ignores ranges"),
+        _ if matches!(error, object_store::Error::InvalidPath { .. }) => (ErrorKind::Invalid, ""),
         _ => (ErrorKind::Unavailable, ""),
     };
     // A gateway gives these for a server that it cannot find.
@@ -48,9 +56,7 @@ pub(super) fn failure(
     }
     let cause = match (status(head), code) {
         (Some(status), Some(code)) => format!("HTTP {status} {code}"),
-        (Some(status), None) => without_queries(head.split_once(" - ").map_or("", |it| it.0))
-            .split_once("Error performing ")
-            .map_or_else(|| format!("HTTP {status}"), |(_, to)| format!("HTTP {status} from {to}")),
+        (Some(status), None) => format!("HTTP {status}"),
         // The last cause is the plain one, such as that the connection was refused.
         _ => match causes.by_ref().last().map(ToString::to_string) {
             Some(root) if !text.contains(&root) => without_queries(&format!("{head}: {root}")),

@@ -19,7 +19,7 @@ use object_store::{
 };
 
 use self::{
-    failure::{failure, status, without_queries},
+    failure::{failure, is_past_the_end, without_queries},
     upload::Upload,
 };
 use crate::{
@@ -235,7 +235,7 @@ impl Store for Remote {
             return object.size().await.map(|_| Bytes::new());
         }
         match object.read(range).await {
-            Err(error) if status(&error.to_string()) == Some(416) => Ok(Bytes::new()),
+            Err(error) if is_past_the_end(&error) => Ok(Bytes::new()),
             result => object.check("read", result),
         }
     }

@@ -8,7 +8,7 @@ use shardmill_store::{
     log::{Action, Log},
     put, read_exact, verify,
 };
-use shardmill_testkit::Minio;
+use shardmill_testkit::{Azurite, Minio};
 
 fn conforms(store: &Arc<dyn Store>) {
     block_on(async {
@@ -174,6 +174,14 @@ fn buffered_threads_conform() {
 fn s3_conforms() {
     let server = Minio::start();
     conforms(&server.store("some/prefix"));
+}
+
+#[test]
+fn azure_conforms() {
+    let server = Azurite::start();
+    let remote = shardmill_store::Remote::new("az://test/some/prefix", server.variables()).unwrap();
+    conforms(&(Arc::new(shardmill_store::Retrying::new(Arc::new(remote))) as _));
+    crate::clouds::azure_takes_each_form_of_credentials(&server);
 }
 
 #[test]

@@ -1,7 +1,9 @@
 //! What is particular to buckets: configuration and credentials.
 
-use shardmill_store::{ErrorKind, Remote, Store, block_on};
-use shardmill_testkit::Minio;
+use std::sync::Arc;
+
+use shardmill_store::{ErrorKind, Remote, Result, Retrying, Store, block_on, put, verify};
+use shardmill_testkit::{Call, Effect, Faults, Minio, Rule};
 
 #[test]
 fn a_missing_bucket_or_a_wrong_key_is_never_an_empty_store() {
@@ -34,4 +36,84 @@ fn with_the_metadata_service_disabled_missing_keys_are_an_error_before_any_reque
     let variables = [("AWS_EC2_METADATA_DISABLED".into(), "true".into())];
     let error = Remote::s3("s3://bucket/x", variables).err().unwrap();
     assert!(error.to_string().contains("no credentials"));
+}
+
+/// The store of a user whose home has these two files, and who has set `variables`.
+fn with_profiles(config: &str, keys: &str, variables: &[(&str, &str)]) -> Result<Remote> {
+    let home = tempfile::tempdir().unwrap();
+    std::fs::create_dir(home.path().join(".aws")).unwrap();
+    std::fs::write(home.path().join(".aws/config"), config).unwrap();
+    std::fs::write(home.path().join(".aws/credentials"), keys).unwrap();
+    let own = [("HOME", home.path().to_str().unwrap()), ("AWS_EC2_METADATA_DISABLED", "true")];
+    Remote::s3("s3://test/x", own.iter().chain(variables).map(|&(k, v)| (k.into(), v.into())))
+}
+
+#[test]
+fn profiles_give_keys_and_endpoints() {
+    let server = Minio::start();
+    let endpoint = &server.variables()[0].1;
+    let printed = r#"{"Version": 1, "AccessKeyId": "testkey", "SecretAccessKey": "testsecret"}"#;
+    let config = format!(
+        "[default]\nendpoint_url = {endpoint}\n\
+         [profile process]\nservices = own\ncredential_process = echo '{printed}'\n\
+         [services own]\ns3 =\n  endpoint_url = {endpoint}\n\
+         [profile nested]\nregion = eu-west-1\ns3 =\n  endpoint_url = {endpoint}\n\
+         [profile wrong]\nendpoint_url = http://127.0.0.1:1\n\
+         [profile broken]\nendpoint_url = {endpoint}\ncredential_process = echo hunter2\n"
+    );
+    let right = "aws_access_key_id = testkey\r\naws_secret_access_key = testsecret";
+    let keys = format!(
+        "\u{feff}[default]\r\n{right}\r\n[nested]\n{right}\n\
+         [wrong]\naws_access_key_id = no\naws_secret_access_key = no\n"
+    );
+    let list = |variables: &[_]| block_on(with_profiles(&config, &keys, variables)?.list(""));
+    list(&[]).unwrap();
+    list(&[("AWS_PROFILE", "process")]).unwrap();
+    list(&[("AWS_PROFILE", "nested")]).unwrap();
+    // Variables win over the profile.
+    list(&[
+        ("AWS_PROFILE", "wrong"),
+        ("AWS_ENDPOINT_URL", "http://127.0.0.1:1"),
+        ("AWS_ENDPOINT_URL_S3", endpoint),
+        ("AWS_ACCESS_KEY_ID", "testkey"),
+        ("AWS_SECRET_ACCESS_KEY", "testsecret"),
+    ])
+    .unwrap();
+    let error = list(&[("AWS_PROFILE", "broken")]).unwrap_err();
+    let message = error.to_string();
+    assert!(message.contains("profile broken gave no keys") && !message.contains("hunter2"));
+    assert_eq!(error.kind(), ErrorKind::Refused);
+}
+
+#[test]
+fn wrong_profiles_and_endpoints_are_refused_before_any_request() {
+    let by_machine = "[default]\nrole_arn = a\nsource_profile = b\n\
+                      [profile b]\nrole_arn = b\ncredential_source = Ec2InstanceMetadata\n";
+    for (config, variables, expected) in [
+        ("", &[("AWS_PROFILE", "typo")][..], "AWS_PROFILE is typo"),
+        ("[default]\nhunter2\n", &[], "cannot parse ~/.aws/config"),
+        (by_machine, &[], "no credentials"),
+        ("", &[("AWS_ENDPOINT_URL", "localhost:9000")], "write it as https://HOST"),
+    ] {
+        let message = with_profiles(config, "", variables).err().unwrap().to_string();
+        assert!(message.contains(expected) && !message.contains("hunter2"), "{message}");
+    }
+}
+
+#[test]
+fn a_failed_part_alone_is_sent_again_and_a_lost_completion_is_recognised() {
+    let server = Minio::start();
+    let (proxy, variables) = server.proxy();
+    let store = Retrying::new(Arc::new(Remote::s3("s3://test/x", variables).unwrap()));
+    let once = |effect, call| Rule { times: Some(1), ..Rule::new(effect, &[call]) };
+    let rules = vec![once(Effect::SlowDown, Call::Write), once(Effect::LoseReply, Call::Rename)];
+    proxy.link().set(Faults { rules, ..Faults::default() });
+    let file = block_on(put(&store, "a", vec![1; 17 << 20].into())).unwrap();
+    let calls = proxy.link().counters().calls;
+    assert_eq!([Call::Create, Call::Write, Call::Rename].map(|call| calls[&call]), [1, 3, 2]);
+
+    // An upload that the server has forgotten is not taken for an older file of its size.
+    proxy.link().set(Faults::only(Rule::new(Effect::NotFound, &[Call::Rename])));
+    block_on(put(&store, "a", vec![2; 17 << 20].into())).unwrap_err();
+    block_on(verify(&store, &file)).unwrap();
 }

@@ -1,6 +1,7 @@
 //! Real servers and faulty stores for Shardmill's tests.
 #![expect(clippy::expect_used, reason = "a test should stop where its set-up fails")]
 
+mod azurite;
 mod dataset;
 mod disk;
 mod faults;
@@ -12,6 +13,7 @@ mod proxy;
 
 use std::sync::Arc;
 
+pub use azurite::Azurite;
 pub use dataset::{dataset_writer, write_dataset};
 pub use disk::{Disk, Process};
 pub use faults::{Call, Effect, Faults, Rule, Spells};
