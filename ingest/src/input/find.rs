@@ -78,20 +78,21 @@ impl Finder<'_> {
     /// `None` if no file has exactly this name.
     fn one_file(&mut self, argument: &str) -> Result<Option<Part>> {
         let (folder, name) = split(argument);
-        let size =
-            match argument.split_once("://") {
-                _ if argument == STANDARD_INPUT => return self.stream(argument).map(Some),
-                Some((_, rest)) if !rest.contains('/') || rest.ends_with('/') => return Ok(None),
-                Some(_) => block_on(self.stores.get(folder)?.size(name)),
-                // A store would open the file, which for a pipe waits for a writer.
-                None => match shardmill_store::inspect(argument, None, |path| Ok(fs::metadata(path)))? {
+        let size = match argument.split_once("://") {
+            _ if argument == STANDARD_INPUT => return self.stream(argument).map(Some),
+            Some((_, rest)) if !rest.contains('/') || rest.ends_with('/') => return Ok(None),
+            Some(_) => block_on(self.stores.get(folder)?.size(name)),
+            // A store would open the file, which for a pipe waits for a writer.
+            None => {
+                match shardmill_store::inspect(argument, None, |path| Ok(fs::metadata(path)))? {
                     Ok(info) if info.is_dir() => return Ok(None),
                     Ok(info) if info.is_file() => Ok(info.len()),
                     Ok(_) => return self.stream(argument).map(Some),
                     Err(error) => Err(broken_link(argument)
                         .unwrap_or_else(|| Error::io("open", argument, &error))),
-                },
-            };
+                }
+            }
+        };
         match size {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
             size => self.file(folder, name, size?).map(Some),

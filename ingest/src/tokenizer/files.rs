@@ -44,7 +44,8 @@ impl Files {
 
     /// Without `--chat-template`, so an ingest calls [`Files::of`].
     pub(crate) fn fetch(name: &str) -> Result<Self> {
-        let is_location = name.contains("://") || shardmill_store::inspect(name, None, |path| Ok(path.exists()))?;
+        let is_location =
+            name.contains("://") || shardmill_store::inspect(name, None, |path| Ok(path.exists()))?;
         let files = if is_location {
             from_store(name)
         } else if is_hub_name(name) {
