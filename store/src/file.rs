@@ -66,7 +66,7 @@ impl FileWriter {
 
     /// [`Self::open`], for a writer that holds on to all its data until it has finished. If the
     /// file fails halfway or at its sync, a [`Retrying`](crate::Retrying) store then begins a new one.
-    pub async fn open_kept(store: &dyn Store, path: &str, expected: u64) -> Result<Self> {
+    async fn open_kept(store: &dyn Store, path: &str, expected: u64) -> Result<Self> {
         kept(Self::open(store, path, expected)).await
     }
 
