@@ -14,7 +14,7 @@ from pathlib import Path
 from .harness import CORES, ROOT, SHARDMILL, TOKENIZER, Row, corpus, measure, peer_python, scratch
 from .ingest import download
 
-REPEATS = 5
+REPEATS = 3
 PAIRS = 200
 NEAR, FAR = 0.85, 0.5
 # Every fifteenth English document, to keep datatrove's side short.
@@ -75,6 +75,8 @@ def run() -> list[Row]:
     english = (files["en-docs"] + files["en-prose"])[::SLICE]
     near, far = plant(english, True, NEAR, "near"), plant(english, True, FAR, "far")
     eastern = plant(files["zh"] + files["ja"], False, NEAR, "eastern")
+    # The others are manual pages full of Latin markup, where five characters are about one word.
+    dense = [d for d in eastern if sum(c > "\u2e7f" for c in d["text"]) > len(d["text"]) / 2]
     everything = [document for documents in files.values() for document in documents]
 
     with scratch("dedup") as folder:
@@ -116,6 +118,7 @@ def run() -> list[Row]:
         Row(f"MinHash of {size:.0f} MB", unit, size / seconds, peers, size / peer.seconds, 10),
         Row("Pairs at 0.85 found, English", "%", percent(near, dropped), "target", 95, target=1),
         Row("The same, Chinese and Japanese", "%", percent(eastern, dropped), "target", 95, 1),
+        Row("The same, mostly in those scripts", "%", percent(dense, dropped), "target", 95, 1),
         Row("Pairs at 0.85 found by datatrove, English", "%", percent(near, peer_dropped)),
         Row("Pairs at 0.5 taken for duplicates", "%", percent(far, dropped)),
         Row("The same, by datatrove", "%", percent(far, peer_dropped)),
