@@ -76,6 +76,7 @@ class Shardmill:
             self.checkpoints = shardmill.Checkpointer(
                 f"{job.mount}/saves", keep_last=1, local_dir=local_dir
             )
+            self.checkpoints.load(self.state)
             self.checkpoints.overlap(self.optimizer)
 
     @staticmethod
