@@ -50,7 +50,7 @@ class Contender(Protocol):
     def save(self, step: int) -> None: ...
 
     def before_update(self) -> None:
-        """Returns once the state may change."""
+        """Returns once the state may change, at the end of the step after a save."""
 
     def stats(self) -> dict[str, Any]: ...
 
@@ -63,7 +63,6 @@ class Shardmill:
         cache_dir, local_dir = (job.local and f"{job.local}/{it}" for it in ("cache", "saves"))
         self.loader = shardmill.Loader(f"{job.mount}/data", LENGTH, ROWS, cache_dir=cache_dir)
         self.batches = (batch["input_ids"] for batch in self.loader)
-        self.checkpoints, self.optimizer = None, None
         if state:
             from .checkpoint_cases import MasterWeights
 
@@ -100,8 +99,7 @@ class Shardmill:
         in_background(watch)
 
     def before_update(self) -> None:
-        if self.optimizer:
-            self.optimizer.step()
+        self.optimizer.step()
 
     def stats(self) -> dict[str, Any]:
         return self.loader.stats()
@@ -158,7 +156,8 @@ def train(job: Job, state: Tensors, make: Callable[[Job, Tensors], Contender]) -
         start = job.now()
         time.sleep(STEP_SECONDS)
         in_steps += job.now() - start
-        lose("save", contender.before_update)
+        if step - 1 in job.saved:
+            lose("save", contender.before_update)
         if due and job.now() >= due[0]:
             start = job.now()
             change(state)

@@ -102,7 +102,7 @@ class LitData:
         if self.saving:
             self.saving.upload_completion.result()
         writer = dcp.FileSystemWriter(
-            self.keeper.folder(step), thread_count=2, sync_files=not self.keeper.job.local
+            self.keeper.folder(step), thread_count=8, sync_files=not self.keeper.job.local
         )
         self.saving = dcp.async_save(self.state, storage_writer=writer, async_stager=self.stager)
         self.saving.upload_completion.add_done_callback(
@@ -110,8 +110,7 @@ class LitData:
         )
 
     def before_update(self) -> None:
-        if self.saving:
-            self.saving.staging_completion.result()
+        self.saving.staging_completion.result()
 
     def stats(self) -> dict[str, Any]:
         return {}

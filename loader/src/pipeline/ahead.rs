@@ -67,7 +67,6 @@ pub(super) struct Turn {
 /// What the caller, the planner and the reads know of each other.
 pub(super) struct Ahead {
     budget: Budget,
-    rank: usize,
     ledger: Mutex<Ledger>,
     room_made: Notify,
     /// The caller has had to wait for a turn, and this is the one after it.
@@ -98,9 +97,9 @@ pub(super) enum Trouble {
 }
 
 impl Ahead {
-    pub fn new(budget: Budget, rank: usize) -> Self {
+    pub fn new(budget: Budget) -> Self {
         let (ledger, room_made, asked, quiet_until) = <_>::default();
-        Self { budget, rank, ledger, room_made, asked, quiet_until }
+        Self { budget, ledger, room_made, asked, quiet_until }
     }
 
     /// Waits until one more step may be read, beside extents of `extent_bytes`. Says if it is far.
@@ -193,7 +192,7 @@ impl Ahead {
         let (now, until) = (Instant::now(), &mut self.quiet_until.lock()[trouble as usize]);
         if until.is_none_or(|until| now >= until) {
             *until = Some(now + WARNING_PERIOD);
-            log::warn!("the loader of data rank {} {}", self.rank, message());
+            log::warn!("the loader {}", message());
         }
     }
 }

@@ -26,7 +26,7 @@ use crate::{
 
 /// At the start every row needs a read of its own, so a store that takes 100 ms over each keeps up
 /// with a thousand rows a second.
-const EXTENTS_IN_FLIGHT: usize = 96;
+const EXTENTS_IN_FLIGHT: usize = 128;
 /// What a read holds beside its rows.
 const READ_BYTES: u64 = 512;
 /// What an extent holds for each row, beside its ids.

@@ -60,7 +60,7 @@ impl Maker {
     /// Makes one batch, and reads no more than it needs.
     pub fn batch_at(self, step: u64) -> Result<Batch> {
         let global = self.order.named_step(step)?;
-        let ahead = Arc::new(Ahead::new(Budget::default(), self.rank));
+        let ahead = Arc::new(Ahead::new(Budget::default()));
         ahead.ask();
         let work = self.request(&mut Cache::new(&self, 0, &ahead), step, global, false)?;
         block_on(Arc::new(self).build(work))
@@ -117,7 +117,7 @@ pub(crate) struct Pipeline {
 impl Pipeline {
     pub fn start(maker: Maker, options: &LoaderOptions) -> Self {
         let budget = Budget::new(&maker, options);
-        let ahead = Arc::new(Ahead::new(budget, maker.rank));
+        let ahead = Arc::new(Ahead::new(budget));
         let maker = Arc::new(maker);
         let (planned, mut queue) = mpsc::unbounded_channel();
         let (made, batches) = mpsc::channel(budget.batches_ahead);

@@ -27,7 +27,10 @@ fn nearby() -> &'static Mutex<HashSet<PathBuf>> {
 /// Reads up to `len` bytes, and may block for ever.
 pub(super) fn read(threads: &Threads, path: PathBuf, start: u64, len: u64) -> io::Result<Bytes> {
     let file = File::open(&path)?;
-    let len = len.min(file.metadata()?.len().saturating_sub(start)) as usize;
+    // On a network mount, asking for the size costs as much as a small read does.
+    let is_small = len <= AT_ONCE_BYTES && start <= i64::MAX as u64 / 2;
+    let len = if is_small { len } else { len.min(file.metadata()?.len().saturating_sub(start)) };
+    let len = len as usize;
     let mut data = Vec::<u8>::new();
     data.try_reserve_exact(len)?;
     threads.in_strides(len, false, |part| {
