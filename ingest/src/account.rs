@@ -33,6 +33,8 @@ pub(crate) struct Made {
     /// Of the records as they were read, in tasks of `task_bytes` or else in one.
     pub input_hash: Hash,
     pub task_bytes: Option<u64>,
+    #[serde(default)]
+    pub tasks: u64,
     /// Of the arguments that named the inputs.
     pub arguments: Option<Hash>,
     pub eos: Option<Special>,
@@ -108,7 +110,7 @@ impl Made {
             engine: manifest.tokenizer.engine.clone(),
             eos: self.eos,
             bos: self.bos,
-            tasks: 0,
+            tasks: self.tasks,
             resumed_tasks: 0,
             rejects_file: self.rejects.map(|file| store.url(&file.path)),
             dropped_file: self.dropped.map(|file| store.url(&file.path)),

@@ -59,6 +59,7 @@ pub(crate) fn judge(request: &Request, plan: &Plan, receipts: &[Receipt]) -> Res
         fingerprint: request.fingerprint,
         input_hash: account::input_hash(receipts.iter().map(|task| task.input_hash).collect()),
         task_bytes: plan.site.context.task_bytes,
+        tasks: 0,
         arguments: Some(hash_of(&options.inputs)),
         eos: plan.tokenizer.eos.clone(),
         bos: plan.tokenizer.bos.clone(),
@@ -89,6 +90,7 @@ pub(crate) fn commit(
         let joined = notes::join(store, format!("{folder}/{name}.jsonl"), pieces.into_iter());
         joined.map_err(|error| site.with_remedy(error))
     };
+    made.tasks = all().count() as u64;
     made.rejects = join("rejects", rejects.collect())?;
     made.dropped = join("dropped", dropped.collect())?;
 
@@ -109,6 +111,6 @@ pub(crate) fn commit(
              documents were added again; --dedup exact adds only the new ones"
         );
     }
-    let (tasks, resumed_tasks) = (all().count() as u64, all().filter(|t| t.resumed).count() as u64);
-    Ok(Summary { tasks, resumed_tasks, ..made.summary(&dataset, false) })
+    let resumed_tasks = all().filter(|task| task.resumed).count() as u64;
+    Ok(Summary { resumed_tasks, ..made.summary(&dataset, false) })
 }

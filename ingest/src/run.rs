@@ -10,7 +10,8 @@ use crate::{
     cluster::{self, Order},
     finish,
     input::Part,
-    pipeline, plan,
+    pipeline::{self, Later},
+    plan,
     request::Request,
     tasks::{
         Context, Receipt, Site, Stage, Task, hash_of, reader,
@@ -90,8 +91,8 @@ impl Plan {
             return Ok(same.summary(dataset, true));
         }
         let (mut course, site) = (self.course(receipts), self.site.clone());
-        // The tokenizer's tables make room for those of the later steps.
-        drop(self);
+        // The tokenizer's tables make room for those of the later steps, and are slow to free.
+        Later::start(move || drop(self))?;
         let total = made.counts.input_bytes;
         while let Some((step, stage, tasks)) = course.next(&site.context) {
             let mut report = |done: usize, of: usize| {

@@ -66,9 +66,9 @@ pub struct Summary {
     pub eos: Option<Special>,
     /// The token that starts each document.
     pub bos: Option<Special>,
-    /// The tasks of all steps, or 0 if it was already done.
+    /// The tasks of all its steps.
     pub tasks: u64,
-    /// Those of them that an earlier run, or a job array, had done.
+    /// Those of them that it took over from an earlier run or a job array.
     pub resumed_tasks: u64,
     /// The file that lists the bad records, if any were skipped.
     pub rejects_file: Option<String>,
