@@ -1,0 +1,253 @@
+//! The CUDA driver: loading it, checking its answers, and making a device's context current.
+//!
+//! This uses cudarc's bindings and not its safe layer, which leaves its context current on the
+//! caller's thread, and waits for streams that are not ours to wait for.
+
+use std::{
+    collections::BTreeMap,
+    ffi::CStr,
+    fmt,
+    marker::PhantomData,
+    ptr::null_mut,
+    sync::{
+        OnceLock,
+        atomic::{AtomicBool, AtomicU32, AtomicUsize, Ordering::SeqCst},
+    },
+    time::{Duration, Instant},
+};
+
+use cudarc::driver::sys::{self, CUcontext, CUresult, CUstreamCaptureMode};
+use parking_lot::Mutex;
+use shardmill_store::{Error, ErrorKind, Result};
+
+use crate::{kernels::Kernels, mover::Mover};
+
+/// How long an exiting process waits for calls that its other threads are in.
+const EXIT_PATIENCE: Duration = Duration::from_secs(2);
+
+/// cudarc panics on a function that the driver lacks, so only these are called, and all are looked
+/// up first. Every driver since CUDA 10.1 has them.
+macro_rules! functions {
+    ($($name:ident)*) => {
+        pub(crate) mod cu {
+            pub(crate) use cudarc::driver::sys::{$($name),*};
+        }
+        const FUNCTIONS: &[&str] = &[$(stringify!($name)),*];
+    };
+}
+
+functions! {
+    cuInit cuGetErrorName cuDeviceGet cuDeviceGetName cuDevicePrimaryCtxRetain
+    cuCtxPushCurrent_v2 cuCtxPopCurrent_v2 cuThreadExchangeStreamCaptureMode
+    cuModuleLoadData cuModuleGetFunction cuLaunchKernel
+    cuMemAlloc_v2 cuMemFree_v2 cuMemHostRegister_v2 cuMemHostUnregister
+    cuMemcpyHtoDAsync_v2 cuMemcpyDtoHAsync_v2
+    cuStreamCreateWithPriority cuStreamDestroy_v2 cuStreamSynchronize cuStreamWaitEvent
+    cuEventCreate cuEventDestroy_v2 cuEventRecord cuEventQuery cuEventSynchronize
+}
+
+/// Calls the driver, and makes its return code a `Result`.
+macro_rules! call {
+    ($name:ident($($argument:expr),* $(,)?)) => {
+        $crate::driver::checked(stringify!($name), $crate::driver::cu::$name($($argument),*))
+    };
+}
+pub(crate) use call;
+
+pub(crate) fn checked(function: &str, code: CUresult) -> Result<()> {
+    if code == CUresult::CUDA_SUCCESS {
+        return Ok(());
+    }
+    let mut text = std::ptr::null();
+    // SAFETY: the driver has answered, so it is loaded. It gives a static string, or fails.
+    let name = unsafe {
+        let known = cu::cuGetErrorName(code, &mut text) == CUresult::CUDA_SUCCESS;
+        if known && !text.is_null() { CStr::from_ptr(text) } else { c"an unknown error" }
+    };
+    let message = format!("{function} failed with {} ({})", name.to_string_lossy(), code as u32);
+    Err(Error::new(ErrorKind::Refused, message))
+}
+
+/// The process that first asked for a device.
+static PROCESS: AtomicU32 = AtomicU32::new(0);
+static EXITING: AtomicBool = AtomicBool::new(false);
+/// The threads that hold a [`Current`].
+static INSIDE: AtomicUsize = AtomicUsize::new(0);
+
+pub(crate) fn is_forked() -> bool {
+    PROCESS.load(SeqCst) != std::process::id()
+}
+
+fn check_process() -> Result<()> {
+    if is_forked() {
+        return Err(Error::invalid("CUDA cannot be used after a fork; spawn the process instead"));
+    }
+    Ok(())
+}
+
+/// Keeps our background threads out of the driver while it is torn down.
+extern "C" fn before_exit() {
+    EXITING.store(true, SeqCst);
+    let start = Instant::now();
+    while !is_forked() && INSIDE.load(SeqCst) > 0 && start.elapsed() < EXIT_PATIENCE {
+        std::thread::sleep(Duration::from_millis(1));
+    }
+}
+
+/// Exit handlers run in reverse, so this is called after each library has set up its own.
+pub(crate) fn leave_before_exit() {
+    // SAFETY: the handler touches only statics. If there is no room for it, exit is as without it.
+    unsafe { libc::atexit(before_exit) };
+}
+
+fn load() -> Result<()> {
+    // SAFETY: these load NVIDIA's driver, and call it only once each function is known to be there.
+    unsafe {
+        if !sys::is_culib_present() {
+            return Err(Error::invalid("no NVIDIA driver is installed (libcuda.so.1 is missing)"));
+        }
+        let lacks = |name: &&&str| sys::culib().get::<unsafe extern "C" fn()>(**name).is_err();
+        if let Some(name) = FUNCTIONS.iter().find(lacks) {
+            return Err(Error::invalid(format!("the NVIDIA driver lacks {name}; update it")));
+        }
+        call!(cuInit(0))
+    }
+}
+
+/// A GPU, with the kernels loaded into its primary context. It lasts as long as the process.
+#[derive(Clone, Copy)]
+pub struct Device(pub(crate) &'static Opened);
+
+pub(crate) struct Opened {
+    ordinal: u32,
+    name: String,
+    context: usize,
+    pub kernels: Kernels,
+    pub mover: OnceLock<Result<Mover>>,
+}
+
+impl Device {
+    /// The GPU that PyTorch calls `cuda:ordinal`, or why it cannot be used.
+    pub fn get(ordinal: u32) -> Result<Self> {
+        static LOADED: OnceLock<Result<()>> = OnceLock::new();
+        static DEVICES: Mutex<BTreeMap<u32, Device>> = Mutex::new(BTreeMap::new());
+        let open = || {
+            // A child must take no lock that a thread of its parent may have held.
+            let _first = PROCESS.compare_exchange(0, std::process::id(), SeqCst, SeqCst);
+            check_process()?;
+            LOADED.get_or_init(load).clone()?;
+            let mut devices = DEVICES.lock();
+            if let Some(device) = devices.get(&ordinal) {
+                return Ok(*device);
+            }
+            let device = Self(Box::leak(Box::new(Opened::new(ordinal)?)));
+            devices.insert(ordinal, device);
+            Ok(device)
+        };
+        open().map_err(|error: Error| Error::invalid(format!("cannot use cuda:{ordinal}: {error}")))
+    }
+
+    /// Its number among the visible devices.
+    pub fn ordinal(self) -> u32 {
+        self.0.ordinal
+    }
+
+    /// Its make and model.
+    pub fn name(self) -> &'static str {
+        &self.0.name
+    }
+
+    pub(crate) fn enter(self) -> Result<Current> {
+        Current::enter(self.0.context)
+    }
+
+    /// Runs `free` where the driver can still be called. A `drop` can only warn of a failure.
+    pub(crate) fn release(self, free: impl FnOnce() -> Result<()>) {
+        if let Ok(_current) = self.enter()
+            && let Err(error) = free()
+        {
+            log::warn!("{self}: {error}");
+        }
+    }
+}
+
+impl Opened {
+    fn new(ordinal: u32) -> Result<Self> {
+        let (mut device, mut context, mut name) = (0, null_mut(), [0u8; 256]);
+        // SAFETY: the driver is loaded, and each call writes only within what it is given.
+        unsafe {
+            call!(cuDeviceGet(&mut device, ordinal.try_into().unwrap_or(-1)))?;
+            call!(cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as i32 - 1, device))?;
+            call!(cuDevicePrimaryCtxRetain(&mut context, device))?;
+        }
+        let name = CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into();
+        let _current = Current::enter(context as usize)?;
+        let kernels = Kernels::load()?;
+        leave_before_exit();
+        Ok(Self { ordinal, name, context: context as usize, kernels, mover: OnceLock::new() })
+    }
+}
+
+impl PartialEq for Device {
+    fn eq(&self, other: &Self) -> bool {
+        self.ordinal() == other.ordinal()
+    }
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "cuda:{}", self.ordinal())
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+/// A context that is current on this thread. Dropping it leaves the thread as it was found, since
+/// PyTorch takes its current device from there.
+///
+/// Meanwhile the thread's capture mode is relaxed. Otherwise an allocation or a wait in the
+/// background would spoil a CUDA graph that the training thread is capturing.
+pub(crate) struct Current {
+    pushed: bool,
+    mode: Option<CUstreamCaptureMode>,
+    _this_thread: PhantomData<*const ()>,
+}
+
+impl Current {
+    fn enter(context: usize) -> Result<Self> {
+        check_process()?;
+        INSIDE.fetch_add(1, SeqCst);
+        let mut current = Self { pushed: false, mode: None, _this_thread: PhantomData };
+        if EXITING.load(SeqCst) {
+            return Err(Error::new(ErrorKind::Interrupted, "the process is exiting"));
+        }
+        let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: the context is retained for good, and `drop` undoes what has succeeded.
+        unsafe {
+            call!(cuCtxPushCurrent_v2(context as CUcontext))?;
+            current.pushed = true;
+            call!(cuThreadExchangeStreamCaptureMode(&mut mode))?;
+            current.mode = Some(mode);
+        }
+        Ok(current)
+    }
+}
+
+impl Drop for Current {
+    fn drop(&mut self) {
+        // SAFETY: these undo `enter`, on its thread.
+        let undone = unsafe {
+            let restore = |mut mode| call!(cuThreadExchangeStreamCaptureMode(&mut mode));
+            let restored = self.mode.map_or(Ok(()), restore);
+            restored.and(if self.pushed { call!(cuCtxPopCurrent_v2(&mut null_mut())) } else { Ok(()) })
+        };
+        if let Err(error) = undone {
+            log::warn!("{error}");
+        }
+        INSIDE.fetch_sub(1, SeqCst);
+    }
+}
