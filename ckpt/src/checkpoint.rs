@@ -1,7 +1,8 @@
 //! A committed checkpoint, opened for reading.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
+use shardmill_gpu::Route;
 use shardmill_store::{
     Bytes, Error, ErrorKind, FileRef, Result, Store, block_on, get, read_exact, sealed::Sealed,
     twice,
@@ -19,6 +20,7 @@ pub struct Checkpoint {
     pub(crate) sources: Sources,
     pub(crate) description: Description,
     pub(crate) directory: Directory,
+    pub(crate) route: OnceLock<Route>,
 }
 
 pub(crate) async fn read_description(store: &dyn Store, root: &FileRef) -> Result<Description> {
@@ -49,12 +51,17 @@ impl Checkpoint {
                     .map_err(|what| Error::damaged(store.url(&catalog.path), what))
             })
             .await?;
-        Ok(Self { store, sources, description, directory })
+        Ok(Self { store, sources, description, directory, route: OnceLock::new() })
     }
 
     /// Its step, lineage, metadata and files.
     pub fn description(&self) -> &Description {
         &self.description
+    }
+
+    /// How its tiles first reached a GPU, and why. `None` if none has been loaded into one.
+    pub fn device_route(&self) -> Option<&Route> {
+        self.route.get()
     }
 
     /// Its tensors, sorted by key.

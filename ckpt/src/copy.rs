@@ -1,12 +1,26 @@
 //! Copying a box between two strided blocks of memory.
 
+use shardmill_gpu::parts::{Axis, Strided};
+
 use crate::{Part, Region};
 
-/// One dimension of a copy, with strides in bytes.
-struct Axis {
-    len: usize,
-    from: usize,
-    to: usize,
+/// The copy of `region`, which is not empty, between two parts whose memories begin at these places.
+pub(crate) fn strided(
+    region: &Region,
+    item: u64,
+    (source, from): (u64, &Part),
+    (target, to): (u64, &Part),
+) -> Strided {
+    let strides = from.strides.iter().zip(&to.strides);
+    let axis = |(len, (&from, &to)): (u64, (&u64, &u64))| Axis { len, from: from * item, to: to * item };
+    let mut axes: Vec<_> =
+        region.sizes().zip(strides).filter(|(len, _)| *len > 1).map(axis).collect();
+    let mut run = item;
+    while let Some(inner) = axes.pop_if(|axis| axis.from == run && axis.to == run) {
+        run *= inner.len;
+    }
+    let (from, to) = (from.offset_of(region) * item, to.offset_of(region) * item);
+    Strided { from: source + from, to: target + to, run, axes }
 }
 
 /// Copies `region` from the memory that `from` describes to the memory that `to` describes.
@@ -21,22 +35,11 @@ pub(crate) unsafe fn copy(
     (source, from): (*const u8, &Part),
     (target, to): (*mut u8, &Part),
 ) {
-    let strides = from.strides.iter().zip(&to.strides);
-    let axis = |(len, (&from, &to)): (u64, (&u64, &u64))| Axis {
-        len: len as usize,
-        from: from as usize * item,
-        to: to as usize * item,
-    };
-    let mut axes: Vec<_> =
-        region.sizes().zip(strides).filter(|(len, _)| *len > 1).map(axis).collect();
-    let mut run = item;
-    while let Some(inner) = axes.pop_if(|axis| axis.from == run && axis.to == run) {
-        run *= inner.len;
-    }
+    let Strided { from, to, run, axes } = strided(region, item as u64, (0, from), (0, to));
+    let run = run as usize;
     // SAFETY: by the contract, the box's first element and all that `walk` reaches are in bounds.
     unsafe {
-        let source = source.add(from.offset_of(region) as usize * item);
-        let target = target.add(to.offset_of(region) as usize * item);
+        let (source, target) = (source.add(from as usize), target.add(to as usize));
         // A transposed tensor moves element by element, which a constant length makes one move.
         match run {
             2 => walk(&axes, source, target, &|s, t| t.copy_from_nonoverlapping(s, 2)),
@@ -50,8 +53,8 @@ pub(crate) unsafe fn copy(
 
 fn walk(axes: &[Axis], source: *const u8, target: *mut u8, run: &impl Fn(*const u8, *mut u8)) {
     let Some((axis, inner)) = axes.split_first() else { return run(source, target) };
-    let starts = (0..axis.len)
-        .map(|i| (source.wrapping_add(i * axis.from), target.wrapping_add(i * axis.to)));
+    let (from, to) = (axis.from as usize, axis.to as usize);
+    let starts = (0..axis.len as usize).map(|i| (source.wrapping_add(i * from), target.wrapping_add(i * to)));
     if inner.is_empty() {
         starts.for_each(|(source, target)| run(source, target));
     } else {
@@ -79,7 +82,7 @@ mod streaming {
     /// `run` is at least [`MIN_RUN`], and that many bytes are valid at each place that `walk` gives.
     pub(super) unsafe fn copy(axes: &[Axis], run: usize, source: *const u8, target: *mut u8) {
         let rows = axes.last().filter(|_| run <= 4 * AHEAD);
-        let ahead = rows.map_or(AHEAD, |rows| rows.from * AHEAD.div_ceil(run));
+        let ahead = rows.map_or(AHEAD, |rows| rows.from as usize * AHEAD.div_ceil(run));
         walk(axes, source, target, &|source, target| {
             let head = target.addr().wrapping_neg() % LINE;
             let end = run - (run - head) % LINE;

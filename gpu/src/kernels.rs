@@ -214,6 +214,9 @@ fn describe(copy: &Strided, all: &mut Vec<Copying>) -> Result<()> {
         (one.len[at], one.from_step[at], one.to_step[at]) = (axis.len as u32, axis.from, axis.to);
     }
     let starts = Strided { axes: outer.to_vec(), ..*copy };
-    all.extend(starts.runs().map(|(from, to)| Copying { from, to, ..one }));
+    for start in starts.runs() {
+        (one.from, one.to) = start;
+        all.push(one);
+    }
     Ok(())
 }

@@ -6,8 +6,7 @@ use std::{
 };
 
 use cudarc::driver::sys::CU_MEMHOSTREGISTER_PORTABLE;
-use memmap2::MmapMut;
-use shardmill_store::{ALIGN, Error, Result};
+use shardmill_store::{ALIGN, Buffer, Pool, Result};
 
 use crate::{
     Device,
@@ -52,41 +51,57 @@ impl Drop for Allocation {
 /// so it has huge pages, is read quickly by the processor, and can be written out with `O_DIRECT`.
 pub struct Pinned {
     device: Device,
-    map: ManuallyDrop<MmapMut>,
+    buffer: ManuallyDrop<Buffer>,
 }
 
 impl Pinned {
     /// At least `len` bytes.
     pub fn new(device: Device, len: usize) -> Result<Self> {
-        let failed = |error| Error::io("allocate", format_args!("{len} pinned bytes"), &error);
-        let mut map = MmapMut::map_anon(len.max(1).next_multiple_of(ALIGN)).map_err(failed)?;
-        #[cfg(target_os = "linux")]
-        {
-            // After a fork, a write could move us to new pages while the device kept the old ones.
-            map.advise(memmap2::Advice::DontFork).map_err(failed)?;
-            // Only advice: without huge pages the buffer works the same.
-            let _ = map.advise(memmap2::Advice::HugePage);
-        }
-        // The driver would fault the pages in under its lock, and hold up the training thread.
-        map.iter_mut().step_by(ALIGN).for_each(|byte| *byte = 0);
-        let (_current, start) = (device.enter()?, map.as_mut_ptr().cast());
-        // SAFETY: the mapping is ours, and is unregistered before it is unmapped.
-        unsafe { call!(cuMemHostRegister_v2(start, map.len(), CU_MEMHOSTREGISTER_PORTABLE))? };
-        Ok(Self { device, map: ManuallyDrop::new(map) })
+        Self::pin(device, Pool::new(0).take(len.max(1).next_multiple_of(ALIGN))?)
     }
+
+    /// Pins a buffer until the drop, when it goes back to its pool.
+    pub fn pin(device: Device, mut buffer: Buffer) -> Result<Self> {
+        // The driver would fault the pages in under its lock, and hold up the training thread.
+        buffer.iter_mut().step_by(ALIGN).for_each(|byte| *byte = 0);
+        let (_current, start) = (device.enter()?, buffer.as_mut_ptr().cast());
+        // After a fork, a write could move us to new pages while the device kept the old ones.
+        share_with_children(&mut buffer, false)?;
+        // SAFETY: the buffer is ours, and is unregistered before it is given back.
+        let pinned = unsafe { call!(cuMemHostRegister_v2(start, buffer.len(), CU_MEMHOSTREGISTER_PORTABLE)) };
+        if let Err(error) = pinned {
+            return share_with_children(&mut buffer, true).and(Err(error));
+        }
+        Ok(Self { device, buffer: ManuallyDrop::new(buffer) })
+    }
+}
+
+#[cfg(target_os = "linux")]
+fn share_with_children(buffer: &mut Buffer, share: bool) -> Result<()> {
+    let advice = if share { libc::MADV_DOFORK } else { libc::MADV_DONTFORK };
+    // SAFETY: the buffer is a mapping of its own, and this advice leaves its contents alone.
+    if unsafe { libc::madvise(buffer.as_mut_ptr().cast(), buffer.len(), advice) } != 0 {
+        return Err(shardmill_store::Error::io("pin", "memory", &std::io::Error::last_os_error()));
+    }
+    Ok(())
+}
+
+#[cfg(not(target_os = "linux"))]
+fn share_with_children(_: &mut Buffer, _: bool) -> Result<()> {
+    Ok(())
 }
 
 impl Deref for Pinned {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        &self.map
+        &self.buffer
     }
 }
 
 impl DerefMut for Pinned {
     fn deref_mut(&mut self) -> &mut [u8] {
-        &mut self.map
+        &mut self.buffer
     }
 }
 
@@ -94,11 +109,13 @@ impl Drop for Pinned {
     fn drop(&mut self) {
         // A child has no such mapping, and may have put another in its place.
         if !is_forked() {
-            let start = self.map.as_mut_ptr().cast();
-            // SAFETY: `new` registered it.
-            self.device.release(|| unsafe { call!(cuMemHostUnregister(start)) });
-            // SAFETY: it is not used again.
-            unsafe { ManuallyDrop::drop(&mut self.map) };
+            // SAFETY: the field is not used again.
+            let mut buffer = unsafe { ManuallyDrop::take(&mut self.buffer) };
+            self.device.release(|| {
+                // SAFETY: `pin` registered it.
+                unsafe { call!(cuMemHostUnregister(buffer.as_mut_ptr().cast()))? };
+                share_with_children(&mut buffer, true)
+            });
         }
     }
 }

@@ -87,6 +87,11 @@ pub struct Slot {
 }
 
 impl Slot {
+    /// Where it is.
+    pub fn device(&self) -> Device {
+        self.ring.stream.device()
+    }
+
     /// Of its device memory.
     pub fn address(&self) -> u64 {
         self.memory.as_ref().map_or(0, |memory| memory.device.address())

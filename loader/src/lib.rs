@@ -29,6 +29,7 @@
 //! ```
 
 mod batch;
+mod device;
 mod forensics;
 mod loader;
 mod options;
@@ -41,6 +42,7 @@ mod state;
 mod stats;
 
 pub use batch::{Array, Batch, NO_LOSS};
+pub use device::{DeviceArray, DeviceBatch, Fed, Feed};
 pub use forensics::{Document, Sample, SourceSummary};
 pub use loader::{DatasetId, Loader};
 pub use options::{ContextLayout, LoaderOptions, Objective, Packing, Schedule, Source, Split};

@@ -32,6 +32,8 @@ pub struct Loader {
     materials: Vec<Material>,
     recipe: Arc<Recipe>,
     builder: Arc<Builder>,
+    /// The pipeline's instead, while batches are made on a device.
+    staging: Option<Arc<Builder>>,
     pub(crate) order: Arc<Order>,
     pub(crate) state: State,
     /// Starts with the first batch, since a resume would only throw its work away.
@@ -101,6 +103,7 @@ impl Loader {
             materials,
             recipe: Arc::new(recipe),
             builder: Arc::default(),
+            staging: None,
             order: Arc::new(order),
             state,
             pipeline: ManuallyDrop::new(None),
@@ -267,6 +270,10 @@ impl Loader {
         Recipe::new(shape, &self.options, tokenizer_of(&self.datasets)).map(Arc::new)
     }
 
+    pub(crate) fn has_disk_cache(&self) -> bool {
+        self.disk_cache.is_some()
+    }
+
     /// A forked child has none of the threads, and may have inherited any lock while it was held.
     pub(crate) fn check_process(&self) -> Result<()> {
         require(self.process == std::process::id(), || {
@@ -290,6 +297,7 @@ impl Loader {
         let first = self.state.step_after(self.state.step);
         self.state.sizes_from(first).try_for_each(|size| self.options.check_shared(size))?;
         let mut maker = self.maker(self.recipe_at(first)?);
+        maker.builder = self.staging.clone().unwrap_or(maker.builder);
         if let Some(change) = self.state.shapes.iter().find(|shape| shape.step > first) {
             maker.state.skips.push(change.step..MAX_STEP + 1);
             maker.state.skips = merged(maker.state.skips, 0);
@@ -297,8 +305,11 @@ impl Loader {
         Ok(Pipeline::start(maker, &self.options))
     }
 
-    fn take_next(&mut self) -> Result<Option<Batch>> {
+    pub(crate) fn take_next(&mut self, staging: Option<&Arc<Builder>>) -> Result<Option<Batch>> {
         self.check_process()?;
+        if staging.map(Arc::as_ptr) != self.staging.as_ref().map(Arc::as_ptr) {
+            (*self.pipeline, self.staging) = (None, staging.cloned());
+        }
         let mut pipeline = self.pipeline.take().map_or_else(|| self.start(), Ok)?;
         let next = pipeline.try_next().unwrap_or_else(|| {
             let start = Instant::now();
@@ -333,7 +344,7 @@ impl Loader {
             );
         }
         self.stats.batches += 1;
-        self.stats.tokens += (batch.input_ids.len() * self.options.context_size) as u64;
+        self.stats.tokens += (batch.cells() * self.options.context_size) as u64;
         self.stats.padding_tokens += batch.padding;
         self.stats.truncated_tokens += batch.truncated;
     }
@@ -349,7 +360,7 @@ impl Iterator for Loader {
     type Item = Result<Batch>;
 
     fn next(&mut self) -> Option<Result<Batch>> {
-        self.take_next().transpose()
+        self.take_next(None).transpose()
     }
 }
 

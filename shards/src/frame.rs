@@ -16,7 +16,7 @@ use crate::Tokens;
 
 /// Offsets in a frame, and their counts, are 16 bits.
 pub(crate) const MAX_TOKENS: u64 = 1 << 15;
-const HEADER_BYTES: usize = 32;
+pub(crate) const HEADER_BYTES: usize = 32;
 const LEVEL: i32 = 3;
 
 thread_local! {
@@ -90,6 +90,47 @@ pub(crate) fn encode(
     out[start..start + 8].copy_from_slice(&sum.to_le_bytes());
 }
 
+/// The start of a frame, not yet checked.
+pub(crate) struct Header {
+    pub sum: u64,
+    documents_before: u64,
+    pub tokens: usize,
+    /// In bytes.
+    pub payload: usize,
+    starts: usize,
+    flips: usize,
+    pub codec: u32,
+}
+
+impl Header {
+    pub(crate) fn parse(data: &[u8]) -> Result<Self, String> {
+        let mut header = data.get(..HEADER_BYTES).ok_or("it is cut short")?;
+        Ok(Self {
+            sum: header.get_u64_le(),
+            documents_before: header.get_u64_le(),
+            tokens: header.get_u32_le() as usize,
+            payload: header.get_u32_le() as usize,
+            starts: header.get_u16_le().into(),
+            flips: header.get_u16_le().into(),
+            codec: header.get_u32_le(),
+        })
+    }
+
+    pub(crate) fn frame_bytes(&self) -> usize {
+        HEADER_BYTES + self.payload + 2 * (self.starts + self.flips)
+    }
+
+    /// The starts and the flips, from all that follows the payload.
+    pub(crate) fn marks(&self, mut rest: &[u8]) -> Result<(Vec<usize>, Vec<usize>), String> {
+        let mut marks = |count| {
+            let marks: Vec<_> = (0..count).map(|_| usize::from(rest.get_u16_le())).collect();
+            let sound = marks.is_sorted_by(|a, b| a < b) && marks.last() < Some(&self.tokens);
+            sound.then_some(marks).ok_or("its offsets are out of order")
+        };
+        Ok((marks(self.starts)?, marks(self.flips)?))
+    }
+}
+
 /// A stored frame whose checksum matches.
 pub(crate) struct Frame<'a> {
     /// How many documents of its shard start before it.
@@ -104,27 +145,19 @@ pub(crate) struct Frame<'a> {
 impl<'a> Frame<'a> {
     /// Checks the frame at the start of `data`, and moves `data` past it.
     pub(crate) fn parse(data: &mut &'a [u8], salt: u64, number: u64) -> Result<Self, String> {
-        let mut header = data.get(..HEADER_BYTES).ok_or("it is cut short")?;
-        let (sum, documents_before) = (header.get_u64_le(), header.get_u64_le());
-        let (tokens, payload) = (header.get_u32_le() as usize, header.get_u32_le() as usize);
-        let (starts, flips) = (usize::from(header.get_u16_le()), usize::from(header.get_u16_le()));
-        let length = HEADER_BYTES + payload + 2 * (starts + flips);
-        let frame = data.split_off(..length).ok_or("it is cut short")?;
-        if checksum(salt.wrapping_add(number), &frame[8..]) != sum {
+        let header = Header::parse(data)?;
+        let frame = data.split_off(..header.frame_bytes()).ok_or("it is cut short")?;
+        if checksum(salt.wrapping_add(number), &frame[8..]) != header.sum {
             return Err("its checksum does not match".into());
         }
-        let codec = match header.get_u32_le() {
+        let codec = match header.codec {
             0 => Codec::None,
             1 => Codec::Zstd,
             other => return Err(format!("its codec is {other}")),
         };
-        let (payload, mut rest) = frame[HEADER_BYTES..].split_at(payload);
-        let mut marks = |count| {
-            let marks: Vec<_> = (0..count).map(|_| usize::from(rest.get_u16_le())).collect();
-            let sound = marks.is_sorted_by(|a, b| a < b) && marks.last() < Some(&tokens);
-            sound.then_some(marks).ok_or("its offsets are out of order")
-        };
-        let (starts, flips) = (marks(starts)?, marks(flips)?);
+        let (payload, marks) = frame[HEADER_BYTES..].split_at(header.payload);
+        let (starts, flips) = header.marks(marks)?;
+        let Header { documents_before, tokens, .. } = header;
         Ok(Self { documents_before, tokens, starts, flips, codec, payload })
     }
 

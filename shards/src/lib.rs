@@ -25,6 +25,7 @@ mod frame;
 mod index;
 mod manifest;
 mod provenance;
+mod raw;
 mod read;
 mod scan;
 mod series;
@@ -40,6 +41,8 @@ pub use dataset::Dataset;
 pub use frame::Codec;
 pub use manifest::{Manifest, Shard, TokenizerInfo};
 pub use provenance::Origin;
+#[doc(hidden)]
+pub use raw::{Marks, RawFrame};
 pub use read::Fetched;
 pub use series::Series;
 pub use survey::{Group, Survey};

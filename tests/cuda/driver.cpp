@@ -157,12 +157,10 @@ int cuCtxPopCurrent_v2(Context **context) {
     return SUCCESS;
 }
 
-#ifndef OLD_DRIVER
 int cuThreadExchangeStreamCaptureMode(int *mode) {
     std::swap(*mode, capture_mode);
     return SUCCESS;
 }
-#endif
 
 int cuModuleLoadData(std::string **module, const char *ptx) {
     ENTER;

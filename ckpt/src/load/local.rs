@@ -40,6 +40,7 @@ impl<'a> Reader<'a> {
             sources: Sources::new(Arc::clone(disk), Vec::new()),
             description: Description { packs: files.clone(), ..Description::default() },
             directory: Directory { tensors, values: Default::default() },
+            route: Default::default(),
         };
 
         let name = |(tensor, tile): &Needed| (*tensor, tile.region.0.clone());

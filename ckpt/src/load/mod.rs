@@ -4,6 +4,7 @@ mod local;
 mod read;
 mod select;
 mod sources;
+mod target;
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -14,11 +15,11 @@ use shardmill_store::{
 };
 
 pub use self::{
-    read::{Memory, Target},
     select::{Contents, Wanted},
+    target::{Memory, Target},
 };
 pub(crate) use self::{
-    read::{Reader, pack_reads},
+    read::{Needed, Reader, pack_reads},
     select::{below, listing},
     sources::Sources,
 };

@@ -1,6 +1,6 @@
 //! Reading tiles: find the pages, merge the reads, and verify each tile before it is used.
 
-use std::{cell::RefCell, collections::BTreeMap, marker::PhantomData, ops::Range};
+use std::{cell::RefCell, collections::BTreeMap, ops::Range};
 
 use futures::{StreamExt, TryStreamExt, stream};
 use shardmill_store::{
@@ -8,11 +8,11 @@ use shardmill_store::{
 };
 use tokio::sync::oneshot;
 
+use super::target::{Target, scatter};
 use crate::{
-    Checkpoint, Header, Layout, Part, Region,
-    cast::Float,
+    Checkpoint, Header, Region,
     catalog::{Page, Tile},
-    copy::copy,
+    device::Uploads,
     save::{Known, LocalTiles},
 };
 
@@ -21,55 +21,6 @@ const READS_IN_FLIGHT: usize = 12;
 const PAGE_READS_IN_FLIGHT: usize = 32;
 /// Reading through a gap this small is cheaper than another request.
 const MAX_GAP: u64 = 16 << 10;
-
-/// Memory that a load writes into. Several targets may share it, as tied weights do.
-#[derive(Clone, Copy)]
-pub struct Memory<'a> {
-    address: *mut u8,
-    len: usize,
-    borrow: PhantomData<&'a mut [u8]>,
-}
-
-// SAFETY: it stands for an exclusive borrow of bytes, which only one load uses.
-unsafe impl Send for Memory<'_> {}
-// SAFETY: as above.
-unsafe impl Sync for Memory<'_> {}
-
-impl<'a> From<&'a mut [u8]> for Memory<'a> {
-    fn from(bytes: &'a mut [u8]) -> Self {
-        Self { address: bytes.as_mut_ptr(), len: bytes.len(), borrow: PhantomData }
-    }
-}
-
-impl Memory<'_> {
-    /// Memory that something other than Rust owns.
-    ///
-    /// # Safety
-    ///
-    /// `len` bytes at `address` stay valid for writes, and unused by others, during the load.
-    pub unsafe fn from_raw(address: *mut u8, len: usize) -> Self {
-        Self { address, len, borrow: PhantomData }
-    }
-}
-
-/// A rank's share of a tensor to load.
-#[derive(Clone)]
-pub struct Target<'a> {
-    /// What the memory should hold.
-    pub layout: Layout,
-    /// The memory.
-    pub memory: Memory<'a>,
-}
-
-impl Target<'_> {
-    /// Of the memory that its boxes reach. The layout has passed its check, and no read is running.
-    fn hash(&self) -> Hash {
-        let reach = self.layout.parts.iter().map(Part::reach).max().unwrap_or(0) as usize;
-        let len = self.memory.len.min(reach * usize::from(self.layout.header.dtype.size));
-        // SAFETY: these bytes lie in the memory, which only this load uses.
-        Hash::of(unsafe { std::slice::from_raw_parts(self.memory.address, len) })
-    }
-}
 
 fn tied_but_different(first: &Target<'_>, second: &Target<'_>) -> Error {
     Error::invalid(format!(
@@ -114,17 +65,28 @@ impl<'a> Reader<'a> {
         let mut tiles = self.find(&boxes.collect())?;
         let unsure = self.untie(&targets, &mut by_tensor, &tiles)?;
         tiles.retain(|(tensor, _)| by_tensor.contains_key(tensor));
+        let uploads = Uploads::new(targets.iter().map(|(_, target)| *target))?;
         let scatter = |(tensor, tile): &Needed, data: &[u8]| {
             by_tensor[tensor]
                 .iter()
-                .try_for_each(|target| scatter(self.header(*tensor), tile, data, target))
+                .try_for_each(|target| scatter(self.header(*tensor), tile, data, target, &uploads))
         };
-        self.take_local(&mut tiles, &scatter)?;
-        self.each_tile(&mut tiles, &scatter, |_, error| Err(error))?;
+        let mut read = || {
+            self.take_local(&mut tiles, &scatter)?;
+            if uploads.is_empty() {
+                return self.each_tile(&mut tiles, &scatter, |_, error| Err(error));
+            }
+            let mut left = tiles.clone();
+            let direct = uploads.read_directly(self.checkpoint, &by_tensor, &mut left)?;
+            self.each_tile(&mut left, &scatter, |_, error| Err(error))?;
+            self.checkpoint.route.get_or_init(|| uploads.route(direct));
+            Ok(())
+        };
+        read().and(uploads.finish())?;
         for (earlier, tensor, target) in unsure {
-            let before = target.hash();
+            let before = target.hash(&uploads)?;
             self.fill(vec![(tensor, target)])?;
-            if target.hash() != before {
+            if target.hash(&uploads)? != before {
                 return Err(tied_but_different(earlier, target));
             }
         }
@@ -192,7 +154,7 @@ impl<'a> Reader<'a> {
 
     /// The tiles that touch the boxes of each tensor, in the order of the tensors.
     pub(crate) fn find(&self, boxes: &BTreeMap<usize, Vec<&Region>>) -> Result<Vec<Needed>> {
-        let Checkpoint { store, sources, description, directory } = self.checkpoint;
+        let Checkpoint { store, sources, description, directory, .. } = self.checkpoint;
         let catalog = &description.catalog.path;
         let wanted =
             |tensor: usize, region: &Region| boxes[&tensor].iter().any(|b| b.touches(region));
@@ -356,27 +318,4 @@ fn merge<T>(mut items: &[T], place: impl Fn(&T) -> (u32, Range<u64>)) -> Vec<(Ra
 
 fn within<'a>(data: &'a [u8], read: &Range<u64>, item: &Range<u64>) -> &'a [u8] {
     &data[(item.start - read.start) as usize..(item.end - read.start) as usize]
-}
-
-/// Copies what `target` wants of a verified tile. The target has passed `Layout::check`.
-fn scatter(stored: &Header, tile: &Tile, data: &[u8], target: &Target<'_>) -> Result<()> {
-    let dtype = &target.layout.header.dtype;
-    let cast;
-    let data = match Float::of(&stored.dtype).zip(Float::of(dtype)) {
-        Some((from, to)) if from != to => {
-            cast = from.convert(data, to, &stored.key, dtype)?;
-            &cast
-        }
-        _ => data,
-    };
-    let (packed, item) = (Part::packed(tile.region.clone(), 0), usize::from(dtype.size));
-    assert_eq!(data.len(), tile.region.volume() as usize * item);
-    for part in &target.layout.parts {
-        if let Some(common) = part.region.intersect(&tile.region) {
-            // SAFETY: `common` lies in both boxes and is not empty. The assertion bounds the tile,
-            // and the layout's check bounds the target, whose memory is not the tile's buffer.
-            unsafe { copy(&common, item, (data.as_ptr(), &packed), (target.memory.address, part)) };
-        }
-    }
-    Ok(())
 }

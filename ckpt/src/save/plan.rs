@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use shardmill_store::{Error, Hash, Hasher, Result, checksum, cpu_pool};
 
 use super::{
-    Data, Replicas, State,
+    Replicas, State,
     snapshot::{CHUNK_BYTES, hash_part},
 };
 use crate::{Header, Layout, Options, Region, tiling};
@@ -54,7 +54,7 @@ impl Signature {
         let held = state.tensors.iter().map(|source| Held {
             layout: source.layout.clone(),
             replicas: source.replicas,
-            later: matches!(source.data, Data::Later(_)),
+            later: source.data.is_later(),
         });
         Self { tensors: held.collect(), values: state.values.keys().cloned().collect() }
     }
@@ -62,7 +62,7 @@ impl Signature {
     pub(super) fn describes(&self, state: &State<'_>) -> bool {
         let ours = self.tensors.iter().map(|held| (&held.layout, held.replicas, held.later));
         let theirs = state.tensors.iter();
-        ours.eq(theirs.map(|s| (&s.layout, s.replicas, matches!(s.data, Data::Later(_)))))
+        ours.eq(theirs.map(|s| (&s.layout, s.replicas, s.data.is_later())))
             && self.values.iter().eq(state.values.keys())
     }
 

@@ -1,22 +1,25 @@
 //! Copying a state into reused buffers. Training waits for this, so it does nothing else.
 
 use std::{
+    ops::{Deref, DerefMut},
     sync::Arc,
     time::{Duration, Instant},
 };
 
+use shardmill_gpu::{Device, parts::LANE_BYTES};
 use shardmill_store::{ALIGN, Buffer, Bytes, Error, Hasher, Pool, Result, block_on, cpu_pool};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 
 use super::{
     Data, Source,
-    plan::{Chunk, Plan},
+    plan::Plan,
     saving::Copier,
     warming::Warming,
 };
-use crate::{Layout, Part, Region, copy::copy, tiling::MAX_TILE_BYTES};
+use crate::{Layout, Part, Region, copy::copy, device::{Downloads, PinnedBuffer, PinnedPool}, tiling::MAX_TILE_BYTES};
 
 pub(super) const CHUNK_BYTES: usize = 16 << 20;
+const _: () = assert!(CHUNK_BYTES <= LANE_BYTES);
 /// Writers hold a few chunks until more arrive, so fewer buffers than this could stall.
 const MIN_CHUNKS: usize = 16;
 pub(crate) const MIN_MEMORY: u64 = (MIN_CHUNKS * CHUNK_BYTES) as u64;
@@ -27,6 +30,7 @@ pub(super) type Pending = oneshot::Receiver<Result<Leased>>;
 /// The memory for one snapshot, or as much of one as the budget allows.
 pub(super) struct Buffers {
     pool: Pool,
+    pinned: PinnedPool,
     free: Arc<Semaphore>,
     count: usize,
     most: usize,
@@ -38,6 +42,7 @@ impl Buffers {
         let free = Arc::new(Semaphore::new(MIN_CHUNKS));
         Self {
             pool: Pool::new(budget as usize),
+            pinned: PinnedPool::default(),
             free,
             count: MIN_CHUNKS,
             most: budget as usize / CHUNK_BYTES,
@@ -59,15 +64,40 @@ impl Buffers {
         self.free.add_permits(more);
         self.count += more;
         let (senders, pending) = plan.chunks.iter().map(|_| oneshot::channel()).unzip();
-        let (pool, free) = (self.pool.clone(), Arc::clone(&self.free));
-        (Snapshot { plan: Arc::clone(plan), pool, free, senders }, pending)
+        let (pool, pinned, free) = (self.pool.clone(), self.pinned.clone(), Arc::clone(&self.free));
+        (Snapshot { plan: Arc::clone(plan), pool, pinned, free, senders }, pending)
     }
 }
 
 /// A buffer that counts against the budget.
 pub(super) struct Leased {
-    pub buffer: Buffer,
+    pub buffer: Backing,
     _permit: OwnedSemaphorePermit,
+}
+
+pub(super) enum Backing {
+    Plain(Buffer),
+    Pinned(PinnedBuffer),
+}
+
+impl Deref for Backing {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        match self {
+            Self::Plain(buffer) => buffer,
+            Self::Pinned(buffer) => buffer,
+        }
+    }
+}
+
+impl DerefMut for Backing {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        match self {
+            Self::Plain(buffer) => buffer,
+            Self::Pinned(buffer) => buffer,
+        }
+    }
 }
 
 impl Leased {
@@ -86,12 +116,27 @@ pub(super) struct Frozen {
     _permit: OwnedSemaphorePermit,
 }
 
+impl AsMut<[u8]> for Leased {
+    fn as_mut(&mut self) -> &mut [u8] {
+        &mut self.buffer
+    }
+}
+
+impl AsRef<[u8]> for Backing {
+    fn as_ref(&self) -> &[u8] {
+        self
+    }
+}
+
 pub(super) struct Snapshot {
     plan: Arc<Plan>,
     pool: Pool,
+    pinned: PinnedPool,
     free: Arc<Semaphore>,
-    senders: Vec<oneshot::Sender<Result<Leased>>>,
+    senders: Vec<Sender>,
 }
+
+type Sender = oneshot::Sender<Result<Leased>>;
 
 impl Snapshot {
     /// Copies what must be copied now on all compute threads, and starts one thread on the rest.
@@ -100,34 +145,28 @@ impl Snapshot {
         let now = self.plan.chunks.partition_point(|chunk| !chunk.later);
         let later = self.senders.split_off(now);
         let senders = std::mem::replace(&mut self.senders, later);
-        let mut waited = Duration::ZERO;
-        cpu_pool().in_place_scope(|scope| {
-            for (chunk, sender) in self.plan.chunks.iter().zip(senders) {
-                let (leased, wait) = self.lease()?;
-                waited += wait;
-                let (plan, sources) = (&self.plan, &sources);
+        let mut downloads = Downloads::new(&self.plan, &sources)?;
+        let on_device = downloads.covers();
+        let waited = cpu_pool().in_place_scope(|scope| {
+            let (plan, sources, on_device) = (&self.plan, &sources, &on_device);
+            self.each_chunk(0, senders, &mut downloads, |to: Result<Leased>, (number, sender)| {
                 scope.spawn(move |_| {
-                    drop(sender.send(fill(plan, chunk, sources, leased, &mut None)))
+                    let fill = |to| fill(plan, number, sources, on_device, to, &mut None);
+                    drop(sender.send(to.and_then(fill)))
                 });
-            }
-            Ok(())
+            })
         })?;
         if !self.senders.is_empty() {
             let keep =
                 |data| if let Data::Later(get) = data { Data::Later(get) } else { Data::Now(&[]) };
             let sources: Vec<Data<'static>> = sources.into_iter().map(keep).collect();
             let rest = move || {
-                let mut last = None;
-                for (chunk, sender) in
-                    self.plan.chunks[now..].iter().zip(std::mem::take(&mut self.senders))
-                {
-                    let copied = self
-                        .lease()
-                        .and_then(|(to, _)| fill(&self.plan, chunk, &sources, to, &mut last));
-                    if sender.send(copied).is_err() {
-                        break;
-                    }
-                }
+                let (senders, mut last) = (std::mem::take(&mut self.senders), None);
+                // A failure has gone to the chunk's receiver.
+                drop(self.each_chunk(now, senders, &mut downloads, |to, (number, sender)| {
+                    let fill = |to| fill(&self.plan, number, &sources, &on_device, to, &mut last);
+                    drop(sender.send(to.and_then(fill)));
+                }));
                 drop(copier);
             };
             let thread = std::thread::Builder::new().name("shardmill-copy".into());
@@ -136,7 +175,36 @@ impl Snapshot {
         Ok(waited)
     }
 
-    fn lease(&self) -> Result<(Leased, Duration)> {
+    /// Gives `landed` a buffer for each chunk from `first` on, with its tiles from devices in it.
+    fn each_chunk(
+        &self,
+        first: usize,
+        senders: Vec<Sender>,
+        downloads: &mut Downloads<Leased, (usize, Sender)>,
+        mut landed: impl FnMut(Result<Leased>, (usize, Sender)),
+    ) -> Result<Duration> {
+        let (mut waited, device) = (Ok(Duration::ZERO), downloads.device());
+        for (number, sender) in (first..).zip(senders).take_while(|(_, to)| !to.is_closed()) {
+            // The writers can free no buffer while they wait for those on their way.
+            while self.free.available_permits() == 0 && downloads.land(&mut landed) {}
+            match self.lease(device) {
+                Ok((leased, wait)) => {
+                    waited = waited.map(|waited| waited + wait);
+                    downloads.start(&self.plan.chunks[number], leased, (number, sender), &mut landed);
+                }
+                Err(error) => {
+                    drop(sender.send(Err(error.clone())));
+                    waited = Err(error);
+                    break;
+                }
+            }
+        }
+        while downloads.land(&mut landed) {}
+        waited
+    }
+
+    /// A state with any tensor on a device pins all its buffers.
+    fn lease(&self, device: Option<Device>) -> Result<(Leased, Duration)> {
         let (permit, waited) = match Arc::clone(&self.free).try_acquire_owned() {
             Ok(permit) => (permit, Duration::ZERO),
             Err(_) => {
@@ -148,20 +216,31 @@ impl Snapshot {
                 (permit, start.elapsed())
             }
         };
-        Ok((Leased { buffer: self.pool.take(CHUNK_BYTES)?, _permit: permit }, waited))
+        let buffer = match device.and_then(|device| self.pinned.take(device, &self.pool, CHUNK_BYTES)) {
+            Some(pinned) => Backing::Pinned(pinned),
+            None => Backing::Plain(self.pool.take(CHUNK_BYTES)?),
+        };
+        Ok((Leased { buffer, _permit: permit }, waited))
     }
 }
 
+/// Adds a chunk's tiles from the host, and the zeros between all tiles.
 /// `last` keeps the latest [`Data::Later`] source, which the next chunk may go on with.
 fn fill(
     plan: &Plan,
-    chunk: &Chunk,
+    chunk: usize,
     sources: &[Data<'_>],
+    on_device: &impl Fn(usize) -> bool,
     mut leased: Leased,
     last: &mut Option<(usize, Bytes)>,
 ) -> Result<Leased> {
     let mut end = 0;
-    for slot in &chunk.slots {
+    for slot in &plan.chunks[chunk].slots {
+        leased.buffer[end..slot.bytes.start].fill(0);
+        end = slot.bytes.end;
+        if on_device(slot.source) {
+            continue;
+        }
         let layout = &plan.signature.tensors[slot.source].layout;
         let data = match &sources[slot.source] {
             Data::Now(data) => data,
@@ -171,10 +250,8 @@ fn fill(
                 &last.insert((slot.source, data)).1[..]
             }
         };
-        leased.buffer[end..slot.bytes.start].fill(0);
         let tile = &mut leased.buffer[slot.bytes.clone()];
         gather(layout, slot.part, data, &slot.region, tile);
-        end = slot.bytes.end;
     }
     Ok(leased)
 }

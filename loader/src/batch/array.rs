@@ -29,6 +29,11 @@ impl<T: Copy> Array<T> {
         self.values.chunks_exact(self.columns)
     }
 
+    /// A matrix without rows.
+    pub(super) fn empty(columns: usize) -> Self {
+        Self { values: Vec::new(), columns, pool: Weak::new() }
+    }
+
     pub(super) fn row_mut(&mut self, row: usize) -> &mut [T] {
         &mut self.values[row * self.columns..][..self.columns]
     }

@@ -3,12 +3,15 @@
 use std::ops::Range;
 
 use shardmill_shards::Tokens;
+use shardmill_store::Result;
 
 use super::{NO_LOSS, simd::widen};
-use crate::{random::Key, rows::Piece, state::Mask};
+use crate::{device::Resident, random::Key, rows::Piece, state::Mask};
 
 pub(crate) struct Line<'a> {
     pub tokens: &'a Tokens,
+    /// Where the ids are, if they are on a device and `tokens` has none.
+    pub resident: Option<&'a Resident>,
     /// The row's pieces, each with its offset in `tokens`.
     pub pieces: &'a [(Piece, usize)],
     pub truncated: u64,
@@ -27,41 +30,64 @@ impl Line<'_> {
         &self,
         inputs: &mut [i64],
         targets: &mut [i64],
-        mut starts: Option<&mut Vec<usize>>,
+        starts: Option<&mut Vec<usize>>,
     ) -> usize {
         let mut at = 0;
         for &(piece, offset) in self.pieces {
             let len = piece.len as usize;
-            let (inputs, targets) = (&mut inputs[at..at + len], &mut targets[at..at + len]);
-            widen(self.tokens, offset, inputs);
-            widen(self.tokens, offset + 1, targets);
+            widen(self.tokens, offset, &mut inputs[at..at + len]);
+            widen(self.tokens, offset + 1, &mut targets[at..at + len]);
+            at += len;
+        }
+        self.boundaries(starts, |part| targets[part].fill(NO_LOSS));
+        at
+    }
+
+    /// Visits the targets that have no next token, or one without stored loss. With `starts`, it
+    /// notes where each document starts, and visits the target that would cross there.
+    pub(super) fn boundaries(
+        &self,
+        mut starts: Option<&mut Vec<usize>>,
+        mut hide: impl FnMut(Range<usize>),
+    ) {
+        let mut at = 0;
+        for &(piece, offset) in self.pieces {
+            let len = piece.len as usize;
+            let mut hide = |part: Range<usize>| hide(at + part.start..at + part.end);
             if !piece.follows {
-                targets[len - 1] = NO_LOSS;
+                hide(len - 1..len);
             }
-            self.without_stored_loss(offset + 1..offset + 1 + len, |part| {
-                targets[part].fill(NO_LOSS)
-            });
+            self.without_stored_loss(offset + 1..offset + 1 + len, &mut hide);
             if let Some(starts) = &mut starts {
                 starts.push(at);
                 for &start in within(&self.tokens.starts, offset + 1..offset + len + 1) {
-                    targets[start - offset - 1] = NO_LOSS;
+                    hide(start - offset - 1..start - offset);
                     starts.extend((start < offset + len).then_some(at + start - offset));
                 }
             }
             at += len;
         }
-        at
     }
 
     /// Takes the loss from the next tokens that the user has masked. This comes last, so that a
     /// mask changes nothing else in a batch.
     pub(super) fn mask(&self, targets: &mut [i64]) {
+        self.masked_targets(|part| targets[part].fill(NO_LOSS));
+    }
+
+    pub(super) fn masked_targets(&self, mut hide: impl FnMut(Range<usize>)) {
         let mut at = 0;
         for (piece, _) in self.pieces {
             let next = piece.start + 1..piece.start + 1 + piece.len;
-            self.masked(next, |part| targets[at..][part].fill(NO_LOSS));
+            self.masked(next, |part| hide(at + part.start..at + part.end));
             at += piece.len as usize;
         }
+    }
+
+    /// The same line, with its ids in `tokens`.
+    pub fn on_host(&self) -> Result<Self> {
+        let tokens = self.resident.map_or(Ok(self.tokens), Resident::on_host)?;
+        Ok(Self { tokens, resident: None, ..*self })
     }
 
     /// The ids, and the same again with [`NO_LOSS`] for those that have none.

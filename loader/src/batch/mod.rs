@@ -5,14 +5,19 @@ mod denoise;
 mod line;
 mod recipe;
 mod simd;
+mod spans;
+
+use std::sync::Arc;
+
+use shardmill_store::Result;
 
 pub use self::array::Array;
 use self::{
     array::Pool,
     simd::{count_up, with_loss},
 };
-pub(crate) use self::{line::Line, recipe::Recipe};
-use crate::Objective;
+pub(crate) use self::{line::Line, recipe::Recipe, spans::Narrow};
+use crate::{DeviceBatch, Objective, device::{Frames, Stage}};
 
 /// The target of a position that has no loss.
 pub const NO_LOSS: i64 = -100;
@@ -49,6 +54,8 @@ pub struct Batch {
     pub(crate) padding: u64,
     /// The tokens of its documents that did not fit their rows.
     pub(crate) truncated: u64,
+    /// What a feed delivers in its place.
+    pub(crate) staged: Option<Box<DeviceBatch>>,
 }
 
 /// Makes batches, in the memory of those that have been dropped.
@@ -57,11 +64,34 @@ pub(crate) struct Builder {
     ids: Pool<i64>,
     segments: Pool<i32>,
     flags: Pool<bool>,
+    stage: Option<Arc<Stage>>,
 }
 
 impl Builder {
+    /// One that makes batches on a device.
+    pub fn staging(stage: Arc<Stage>) -> Self {
+        Self { stage: Some(stage), ..Self::default() }
+    }
+
+    /// What may read frames straight to its device.
+    pub fn frames(&self, recipe: &Recipe) -> Option<Arc<Frames>> {
+        let frames = &self.stage.as_ref()?.frames;
+        if !Narrow::suits(recipe) {
+            frames.pass("this objective needs the ids on the host");
+        }
+        Narrow::suits(recipe).then(|| Arc::clone(frames))
+    }
+
     /// A batch of `rows` rows, of which those past `lines` are padding.
-    pub fn build(&self, recipe: &Recipe, step: u64, rows: usize, lines: &[Line]) -> Batch {
+    pub fn build(&self, recipe: &Recipe, step: u64, rows: usize, lines: &[Line]) -> Result<Batch> {
+        let on_host = |lines: &[Line]| self.on_host(recipe, step, rows, lines);
+        match &self.stage {
+            Some(stage) => stage.build(recipe, (step, rows), lines, on_host),
+            None => Ok(on_host(lines)),
+        }
+    }
+
+    fn on_host(&self, recipe: &Recipe, step: u64, rows: usize, lines: &[Line]) -> Batch {
         let mut batch = self.allocate(recipe, step, rows);
         let mut starts = Vec::new();
         for row in 0..rows {
@@ -76,9 +106,7 @@ impl Builder {
             batch.finish_row(recipe, row, used, &starts);
         }
         batch.truncated = lines.iter().map(|line| line.truncated).sum();
-        let bounds = batch.cu_seqlens.as_deref();
-        let longest = |bounds: &[i32]| bounds.windows(2).map(|pair| pair[1] - pair[0]).max();
-        batch.max_seqlen = bounds.and_then(longest).map(|len| len as u64);
+        batch.find_longest();
         if let Some(parts) = &recipe.context {
             batch.input_ids.keep(parts);
             batch.targets.keep(parts);
@@ -108,6 +136,7 @@ impl Builder {
             decoder_input_ids: two_stacks.then(|| self.ids.take(rows, recipe.target_len)),
             padding: 0,
             truncated: 0,
+            staged: None,
         }
     }
 }
@@ -120,6 +149,17 @@ struct Used {
 }
 
 impl Batch {
+    /// The cells of `input_ids`, wherever they are.
+    pub(crate) fn cells(&self) -> usize {
+        let staged = self.staged.as_ref().map(|staged| staged.arrays()[0].shape.iter().product());
+        staged.unwrap_or(self.input_ids.len())
+    }
+
+    fn find_longest(&mut self) {
+        let longest = |bounds: &[i32]| bounds.windows(2).map(|pair| pair[1] - pair[0]).max();
+        self.max_seqlen = self.cu_seqlens.as_deref().and_then(longest).map(|len| len as u64);
+    }
+
     fn blank(&mut self, row: usize) -> Used {
         self.prefix_mask.iter_mut().for_each(|mask| mask.row_mut(row).fill(false));
         Used { inputs: 0, targets: 0 }

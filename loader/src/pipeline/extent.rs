@@ -8,6 +8,7 @@ use shardmill_shards::{Dataset, Fetched, Tokens};
 use shardmill_store::{Error, Result, compute};
 
 use crate::{
+    device::{Frames, Resident},
     rows::{Piece, Rows, running_sums},
     state::merged,
 };
@@ -29,6 +30,8 @@ pub(super) struct Held {
     /// Its frames, with the first token that was asked of each, until they are decoded.
     stored: Mutex<Vec<(u64, Fetched)>>,
     tokens: OnceLock<Result<Tokens>>,
+    /// If its ids were read straight to a device, and are not in its tokens.
+    pub resident: Option<Box<Resident>>,
 }
 
 impl Outline {
@@ -63,20 +66,26 @@ impl Outline {
     }
 
     /// `to_keep` holds it in whichever form is smaller. Otherwise it is decoded at once.
-    pub async fn read(self, dataset: &Dataset, to_keep: bool) -> Result<Held> {
+    pub async fn read(self, dataset: &Dataset, to_keep: bool, frames: Option<&Frames>) -> Result<Held> {
+        if let Some(frames) = frames
+            && let Some(resident) = frames.read(dataset, &self.needed).await
+        {
+            let (tokens, resident) = (Ok(resident.marks.clone()).into(), Some(Box::new(resident)));
+            return Ok(Held { outline: self, stored: Mutex::default(), tokens, resident });
+        }
         // Ranges that may share a frame are read together, and what lies between is dropped.
         let reads = stream::iter(merged(self.needed.clone(), dataset.manifest().frame_tokens));
         if !to_keep {
             let read = async |range: Range<u64>| Ok((range.start, dataset.read(range).await?));
             let found = reads.map(read).buffered(READS_IN_FLIGHT).try_collect().await?;
             let tokens = Ok(self.join(found)).into();
-            return Ok(Held { outline: self, stored: Mutex::default(), tokens });
+            return Ok(Held { outline: self, stored: Mutex::default(), tokens, resident: None });
         }
         let fetch =
             async |range: Range<u64>| Ok((range.start, dataset.fetch_checked(range).await?));
         let stored = Mutex::new(reads.map(fetch).buffered(READS_IN_FLIGHT).try_collect().await?);
         let narrow = self.tokens() * dataset.manifest().token_width;
-        let held = Held { outline: self, stored, tokens: OnceLock::new() };
+        let held = Held { outline: self, stored, tokens: OnceLock::new(), resident: None };
         if held.stored_bytes().is_some_and(|bytes| bytes < narrow as u64) {
             return Ok(held);
         }

@@ -92,6 +92,7 @@ impl Maker {
                 let masks = &self.state.sources[source].masks;
                 lines.push(Line {
                     tokens: extent.tokens()?,
+                    resident: extent.resident.as_deref(),
                     pieces,
                     truncated,
                     key: noise.with(source as u64).with(number),
@@ -99,7 +100,7 @@ impl Maker {
                     has_prompts: manifest.loss_tokens < manifest.tokens,
                 });
             }
-            Ok(self.builder.build(&self.recipe, step, rows, &lines))
+            self.builder.build(&self.recipe, step, rows, &lines)
         })
         .await
     }

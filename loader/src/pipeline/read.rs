@@ -16,7 +16,7 @@ use super::{
     ahead::{Ahead, Trouble, Turn},
     extent::{Held, Outline},
 };
-use crate::rows::Rows;
+use crate::{device::Frames, rows::Rows};
 
 /// A bucket or an NFS mount may deny for a moment that a file exists.
 const PAUSES: [Duration; 2] = [Duration::from_millis(200), Duration::from_secs(1)];
@@ -34,6 +34,7 @@ pub(super) struct Read {
     pub ahead: Arc<Ahead>,
     /// They are granted in the order of asking, which is the order of need.
     pub permits: Arc<Semaphore>,
+    pub frames: Option<Arc<Frames>>,
 }
 
 impl Read {
@@ -67,7 +68,7 @@ impl Read {
             let attempt = async {
                 let outline = Outline::of(rows, numbers.clone(), *width).await?;
                 first_token.get_or_init(|| outline.first_token());
-                outline.read(&rows.view.dataset, turn.far).await
+                outline.read(&rows.view.dataset, turn.far, self.frames.as_deref()).await
             };
             let error = match Priority::Urgent.apply(attempt).await {
                 Ok(held) => return Ok(held),
