@@ -8,7 +8,7 @@ UV := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
 export PYO3_PYTHON := $(BIN)/python
 export PATH := $(BIN):$(PATH)
 
-.PHONY: build wheel demo test lint bench minio azurite faults soak
+.PHONY: build wheel demo test lint bench minio azurite faults soak gpu-check ptx
 
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -61,3 +61,16 @@ soak: .venv/.installed
 
 bench: build faults
 	python -m benches $(ONLY)
+
+# With WHEEL=FILE it needs only a Python that has torch: no network, no Rust and no installation.
+gpu-check: $(if $(WHEEL),,build)
+ifdef WHEEL
+	rm -rf .cache/wheel
+	$(PYTHON) -m zipfile -e $(WHEEL) .cache/wheel
+	PYTHONPATH=$(CURDIR)/.cache/wheel $(UNDER) $(PYTHON) -m shardmill.gpu_check $(ARGS)
+else
+	$(UNDER) python -m shardmill.gpu_check $(ARGS)
+endif
+
+ptx: .venv/.installed
+	python gpu/kernels/compile.py

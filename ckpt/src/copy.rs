@@ -12,7 +12,8 @@ pub(crate) fn strided(
     (target, to): (u64, &Part),
 ) -> Strided {
     let strides = from.strides.iter().zip(&to.strides);
-    let axis = |(len, (&from, &to)): (u64, (&u64, &u64))| Axis { len, from: from * item, to: to * item };
+    let axis =
+        |(len, (&from, &to)): (u64, (&u64, &u64))| Axis { len, from: from * item, to: to * item };
     let mut axes: Vec<_> =
         region.sizes().zip(strides).filter(|(len, _)| *len > 1).map(axis).collect();
     let mut run = item;
@@ -54,7 +55,8 @@ pub(crate) unsafe fn copy(
 fn walk(axes: &[Axis], source: *const u8, target: *mut u8, run: &impl Fn(*const u8, *mut u8)) {
     let Some((axis, inner)) = axes.split_first() else { return run(source, target) };
     let (from, to) = (axis.from as usize, axis.to as usize);
-    let starts = (0..axis.len as usize).map(|i| (source.wrapping_add(i * from), target.wrapping_add(i * to)));
+    let starts = (0..axis.len as usize)
+        .map(|i| (source.wrapping_add(i * from), target.wrapping_add(i * to)));
     if inner.is_empty() {
         starts.for_each(|(source, target)| run(source, target));
     } else {

@@ -88,7 +88,8 @@ impl Direct {
         let shared = Arc::new(Shared { device, bytes, arena, files, stopped });
         let (jobs, queue) = unbounded::<Job>();
         for _ in 0..THREADS {
-            let (shared, queue, stream) = (Arc::clone(&shared), queue.clone(), Stream::new(device)?);
+            let (shared, queue, stream) =
+                (Arc::clone(&shared), queue.clone(), Stream::new(device)?);
             let serve = move || {
                 for (request, done) in queue.iter().filter(|(_, done)| !done.is_closed()) {
                     drop(done.send(shared.read(&stream, &request)));
@@ -157,14 +158,16 @@ impl Shared {
     fn read(&self, stream: &Stream, request: &Request) -> Result<Option<Arrived>> {
         let Request { path, bytes, hashes, back } = request;
         let len = |part: &Range<u64>| part.end - part.start;
-        let inside = |p: &Range<u64>| bytes.start <= p.start && p.start <= p.end && p.end <= bytes.end;
+        let inside =
+            |p: &Range<u64>| bytes.start <= p.start && p.start <= p.end && p.end <= bytes.end;
         if !hashes.iter().map(|(part, _)| part).chain(back).all(inside) {
             return Err(Error::invalid(format!("a part of {path} lies outside its read")));
         }
         let arena = self.arena.get_or_init(|| Arena::new(self.device, self.bytes)).clone()?;
         let page = ALIGN as u64;
         let pages = bytes.start / page * page..bytes.end.next_multiple_of(page);
-        let (long, short): (Vec<_>, Vec<_>) = hashes.iter().partition(|(p, _)| len(p) > SHORT_INPUT);
+        let (long, short): (Vec<_>, Vec<_>) =
+            hashes.iter().partition(|(p, _)| len(p) > SHORT_INPUT);
         let returned = || short.iter().map(|(part, _)| part).chain(back);
         let sums: u64 = long.iter().map(|(part, _)| Input::sums_bytes(len(part))).sum();
         let results = 16 * long.len() as u64 + returned().map(len).sum::<u64>();

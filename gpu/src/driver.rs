@@ -243,7 +243,11 @@ impl Drop for Current {
         let undone = unsafe {
             let restore = |mut mode| call!(cuThreadExchangeStreamCaptureMode(&mut mode));
             let restored = self.mode.map_or(Ok(()), restore);
-            restored.and(if self.pushed { call!(cuCtxPopCurrent_v2(&mut null_mut())) } else { Ok(()) })
+            restored.and(if self.pushed {
+                call!(cuCtxPopCurrent_v2(&mut null_mut()))
+            } else {
+                Ok(())
+            })
         };
         if let Err(error) = undone {
             log::warn!("{error}");

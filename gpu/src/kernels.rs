@@ -150,7 +150,9 @@ impl Stream {
             let units = some.iter().map(|copy| copy.count).max().unwrap_or(0);
             let kernel = self.device().0.kernels.copy_strided;
             // SAFETY: by the contract.
-            unsafe { self.launch(kernel, units.div_ceil(4), some.len(), &padded::<_, COPIES>(some)) }
+            unsafe {
+                self.launch(kernel, units.div_ceil(4), some.len(), &padded::<_, COPIES>(some))
+            }
         })
     }
 
@@ -183,7 +185,13 @@ impl Stream {
     /// # Safety
     ///
     /// The kernel's one argument is a `T`, and it may touch all that this one names.
-    unsafe fn launch<T>(&self, kernel: usize, threads: u32, jobs: usize, argument: &T) -> Result<()> {
+    unsafe fn launch<T>(
+        &self,
+        kernel: usize,
+        threads: u32,
+        jobs: usize,
+        argument: &T,
+    ) -> Result<()> {
         let _current = self.device().enter()?;
         let (x, y) = (threads.div_ceil(THREADS).clamp(1, MOST_BLOCKS), jobs as u32);
         let (kernel, block) = (kernel as CUfunction, threads.clamp(1, THREADS));

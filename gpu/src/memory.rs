@@ -68,7 +68,9 @@ impl Pinned {
         // After a fork, a write could move us to new pages while the device kept the old ones.
         share_with_children(&mut buffer, false)?;
         // SAFETY: the buffer is ours, and is unregistered before it is given back.
-        let pinned = unsafe { call!(cuMemHostRegister_v2(start, buffer.len(), CU_MEMHOSTREGISTER_PORTABLE)) };
+        let pinned = unsafe {
+            call!(cuMemHostRegister_v2(start, buffer.len(), CU_MEMHOSTREGISTER_PORTABLE))
+        };
         if let Err(error) = pinned {
             return share_with_children(&mut buffer, true).and(Err(error));
         }

@@ -170,7 +170,8 @@ impl Lane {
             // SAFETY: by the contract. The stream orders the uses of the staging memory.
             unsafe {
                 stream.copy(&staged)?;
-                stream.download(device.address() + start, &mut host[start as usize..end as usize])?;
+                stream
+                    .download(device.address() + start, &mut host[start as usize..end as usize])?;
             }
         }
         stream.record(event)?;

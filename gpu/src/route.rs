@@ -3,7 +3,7 @@
 use std::fmt;
 
 use serde::Serialize;
-use shardmill_store::{Error, Result, Store, block_on, checksum};
+use shardmill_store::{Error, Result, Store, checksum};
 
 use crate::{
     Device,
@@ -79,7 +79,7 @@ pub fn require_allowed(path: Path) -> Result<()> {
 }
 
 /// How uncompressed bytes of `store` reach `device`, found by reading the start of `file` both ways.
-pub fn probe(device: Device, store: &dyn Store, file: &str) -> Route {
+pub async fn probe(device: Device, store: &dyn Store, file: &str) -> Route {
     let route = device.checkpoint_route();
     if route.path == Path::Plain {
         return route;
@@ -95,5 +95,5 @@ pub fn probe(device: Device, store: &dyn Store, file: &str) -> Route {
         }
         Ok(Route::new(Path::Direct, "cuFile read a file with its compatibility mode off"))
     };
-    block_on(read).unwrap_or_else(|error| Route::new(Path::Pinned, error))
+    read.await.unwrap_or_else(|error| Route::new(Path::Pinned, error))
 }

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     import torch
     from torch.distributed.device_mesh import DeviceMesh
 
+    from ._cuda import Feed
+
 Location = str | os.PathLike[str]
 Weight = float | Mapping[int, float]
 
@@ -106,7 +108,7 @@ class Loader:
         self, options: dict[str, Any], framework: str, device: Any, names: dict[str, str]
     ) -> None:
         """`names` gives the sources' locations by the names that a copy's original had for them."""
-        self._convert = _converter(framework, device)
+        self._convert, self._feed = _converter(framework, device)
         if data := sys.modules.get("torch.utils.data"):
             # This way the class is an IterableDataset, and importing it still imports no torch.
             data.IterableDataset.register(Loader)
@@ -140,10 +142,10 @@ class Loader:
 
     def __next__(self) -> Batch:
         self._loan.check_position()
-        batch = self._loader.next()
+        batch = self._feed.next(self._loader) if self._feed else self._loader.next()
         if batch is None:
             raise StopIteration
-        return self._convert(batch)
+        return batch if self._feed else self._convert(batch)
 
     def batch_at(self, step: int) -> Batch:
         """This rank's batch of any step, from 1. The loader's position stays as it is."""
@@ -196,7 +198,7 @@ class Loader:
 
     def stats(self) -> dict[str, Any]:
         """What this rank has delivered, read and waited for since the loader was opened."""
-        return self._loader.stats()
+        return self._loader.stats() | {"device": self._feed.route() if self._feed else None}
 
     def summary(self, steps: int | None = None) -> list[dict[str, Any]]:
         """How many epochs of each source the first `steps` steps read, or a whole finite run."""
@@ -287,11 +289,11 @@ class Loader:
         vars(self).update(vars(copy), _loan=loan or Loan())
 
 
-def _converter(framework: str, device: Any) -> Callable[[Batch], Batch]:
+def _converter(framework: str, device: Any) -> "tuple[Callable[[Batch], Batch], Feed | None]":
     if framework == "numpy":
         if str(device) != "cpu":
             raise InvalidError(f'numpy arrays cannot be on {device}; use framework="torch"')
-        return lambda batch: batch
+        return lambda batch: batch, None
     if framework != "torch":
         raise InvalidError(f'framework must be "torch" or "numpy", not {framework!r}')
     try:
@@ -299,17 +301,17 @@ def _converter(framework: str, device: Any) -> Callable[[Batch], Batch]:
     except ImportError as error:
         message = 'torch is missing: pip install "shardmill[train]", or use framework="numpy"'
         raise InvalidError(message) from error
+    from . import _cuda
+
     wrap = torch.from_numpy
     try:
-        target = torch.empty(0, device=device).device
+        like = torch.empty(0, device=device)
     except (RuntimeError, AssertionError, TypeError, ImportError) as error:
         raise InvalidError(f"cannot put batches on the device {device}: {error}") from error
-    if target.type == "cpu":
-        return lambda batch: {name: wrap(array) for name, array in batch.items()}
-    return lambda batch: {
-        name: wrap(array) if name in ("step", "max_seqlen") else wrap(array).to(target)
-        for name, array in batch.items()
-    }
+    if like.is_cpu and _cuda.ordinal_of(like) is None:
+        return lambda batch: {name: wrap(array) for name, array in batch.items()}, None
+    feed = _cuda.Feed(like)
+    return feed.copy, feed
 
 
 def _count(name: str, value: Any) -> int:

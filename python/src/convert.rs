@@ -125,8 +125,8 @@ impl Checkpoint {
     fn read(&self, blocks: &Bound<'_, PyAny>) -> PyResult<()> {
         let all = blocks.extract::<Vec<Block>>()?.into_iter();
         // SAFETY: the caller's `blocks` hold each owner, and its thread is inside this call.
-        let targets: Vec<_> = all.map(|block| unsafe { block.target() }).collect();
-        call(blocks.py(), || self.0.read(&targets))
+        let targets: Result<Vec<_>> = all.map(|block| unsafe { block.target() }).collect();
+        call(blocks.py(), || self.0.read(&targets?))
     }
 }
 

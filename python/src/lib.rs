@@ -6,6 +6,7 @@ mod command;
 mod convert;
 mod dataset;
 mod ingest;
+mod device;
 mod loader;
 mod loader_batch;
 mod ray;
@@ -26,6 +27,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     convert::register(module)?;
     module.add_class::<dataset::Dataset>()?;
     module.add_function(wrap_pyfunction!(ingest::ingest, module)?)?;
+    device::register(module)?;
     module.add_class::<loader::Loader>()?;
     Ok(())
 }

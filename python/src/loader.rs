@@ -10,6 +10,7 @@ use shardmill_store::{Error, ErrorKind, Result, interruptible};
 
 use crate::{
     call::{call, emit_logs, exception, parse},
+    device::Feed,
     loader_batch::batch_dict,
 };
 
@@ -44,10 +45,27 @@ impl Loader {
     }
 
     /// The next batch if it is ready. Giving up the GIL could cost far more than taking it does.
-    fn ready(&self) -> Option<Result<shardmill_loader::Batch>> {
+    fn ready<T>(&self, take: impl Fn(&mut shardmill_loader::Loader) -> Option<T>) -> Option<T> {
         let guard = self.loader.try_lock()?;
         let mut loader = guard.try_borrow_mut().ok()?;
-        if loader.is_ready() { loader.next() } else { None }
+        if loader.is_ready() { take(&mut loader) } else { None }
+    }
+
+    fn wait<T: Send>(
+        &self,
+        py: Python<'_>,
+        take: impl Fn(&mut shardmill_loader::Loader) -> Option<Result<T>> + Sync,
+    ) -> PyResult<Option<T>> {
+        let next = self.ready(&take).map(|batch| batch.map(Some));
+        let mut next = next.unwrap_or_else(|| Err(Error::new(ErrorKind::Interrupted, "")));
+        // Signal handlers run between waits, with the lock free, so they may take the state.
+        while next.as_ref().is_err_and(|error| error.kind() == ErrorKind::Interrupted) {
+            py.check_signals()?;
+            emit_logs(py)?;
+            next = py.detach(|| interruptible(|| true, || self.locked(|it| take(it).transpose())));
+        }
+        emit_logs(py)?;
+        next.map_err(|error| exception(py, &error))
     }
 }
 
@@ -62,16 +80,11 @@ impl Loader {
     }
 
     fn next<'py>(&self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyDict>>> {
-        let next = self.ready().map(|batch| batch.map(Some));
-        let mut next = next.unwrap_or_else(|| Err(Error::new(ErrorKind::Interrupted, "")));
-        // Signal handlers run between waits, with the lock free, so they may take the state.
-        while next.as_ref().is_err_and(|error| error.kind() == ErrorKind::Interrupted) {
-            py.check_signals()?;
-            emit_logs(py)?;
-            next = py.detach(|| interruptible(|| true, || self.locked(|it| it.next().transpose())));
-        }
-        emit_logs(py)?;
-        next.map_err(|error| exception(py, &error))?.map(|batch| batch_dict(py, batch)).transpose()
+        self.wait(py, Iterator::next)?.map(|batch| batch_dict(py, batch)).transpose()
+    }
+
+    fn next_on<'py>(&self, py: Python<'py>, feed: &Feed) -> PyResult<Option<Bound<'py, PyAny>>> {
+        self.wait(py, |loader| loader.next_on(&feed.0))?.map(|fed| feed.object(py, fed)).transpose()
     }
 
     fn batch_at<'py>(&self, py: Python<'py>, step: u64) -> PyResult<Bound<'py, PyDict>> {

@@ -40,7 +40,8 @@ impl Dataset {
             let (shard, base) = (&manifest.shards[number], self.0.token_starts[number]);
             let (first, end) = (tokens.start / size, tokens.end.div_ceil(size));
             let array = Geometry::of(shard, size).frame_offsets;
-            let offsets = self.0.pages.entries(store, (number, shard), array, first..end + 1).await?;
+            let offsets =
+                self.0.pages.entries(store, (number, shard), array, first..end + 1).await?;
             for (index, ends) in (first..).zip(offsets.windows(2)) {
                 let count = size.min(shard.tokens - index * size);
                 let ids = HEADER_BYTES as u64..HEADER_BYTES as u64 + count * width as u64;

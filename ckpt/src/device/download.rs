@@ -49,7 +49,13 @@ impl<B: AsMut<[u8]>, T> Downloads<B, T> {
 
     /// Starts on the tiles of `chunk` that are on a device. `landed` is given the buffer once they
     /// are in it, in this call or a later one. The bytes between them are then rubbish.
-    pub fn start(&mut self, chunk: &Chunk, mut buffer: B, tag: T, landed: &mut impl FnMut(Result<B>, T)) {
+    pub fn start(
+        &mut self,
+        chunk: &Chunk,
+        mut buffer: B,
+        tag: T,
+        landed: &mut impl FnMut(Result<B>, T),
+    ) {
         match self.launch(chunk, buffer.as_mut(), landed) {
             Ok(Some(download)) => self.flying.push_back((download, buffer, tag)),
             Ok(None) => landed(Ok(buffer), tag),
@@ -74,7 +80,8 @@ impl<B: AsMut<[u8]>, T> Downloads<B, T> {
     ) -> Result<Option<Download>> {
         let memories = Arc::clone(&self.memories);
         let memory = |slot: &Slot| memories.get(slot.source)?.as_deref();
-        let tiles: Vec<_> = chunk.slots.iter().filter_map(|slot| Some((slot, memory(slot)?))).collect();
+        let tiles: Vec<_> =
+            chunk.slots.iter().filter_map(|slot| Some((slot, memory(slot)?))).collect();
         let mut last: Option<Download> = None;
         for run in tiles.chunk_by(|(_, a), (_, b)| Arc::ptr_eq(&a.written, &b.written)) {
             last.take().map_or(Ok(()), |download| download.finish(buffer))?;
@@ -97,7 +104,8 @@ impl<B: AsMut<[u8]>, T> Downloads<B, T> {
 
     fn piece(&self, slot: &Slot, memory: &DeviceMemory) -> Strided {
         let layout = &self.plan.signature.tensors[slot.source].layout;
-        let (item, packed) = (layout.header.dtype.size.into(), Part::packed(slot.region.clone(), 0));
+        let (item, packed) =
+            (layout.header.dtype.size.into(), Part::packed(slot.region.clone(), 0));
         let from = (memory.address, &layout.parts[slot.part]);
         strided(&slot.region, item, from, (slot.bytes.start as u64, &packed))
     }

@@ -14,7 +14,7 @@ use std::{
 
 use parking_lot::Mutex;
 use shardmill_gpu::{Event, parts::Mover};
-use shardmill_store::Result;
+use shardmill_store::{Bytes, Result};
 
 pub(crate) use self::{
     download::Downloads,
@@ -63,10 +63,11 @@ impl DeviceMemory {
         self.len = self.len.min(reach.saturating_mul(layout.header.dtype.size.into()));
         let memory = Arc::new(self);
         ANY_LENT.store(true, Relaxed);
-        Data::Later(Arc::new_cyclic(|function| {
+        let function = Arc::new_cyclic(|function| {
             let listing = Listing::new(function, memory);
-            move || listing.read().map(Into::into)
-        }))
+            move || listing.read().map(Bytes::from)
+        });
+        Data::Later(function)
     }
 
     /// The device's memory behind `data`, if that is what it stands for.

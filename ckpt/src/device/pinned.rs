@@ -30,9 +30,12 @@ impl PinnedPool {
     pub fn take(&self, device: Device, from: &Pool, len: usize) -> Option<PinnedBuffer> {
         let idle = self.0.buffers.lock().pop();
         let new = || {
-            let pinned = self.0.refused.get().is_none().then(|| Pinned::pin(device, from.take(len)?))?;
+            let pinned =
+                self.0.refused.get().is_none().then(|| Pinned::pin(device, from.take(len)?))?;
             let warn = |error: &_| {
-                self.0.refused.get_or_init(|| log::warn!("part of each snapshot will be slower: {error}"));
+                self.0
+                    .refused
+                    .get_or_init(|| log::warn!("part of each snapshot will be slower: {error}"));
             };
             pinned.inspect_err(warn).ok()
         };

@@ -88,9 +88,12 @@ impl Uploads {
         for (&place, way) in &self.ways {
             let suits = |(tensor, tile): &mut Needed| {
                 let stored = &checkpoint.directory.tensors[*tensor].header.dtype;
-                let takes = |t: &&Target<'_>| t.memory.device == Some(place) && t.layout.header.dtype == *stored;
-                let whole = u64::from(tile.place.len) == tile.region.volume() * u64::from(stored.size);
-                tile.place.codec == Codec::Raw && whole && targets[tensor].iter().all(takes)
+                let takes = |t: &&Target<'_>| {
+                    t.memory.device == Some(place) && t.layout.header.dtype == *stored
+                };
+                let whole =
+                    u64::from(tile.place.len) == tile.region.volume() * u64::from(stored.size);
+                tile.place.codec == Codec::Raw && whole && targets[&*tensor].iter().all(takes)
             };
             let direct = Direct::path(&*checkpoint.store, &checkpoint.description.catalog.path);
             let direct = match direct.and_then(|_| Direct::new(way.0.device(), DIRECT_BYTES)) {
@@ -104,7 +107,9 @@ impl Uploads {
                     return Ok(tiles.to_vec());
                 };
                 let of_tile = |(tensor, tile): &Needed| {
-                    let each = |target: &&Target<'_>| pieces(&tile.region, tile.place.offset - start, target);
+                    let each = |target: &&Target<'_>| {
+                        pieces(&tile.region, tile.place.offset - start, target)
+                    };
                     targets[tensor].iter().flat_map(each).collect::<Vec<_>>()
                 };
                 let pieces: Vec<_> = tiles.iter().flat_map(of_tile).collect();

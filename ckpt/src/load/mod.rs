@@ -14,14 +14,14 @@ use shardmill_store::{
     log::{Action, Log, Record, State, Status},
 };
 
-pub use self::{
-    select::{Contents, Wanted},
-    target::{Memory, Target},
-};
 pub(crate) use self::{
     read::{Needed, Reader, pack_reads},
     select::{below, listing},
     sources::Sources,
+};
+pub use self::{
+    select::{Contents, Wanted},
+    target::{Memory, Target},
 };
 use crate::{
     Checkpoint, Checkpointer, Parent, Reference, history,

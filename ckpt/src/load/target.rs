@@ -74,7 +74,13 @@ impl Target<'_> {
 }
 
 /// Copies what `target` wants of a verified tile. The target has passed `Layout::check`.
-pub(super) fn scatter(stored: &Header, tile: &Tile, data: &[u8], target: &Target<'_>, uploads: &Uploads) -> Result<()> {
+pub(super) fn scatter(
+    stored: &Header,
+    tile: &Tile,
+    data: &[u8],
+    target: &Target<'_>,
+    uploads: &Uploads,
+) -> Result<()> {
     let dtype = &target.layout.header.dtype;
     let cast;
     let data = match Float::of(&stored.dtype).zip(Float::of(dtype)) {

@@ -10,13 +10,13 @@ use shardmill_gpu::{Device, parts::LANE_BYTES};
 use shardmill_store::{ALIGN, Buffer, Bytes, Error, Hasher, Pool, Result, block_on, cpu_pool};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 
-use super::{
-    Data, Source,
-    plan::Plan,
-    saving::Copier,
-    warming::Warming,
+use super::{Data, Source, plan::Plan, saving::Copier, warming::Warming};
+use crate::{
+    Layout, Part, Region,
+    copy::copy,
+    device::{Downloads, PinnedBuffer, PinnedPool},
+    tiling::MAX_TILE_BYTES,
 };
-use crate::{Layout, Part, Region, copy::copy, device::{Downloads, PinnedBuffer, PinnedPool}, tiling::MAX_TILE_BYTES};
 
 pub(super) const CHUNK_BYTES: usize = 16 << 20;
 const _: () = assert!(CHUNK_BYTES <= LANE_BYTES);
@@ -190,7 +190,12 @@ impl Snapshot {
             match self.lease(device) {
                 Ok((leased, wait)) => {
                     waited = waited.map(|waited| waited + wait);
-                    downloads.start(&self.plan.chunks[number], leased, (number, sender), &mut landed);
+                    downloads.start(
+                        &self.plan.chunks[number],
+                        leased,
+                        (number, sender),
+                        &mut landed,
+                    );
                 }
                 Err(error) => {
                     drop(sender.send(Err(error.clone())));
@@ -216,10 +221,11 @@ impl Snapshot {
                 (permit, start.elapsed())
             }
         };
-        let buffer = match device.and_then(|device| self.pinned.take(device, &self.pool, CHUNK_BYTES)) {
-            Some(pinned) => Backing::Pinned(pinned),
-            None => Backing::Plain(self.pool.take(CHUNK_BYTES)?),
-        };
+        let buffer =
+            match device.and_then(|device| self.pinned.take(device, &self.pool, CHUNK_BYTES)) {
+                Some(pinned) => Backing::Pinned(pinned),
+                None => Backing::Plain(self.pool.take(CHUNK_BYTES)?),
+            };
         Ok((Leased { buffer, _permit: permit }, waited))
     }
 }

@@ -15,7 +15,8 @@ use crate::double::Gpu;
 pub fn dataset(vocab: u32, codec: Codec, frame_tokens: u64) -> (TempDir, LoaderOptions) {
     let ((folder, store), mut rng) = (scratch(), fastrand::Rng::with_seed(vocab.into()));
     let words = [(0, "<eos>"), (vocab - 1, "last")];
-    let tokenizer = TokenizerInfo { eos: Some(0), pad: Some(7), ..TokenizerInfo::new("ids", "", words) };
+    let tokenizer =
+        TokenizerInfo { eos: Some(0), pad: Some(7), ..TokenizerInfo::new("ids", "", words) };
     let sources = vec![Source::new(store.location(), 1.0)];
     let layout = Layout { codec, shard_tokens: 2500, frame_tokens };
     let mut writer = Writer::create(store, tokenizer, Vec::new(), layout).unwrap();
@@ -52,7 +53,13 @@ fn arrays(batch: &Batch) -> Arrays {
 }
 
 /// Takes `steps` batches as a training loop would, and looks at none of them before it has all.
-pub fn take(gpu: &Gpu, loader: &mut Loader, feed: &Feed, streams: &[Stream], steps: usize) -> Vec<Arrays> {
+pub fn take(
+    gpu: &Gpu,
+    loader: &mut Loader,
+    feed: &Feed,
+    streams: &[Stream],
+    steps: usize,
+) -> Vec<Arrays> {
     let mut held = Vec::new();
     for stream in streams.iter().cycle().take(steps) {
         let Some(fed) = loader.next_on(feed) else { break };
@@ -60,7 +67,8 @@ pub fn take(gpu: &Gpu, loader: &mut Loader, feed: &Feed, streams: &[Stream], ste
             Fed::Host(batch) => (arrays(&batch), Vec::new()),
             Fed::Device(mut batch) => {
                 let each = batch.arrays().iter().cloned();
-                let memory = each.map(|array| (Allocation::new(gpu.device(), array.bytes).unwrap(), array));
+                let memory =
+                    each.map(|array| (Allocation::new(gpu.device(), array.bytes).unwrap(), array));
                 let memory: Vec<_> = memory.collect();
                 let addresses: Vec<_> = memory.iter().map(|(memory, _)| memory.address()).collect();
                 unsafe { batch.copy_to(stream, &addresses).unwrap() };
@@ -71,7 +79,11 @@ pub fn take(gpu: &Gpu, loader: &mut Loader, feed: &Feed, streams: &[Stream], ste
     }
     streams.iter().for_each(|stream| gpu.finish(stream));
     let read = |(mut all, memory): (Arrays, Vec<(Allocation, shardmill_loader::DeviceArray)>)| {
-        all.extend(memory.iter().map(|(memory, array)| (array.name, gpu.peek(memory.address(), array.bytes))));
+        all.extend(
+            memory
+                .iter()
+                .map(|(memory, array)| (array.name, gpu.peek(memory.address(), array.bytes))),
+        );
         all
     };
     held.into_iter().map(read).collect()
@@ -106,9 +118,21 @@ pub fn causal_modes(base: &LoaderOptions) -> Vec<LoaderOptions> {
     for packing in [Packing::Concat, Packing::BestFit, Packing::None] {
         for document_masks in [false, true] {
             let global_batch_size = 23.into();
-            let whole = LoaderOptions { packing, document_masks, epochs: Some(1), global_batch_size, ..base.clone() };
-            let context_layout = if document_masks { ContextLayout::Zigzag } else { ContextLayout::Contiguous };
-            all.push(LoaderOptions { context_rank: 1, context_size: 3, context_layout, ..whole.clone() });
+            let whole = LoaderOptions {
+                packing,
+                document_masks,
+                epochs: Some(1),
+                global_batch_size,
+                ..base.clone()
+            };
+            let context_layout =
+                if document_masks { ContextLayout::Zigzag } else { ContextLayout::Contiguous };
+            all.push(LoaderOptions {
+                context_rank: 1,
+                context_size: 3,
+                context_layout,
+                ..whole.clone()
+            });
             all.push(whole);
         }
     }
@@ -133,7 +157,13 @@ fn the_other_objectives_are_copied_whole() {
     for objective in [Objective::PrefixLm, Objective::SpanCorruption, Objective::Ul2] {
         for (encoder_decoder, packing) in [(false, Packing::BestFit), (true, Packing::Concat)] {
             let document_masks = objective == Objective::PrefixLm && encoder_decoder;
-            let options = LoaderOptions { objective, encoder_decoder, packing, document_masks, ..base.clone() };
+            let options = LoaderOptions {
+                objective,
+                encoder_decoder,
+                packing,
+                document_masks,
+                ..base.clone()
+            };
             assert_eq!(compare(&gpu, &options, 12).route().path, Path::Pinned);
         }
     }
@@ -169,7 +199,10 @@ fn a_wrong_first_batch_leads_to_plain_copies() {
         let gpu = Gpu::new();
         gpu.set(kernel, 1);
         let route = compare(&gpu, &options, 10).route();
-        assert!(route.path == Path::Plain && route.reason.contains("differed from the CPU's"), "{route}");
+        assert!(
+            route.path == Path::Plain && route.reason.contains("differed from the CPU's"),
+            "{route}"
+        );
     }
 }
 

@@ -33,9 +33,11 @@ fn tensors_of_two_devices_and_the_host_give_the_same_pack_as_the_host_alone() {
     let (gpus, layouts) = ([Gpu::new(), Gpu::new()], assortment());
     let data: Vec<_> = layouts.iter().map(|layout| contents(layout, 1)).collect();
     let each = layouts.iter().zip(&data).zip(gpus.iter().cycle());
-    let tensors: Vec<_> = each.map(|((layout, data), gpu)| Tensor::holding(gpu, layout, data)).collect();
+    let tensors: Vec<_> =
+        each.map(|((layout, data), gpu)| Tensor::holding(gpu, layout, data)).collect();
     let packs = [vec![2, 5], Vec::from_iter(0..layouts.len())].map(|on_host| {
-        let ((_folder, mut checkpoints), mut state) = (checkpointer(Compression::None), lend(&tensors, false));
+        let ((_folder, mut checkpoints), mut state) =
+            (checkpointer(Compression::None), lend(&tensors, false));
         on_host.iter().for_each(|&n| state.tensors[n] = Source::new(layouts[n].clone(), &data[n]));
         checkpoints.save(1, state).unwrap().wait().unwrap();
         let checkpoint = checkpoints.history().open("main", None).unwrap();
@@ -47,8 +49,10 @@ fn tensors_of_two_devices_and_the_host_give_the_same_pack_as_the_host_alone() {
 #[test]
 fn a_state_larger_than_the_budget_streams_through_the_buffers() {
     let (gpu, (_folder, store), len) = (Gpu::new(), scratch(), 4u64 << 20);
-    let options = Options { memory_budget: 256 << 20, codec: Compression::None, ..Options::default() };
-    let mut checkpoints = Checkpointer::new(store, options, Box::new(shardmill_ckpt::Solo)).unwrap();
+    let options =
+        Options { memory_budget: 256 << 20, codec: Compression::None, ..Options::default() };
+    let mut checkpoints =
+        Checkpointer::new(store, options, Box::new(shardmill_ckpt::Solo)).unwrap();
     // Its rows all share their memory, and are stored once.
     let (layout, mut row) = (strided("rows", 1, &[72, len], 0, &[0, 1]), vec![0; len as usize]);
     fastrand::Rng::with_seed(1).fill(&mut row);
@@ -87,12 +91,14 @@ pub fn shard(rows: std::ops::Range<u64>, columns: std::ops::Range<u64>) -> Layou
 fn ranks_compare_their_replicas_and_reshard_from_rows_to_columns() {
     let (gpus, (_folder, store)) = ([Gpu::new(), Gpu::new()], scratch());
     let rank = |(group, (gpu, rank)): (Threads, (&Gpu, u64))| {
-        let mut checkpoints = Checkpointer::new(store.clone(), Options::default(), Box::new(group)).unwrap();
+        let mut checkpoints =
+            Checkpointer::new(store.clone(), Options::default(), Box::new(group)).unwrap();
         let norm = strided("norm", 2, &[50, 3], 0, &[1, 50]);
         let different = Tensor::all(gpu, std::slice::from_ref(&norm), rank);
         let refusal = checkpoints.save(1, lend(&different, false)).err().unwrap().to_string();
         assert!(refusal.contains("different values under norm"), "{refusal}");
-        let rows = Tensor::all(gpu, &[shard(200 * rank..200 * rank + 200, 0..600), norm.clone()], 1);
+        let rows =
+            Tensor::all(gpu, &[shard(200 * rank..200 * rank + 200, 0..600), norm.clone()], 1);
         checkpoints.save(1, lend(&rows, false)).unwrap().wait().unwrap();
         let columns = Tensor::all(gpu, &[shard(0..400, 299 * rank..299 + 301 * rank), norm], 2);
         load_into(&mut checkpoints, &columns).unwrap();
@@ -112,7 +118,10 @@ fn a_load_casts_and_refuses_tied_tensors_that_differ() {
     let (whole, data) = (|key| strided(key, 4, &[400], 0, &[1]), bytemuck::cast_slice(&values));
     // The second is cut into other tiles, so only its bytes on the device can tell it from the first.
     let halves = [0..200, 200..400].map(|side| Part::packed(Region(vec![side]), 1));
-    let tensors = vec![Source::new(whole("a"), data), Source::new(Layout { parts: halves.into(), ..whole("b") }, data)];
+    let tensors = vec![
+        Source::new(whole("a"), data),
+        Source::new(Layout { parts: halves.into(), ..whole("b") }, data),
+    ];
     checkpoints.save(1, State { tensors, ..State::default() }).unwrap().wait().unwrap();
 
     let wide = Tensor::all(&gpu, &["a", "b"].map(|key| strided(key, 8, &[400], 0, &[1])), 1);

@@ -33,7 +33,11 @@ fn the_kernels_hash_as_the_host_does_at_every_length_and_alignment() {
     }
     let on_host = |(part, digest): &(std::ops::Range<u64>, Digest)| {
         let bytes = &data[part.start as usize..part.end as usize];
-        if let Digest::Seeded(seed) = digest { checksum(*seed, bytes).into() } else { Hash::of(bytes).0 }
+        if let Digest::Seeded(seed) = digest {
+            checksum(*seed, bytes).into()
+        } else {
+            Hash::of(bytes).0
+        }
     };
     let expected: Vec<u128> = hashes.iter().map(on_host).collect();
     let (path, bytes) = (Direct::path(&*store, "data").unwrap(), 5..data.len() as u64);
@@ -81,13 +85,19 @@ fn a_damaged_tile_is_named_and_never_reaches_its_tensor() {
     flip_bit(folder.path().join(&checkpoint.description().packs[0].path), 9000);
     let tensors = Tensor::all(&gpu, &layouts, 2);
     let error = load_into(&mut checkpoints, &tensors).unwrap_err();
-    assert!(error.kind() == ErrorKind::Damaged && error.to_string().contains("w[0:5000]"), "{error}");
+    assert!(
+        error.kind() == ErrorKind::Damaged && error.to_string().contains("w[0:5000]"),
+        "{error}"
+    );
     assert!(tensors[0].holds(2) && gpu.get("direct reads") == 1);
 }
 
 /// Ways in which direct reads do not work, each with a word from the reason that is given.
-const TROUBLES: [(&str, &str); 3] =
-    [("compatible", "compatibility mode"), ("garble", "checksum"), ("skip hash_blocks", "checksum")];
+const TROUBLES: [(&str, &str); 3] = [
+    ("compatible", "compatibility mode"),
+    ("garble", "checksum"),
+    ("skip hash_blocks", "checksum"),
+];
 
 #[test]
 fn where_direct_reads_fail_the_pinned_path_runs_and_says_why() {
@@ -98,8 +108,13 @@ fn where_direct_reads_fail_the_pinned_path_runs_and_says_why() {
         let gpu = Gpu::direct();
         gpu.set(trouble, 1);
         let tensors = Tensor::all(&gpu, &layouts, 2);
-        for route in [load_into(&mut checkpoints, &tensors).unwrap(), compare(&gpu, &options, 9).route()] {
-            assert!(route.path == Path::Pinned && route.reason.contains(word), "{trouble}: {route}");
+        for route in
+            [load_into(&mut checkpoints, &tensors).unwrap(), compare(&gpu, &options, 9).route()]
+        {
+            assert!(
+                route.path == Path::Pinned && route.reason.contains(word),
+                "{trouble}: {route}"
+            );
         }
         assert!(tensors.iter().all(|tensor| tensor.holds(1)));
     }
@@ -109,10 +124,11 @@ fn where_direct_reads_fail_the_pinned_path_runs_and_says_why() {
 fn the_probe_trusts_only_a_direct_read_that_gives_the_right_bytes() {
     let (gpu, (_folder, store)) = (Gpu::direct(), scratch());
     block_on(put(&*store, "data", vec![3; 10_000].into())).unwrap();
-    assert_eq!(probe(gpu.device(), &*store, "data").path, Path::Direct);
+    let path = || block_on(async { Ok(probe(gpu.device(), &*store, "data").await.path) }).unwrap();
+    assert_eq!(path(), Path::Direct);
     for (trouble, _) in TROUBLES {
         gpu.set(trouble, 1);
-        assert_eq!(probe(gpu.device(), &*store, "data").path, Path::Pinned);
+        assert_eq!(path(), Path::Pinned);
         gpu.set(trouble, 0);
     }
 }

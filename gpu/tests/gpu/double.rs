@@ -25,11 +25,18 @@ fn library() -> &'static Library {
         let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join(name);
         if !folder.join("libcufile.so.0").exists() {
             std::fs::create_dir_all(&folder).unwrap();
-            assert!(Command::new(root.join("tests/cuda/build")).arg(&folder).status().unwrap().success());
+            assert!(
+                Command::new(root.join("tests/cuda/build"))
+                    .arg(&folder)
+                    .status()
+                    .unwrap()
+                    .success()
+            );
         }
         // Every test waits here before it does anything else.
         unsafe { std::env::set_var("SHARDMILL_GPU_PATH", "direct") };
-        ["libcuda.so", "libcufile.so.0"].map(|file| unsafe { Library::new(folder.join(file)).unwrap() })
+        ["libcuda.so", "libcufile.so.0"]
+            .map(|file| unsafe { Library::new(folder.join(file)).unwrap() })
     };
     &LOADED.get_or_init(load)[0]
 }
@@ -67,7 +74,11 @@ impl Gpu {
 
     pub fn set(&self, name: &str, value: i64) {
         let name = CString::new(name).unwrap();
-        function::<extern "C" fn(u32, *const c_char, i64)>("double_set")(self.0, name.as_ptr(), value);
+        function::<extern "C" fn(u32, *const c_char, i64)>("double_set")(
+            self.0,
+            name.as_ptr(),
+            value,
+        );
     }
 
     pub fn get(&self, name: &str) -> i64 {
@@ -89,7 +100,12 @@ impl Gpu {
     /// What is there now, whatever is queued.
     pub fn peek(&self, address: u64, len: usize) -> Vec<u8> {
         let mut data = vec![0; len];
-        function::<extern "C" fn(u32, *mut u8, u64, usize)>("double_peek")(self.0, data.as_mut_ptr(), address, len);
+        function::<extern "C" fn(u32, *mut u8, u64, usize)>("double_peek")(
+            self.0,
+            data.as_mut_ptr(),
+            address,
+            len,
+        );
         data
     }
 
@@ -123,7 +139,10 @@ impl Drop for Gpu {
 fn a_device_that_cannot_be_used_says_why() {
     let gpu = Gpu::new();
     let missing = Device::get(999).unwrap_err().to_string();
-    assert!(missing.contains("cuda:999") && missing.contains("CUDA_ERROR_INVALID_DEVICE"), "{missing}");
+    assert!(
+        missing.contains("cuda:999") && missing.contains("CUDA_ERROR_INVALID_DEVICE"),
+        "{missing}"
+    );
     gpu.fail("cuModuleLoadData", 1);
     assert!(Device::get(gpu.0).unwrap_err().to_string().contains("cuModuleLoadData failed"));
     gpu.set("fail cuModuleLoadData", 0);

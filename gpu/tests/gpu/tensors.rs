@@ -25,7 +25,8 @@ pub struct Tensor<'a> {
 
 /// A whole tensor that starts at element `start` of its memory.
 pub fn strided(key: &str, item: u8, shape: &[u64], start: u64, strides: &[u64]) -> Layout {
-    let name = HashMap::from([(1, "uint8"), (2, "bfloat16"), (4, "float32"), (8, "float64")])[&item];
+    let name =
+        HashMap::from([(1, "uint8"), (2, "bfloat16"), (4, "float32"), (8, "float64")])[&item];
     let parts = vec![Part { region: Region::whole(shape), start, strides: strides.into() }];
     Layout { parts, ..Layout::whole(key, Dtype::new(name, item), shape) }
 }
@@ -108,8 +109,11 @@ impl<'a> Tensor<'a> {
 pub fn lend(tensors: &[Tensor], later: bool) -> State<'static> {
     let mut events = HashMap::new();
     let source = |Tensor { gpu, layout, memory, len }: &Tensor| {
-        let written = events.entry(gpu.0).or_insert_with(|| Arc::new(gpu.default_stream().mark().unwrap()));
-        let lent = unsafe { DeviceMemory::new(memory.address(), *len, Arc::clone(written), Arc::clone(memory)) };
+        let written =
+            events.entry(gpu.0).or_insert_with(|| Arc::new(gpu.default_stream().mark().unwrap()));
+        let lent = unsafe {
+            DeviceMemory::new(memory.address(), *len, Arc::clone(written), Arc::clone(memory))
+        };
         let data = lent.later(later).into_data(layout);
         Source { layout: layout.clone(), data, replicas: Replicas::Compare }
     };
@@ -122,7 +126,8 @@ pub fn checkpointer(codec: Compression) -> (TempDir, Checkpointer) {
 }
 
 pub fn save_from_host(checkpoints: &mut Checkpointer, layouts: &[Layout], seed: u64) {
-    let all: Vec<_> = layouts.iter().map(|layout| (packed(layout), contents(&packed(layout), seed))).collect();
+    let all: Vec<_> =
+        layouts.iter().map(|layout| (packed(layout), contents(&packed(layout), seed))).collect();
     let tensors = all.iter().map(|(layout, data)| Source::new(layout.clone(), data)).collect();
     checkpoints.save(seed, State { tensors, ..State::default() }).unwrap().wait().unwrap();
 }

@@ -17,7 +17,10 @@ use self::{
     simd::{count_up, with_loss},
 };
 pub(crate) use self::{line::Line, recipe::Recipe, spans::Narrow};
-use crate::{DeviceBatch, Objective, device::{Frames, Stage}};
+use crate::{
+    DeviceBatch, Objective,
+    device::{Frames, Stage},
+};
 
 /// The target of a position that has no loss.
 pub const NO_LOSS: i64 = -100;

@@ -70,7 +70,9 @@ impl<'a> Narrow<'a> {
             narrow.batch.padding += (len - row.used) as u64;
             if let Some(bounds) = &mut narrow.batch.cu_seqlens {
                 bounds.extend(row.starts.iter().skip(1).map(|start| (number * len + start) as i32));
-                bounds.extend((0 < row.used && row.used < len).then_some((number * len + row.used) as i32));
+                bounds.extend(
+                    (0 < row.used && row.used < len).then_some((number * len + row.used) as i32),
+                );
                 bounds.push(((number + 1) * len) as i32);
             }
             let mut cell = number * columns;
@@ -102,7 +104,8 @@ impl<'a> Narrow<'a> {
             row.pieces.push((row.used, UPLOAD + self.ids_len as u64));
             row.used += piece.len as usize;
             if line.resident.is_none() {
-                let (width, len) = (line.tokens.width, piece.len as usize + usize::from(piece.follows));
+                let (width, len) =
+                    (line.tokens.width, piece.len as usize + usize::from(piece.follows));
                 self.ids.push(&line.tokens.ids[offset * width..][..len * width]);
                 self.ids_len += len * width;
             }
@@ -116,7 +119,8 @@ impl<'a> Narrow<'a> {
     /// Adds the spans of some `columns` of a row, of which the first is `cell`.
     fn cut(&mut self, line: Option<&Line>, row: &Row, columns: Range<usize>, cell: usize) {
         let masks = self.batch.segment_ids.is_some();
-        let (mut at, mut hidden, mut hidden_until) = (columns.start, row.hidden.iter().peekable(), 0);
+        let (mut at, mut hidden, mut hidden_until) =
+            (columns.start, row.hidden.iter().peekable(), 0);
         while at < columns.end {
             let start = (cell + at - columns.start) as u32;
             let Some(line) = line.filter(|_| at < row.used) else {
@@ -127,7 +131,8 @@ impl<'a> Narrow<'a> {
                 hidden_until = hidden_until.max(part.end);
             }
             let has_loss = hidden_until <= at;
-            let change = if has_loss { hidden.peek().map(|part| part.start) } else { Some(hidden_until) };
+            let change =
+                if has_loss { hidden.peek().map(|part| part.start) } else { Some(hidden_until) };
             let segment = row.starts.partition_point(|&start| start <= at);
             let number = row.pieces.partition_point(|&(first, _)| first <= at) - 1;
             let ((first, uploaded), (piece, offset)) = (row.pieces[number], line.pieces[number]);

@@ -179,7 +179,11 @@ impl DeviceBatch {
         // SAFETY: the scratch is laid out as the slot is, and each read waits for the copy.
         unsafe {
             self.copy_to(&stream, &addresses)?;
-            self.arrays.iter().zip(addresses).map(|(array, at)| stream.read(at, array.bytes)).collect()
+            self.arrays
+                .iter()
+                .zip(addresses)
+                .map(|(array, at)| stream.read(at, array.bytes))
+                .collect()
         }
     }
 
@@ -206,6 +210,9 @@ impl PartialEq for DeviceBatch {
 
 impl fmt::Debug for DeviceBatch {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("DeviceBatch").field("step", &self.step).field("arrays", &self.arrays).finish()
+        f.debug_struct("DeviceBatch")
+            .field("step", &self.step)
+            .field("arrays", &self.arrays)
+            .finish()
     }
 }

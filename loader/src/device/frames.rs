@@ -59,7 +59,9 @@ impl Frames {
             None if self.used.load(Relaxed) => {
                 Route::new(Path::Direct, "uncompressed frames are read by cuFile")
             }
-            None => Route::new(Path::Pinned, self.passed.get().map_or("no frame has been read", |r| r)),
+            None => {
+                Route::new(Path::Pinned, self.passed.get().map_or("no frame has been read", |r| r))
+            }
         }
     }
 
@@ -80,14 +82,20 @@ impl Frames {
         resident.inspect_err(|error| self.pass(error)).ok()
     }
 
-    async fn gather(&self, direct: &Direct, dataset: &Dataset, needed: &[Range<u64>]) -> Result<Resident> {
+    async fn gather(
+        &self,
+        direct: &Direct,
+        dataset: &Dataset,
+        needed: &[Range<u64>],
+    ) -> Result<Resident> {
         let manifest = dataset.manifest();
         Direct::path(&**dataset.store(), "log")?;
         let mut wanted = Vec::new();
         for tokens in merged(needed.to_vec(), manifest.frame_tokens) {
             wanted.extend(dataset.raw_frames(tokens).await?.ok_or_else(compressed)?);
         }
-        let neighbours = |a: &RawFrame, b: &RawFrame| a.file == b.file && a.bytes.end == b.bytes.start;
+        let neighbours =
+            |a: &RawFrame, b: &RawFrame| a.file == b.file && a.bytes.end == b.bytes.start;
         let reads = wanted.chunk_by(neighbours).map(|frames| fetch(direct, dataset, frames));
         let (blocks, found): (Vec<_>, Vec<_>) = try_join_all(reads).await?.into_iter().unzip();
         let found: Vec<_> = wanted.iter().zip(found.into_iter().flatten()).collect();
@@ -95,9 +103,11 @@ impl Frames {
         let (mut marks, mut runs, mut at) = (Tokens::new(manifest.token_width), Vec::new(), 0);
         for part in needed {
             let first = found.partition_point(|(frame, _)| frame.tokens.end <= part.start);
-            let frames = found[first..].iter().take_while(|(frame, _)| frame.tokens.start < part.end);
+            let frames =
+                found[first..].iter().take_while(|(frame, _)| frame.tokens.start < part.end);
             for (RawFrame { tokens, .. }, (ids, own)) in frames {
-                let offset = |token: u64| (token.clamp(tokens.start, tokens.end) - tokens.start) as usize;
+                let offset =
+                    |token: u64| (token.clamp(tokens.start, tokens.end) - tokens.start) as usize;
                 let inside = offset(part.start)..offset(part.end);
                 runs.push((at..at + inside.len(), ids + (inside.start * marks.width) as u64));
                 own.append_to(&mut marks, at, inside.clone());
@@ -109,7 +119,9 @@ impl Frames {
 }
 
 fn compressed() -> Error {
-    Error::invalid("the frames are compressed; a dataset ingested with --codec none is read directly")
+    Error::invalid(
+        "the frames are compressed; a dataset ingested with --codec none is read directly",
+    )
 }
 
 /// Reads frames that follow one another in a file. Gives each one's ids' address, and its marks.
@@ -134,7 +146,10 @@ async fn fetch(
             direct.stop(&reason);
             Error::invalid(reason)
         })?;
-        found.push((arrived.address + (frame.ids.start - bytes.start), marks.ok_or_else(compressed)?));
+        found.push((
+            arrived.address + (frame.ids.start - bytes.start),
+            marks.ok_or_else(compressed)?,
+        ));
     }
     Ok((arrived.block, found))
 }

@@ -50,7 +50,8 @@ impl Feed {
     pub fn new(device: Device) -> Result<Self> {
         require_allowed(Path::Pinned)?;
         let (ring, frames) = (Ring::new(device)?, Arc::new(Frames::new(device)));
-        let stage = Arc::new(Stage { device, ring, frames, checked: 0.into(), plain: OnceLock::new() });
+        let stage =
+            Arc::new(Stage { device, ring, frames, checked: 0.into(), plain: OnceLock::new() });
         Ok(Self { builder: Arc::new(Builder::staging(Arc::clone(&stage))), stage })
     }
 

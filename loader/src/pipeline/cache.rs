@@ -75,7 +75,11 @@ struct Run<'a> {
 }
 
 impl Cache {
-    pub fn new(Maker { order, recipe, state, builder, .. }: &Maker, room: u64, ahead: &Arc<Ahead>) -> Self {
+    pub fn new(
+        Maker { order, recipe, state, builder, .. }: &Maker,
+        room: u64,
+        ahead: &Arc<Ahead>,
+    ) -> Self {
         let (width, patience) = (recipe.width, 4 * lanes_for(state.largest_batch()));
         let sources = order.sources.iter().flatten().map(|source| source.rows());
         let all = sources.map(|rows| rows.len.saturating_mul(row_bytes(rows, width)));
@@ -83,7 +87,19 @@ impl Cache {
         let permits = Arc::new(Semaphore::new(EXTENTS_IN_FLIGHT));
         let (held, clock, swept, ahead) = (HashMap::new(), 0, 0, Arc::clone(ahead));
         let frames = builder.frames(recipe);
-        Self { held, room, budget: room, resident, clock, patience, swept, width, ahead, permits, frames }
+        Self {
+            held,
+            room,
+            budget: room,
+            resident,
+            clock,
+            patience,
+            swept,
+            width,
+            ahead,
+            permits,
+            frames,
+        }
     }
 
     /// What its extents take once they are decoded.
@@ -175,7 +191,8 @@ impl Cache {
         self.ahead.begin(turn, bytes);
         let (rows, width) = (Arc::clone(rows), self.width);
         let (ahead, permits) = (Arc::clone(&self.ahead), Arc::clone(&self.permits));
-        let read = Read { rows, numbers, width, turn, bytes, ahead, permits, frames: self.frames.clone() };
+        let read =
+            Read { rows, numbers, width, turn, bytes, ahead, permits, frames: self.frames.clone() };
         Task::spawn(read.run()).boxed().shared()
     }
 }

@@ -66,7 +66,12 @@ impl Outline {
     }
 
     /// `to_keep` holds it in whichever form is smaller. Otherwise it is decoded at once.
-    pub async fn read(self, dataset: &Dataset, to_keep: bool, frames: Option<&Frames>) -> Result<Held> {
+    pub async fn read(
+        self,
+        dataset: &Dataset,
+        to_keep: bool,
+        frames: Option<&Frames>,
+    ) -> Result<Held> {
         if let Some(frames) = frames
             && let Some(resident) = frames.read(dataset, &self.needed).await
         {

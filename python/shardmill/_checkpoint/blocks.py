@@ -1,6 +1,6 @@
 """Memory as the native store takes it, and numpy's arrays as such memory."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,10 +26,14 @@ class Block(NamedTuple):
     address: int
     size: int
     owner: object
+    # The NVIDIA GPU that the tensor is on.
+    gpu: int | None = None
+    # The stream that uses it, if the memory is that GPU's own and not a copy on the host.
+    stream: int | None = None
 
 
 class Memory(NamedTuple):
-    """A tensor's elements on the host. If they are a copy, `write_back` ends a load."""
+    """A tensor's elements. If they are a copy, `write_back` ends a load."""
 
     dtype: str
     item: int
@@ -38,6 +42,8 @@ class Memory(NamedTuple):
     size: int
     owner: object
     write_back: Callable[[], object] | None
+    gpu: int | None = None
+    stream: int | None = None
 
 
 class Piece(NamedTuple):
@@ -64,8 +70,16 @@ class Piece(NamedTuple):
             from .tensors import tensor_memory
 
             memory = tensor_memory(key, tensor, loading)
-        dtype, item, strides, address, size, owner, write_back = memory
-        return Block(key, dtype, item, shape, runs, flat, strides, address, size, owner), write_back
+        dtype, item, strides, address, size, owner, write_back, gpu, stream = memory
+        block = Block(
+            key, dtype, item, shape, runs, flat, strides, address, size, owner, gpu, stream
+        )
+        return block, write_back
+
+
+def gpu_of(blocks: Iterable[Block]) -> int | None:
+    """The first GPU that any of these tensors is on."""
+    return next((block.gpu for block in blocks if block.gpu is not None), None)
 
 
 _ARRAY_DTYPES = {

@@ -13,6 +13,7 @@ from typing import Any, Literal, SupportsIndex
 
 from .. import _native
 from .._errors import Error, InvalidError
+from .blocks import gpu_of
 from .group import cpu_group, world
 from .lending import Lent, lend
 from .loading import Loading
@@ -86,6 +87,8 @@ class Checkpointer:
         self._at_exit = weakref.finalize(self, _wait_unattended, self._native)
         self._overlapped: dict[Any, Any] = {}
         self._copying: list[_native.Saving] = []
+        self._saved_from: int | None = None
+        self._loaded_by: dict[str, str] | None = None
 
     def save(
         self,
@@ -109,6 +112,7 @@ class Checkpointer:
             lent = lend(state, self._rank, self._world_size, list(self._overlapped))
             if not (lent.tensors or lent.values or self._world_size > 1):
                 raise InvalidError("the state is empty")
+            self._saved_from = gpu_of(block for block, _, _ in lent.tensors)
             attached = files if files and self._rank == 0 else {}
             contents = {name: _contents(name, file) for name, file in attached.items()}
             return _step(step), lent, _metadata(metadata), contents
@@ -161,6 +165,7 @@ class Checkpointer:
         loading = Loading(state, self._rank, self._world_size)
         loaded = self._open().load(options, loading)
         loading.finish()
+        self._loaded_by = loading.route
         if step is None and not self._copying:
             # A job that only reads a checkpoint should not pay for a snapshot's memory.
             size, trains = snapshot_bytes(state)
@@ -222,7 +227,11 @@ class Checkpointer:
 
         It touches no storage, and works from any thread and after `close`.
         """
-        return self._native.stats() if self._native else self._last_stats
+        stats = self._native.stats() if self._native else self._last_stats
+        gpu = self._saved_from
+        saved_by = None if gpu is None else _native.checkpoint_route(gpu)
+        routes = {"save": saved_by, "load": self._loaded_by}
+        return stats | {"device": routes if any(routes.values()) else None}
 
     def close(self) -> None:
         """Waits for saves and mirrors, warns of a mirror that is behind, and frees memory.

@@ -12,7 +12,7 @@ from typing import Any
 from .. import _native
 from .._errors import InvalidError
 from . import keys, values
-from .blocks import Block, Piece, new_array
+from .blocks import Block, Piece, gpu_of, new_array
 from .declared import PerRank
 from .walk import Finish, Hint, Walk, like
 
@@ -23,6 +23,8 @@ class Loading:
     def __init__(self, state: Any, rank: int = 0, world_size: int = 1) -> None:
         self._state, self._rank, self._world_size = state, rank, world_size
         self._tried: tuple[Receiver, Finish] | None = None
+        # How tensors reached a GPU. The native store sets it if they were its to fill.
+        self.route: dict[str, str] | None = None
 
     def want(self, stored: _native.Stored) -> tuple[list[Block], list[str], list[str]]:
         """The memory to fill, the values to find, and the prefixes left unloaded on purpose."""
@@ -35,6 +37,8 @@ class Loading:
         """Completes the load, once all ranks have verified what they read."""
         if self._tried:
             (receiver, finish), self._tried = self._tried, None
+            if self.route is None and (gpu := gpu_of(receiver.blocks)) is not None:
+                self.route = _native.checkpoint_route(gpu)
             for write_back in receiver.write_backs:
                 write_back()
             finish()

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from .. import _cuda
 from .._errors import InvalidError
 from . import keys
 from .blocks import Memory, Piece
@@ -112,19 +113,23 @@ def _placement(
 
 
 def tensor_memory(key: str, tensor: torch.Tensor, loading: bool) -> Memory:
-    """A tensor's own memory if the host can address it as it is, and otherwise a copy's."""
-    host, write_back = tensor, None
+    """A tensor's own memory if the native store can take it as it is, or else a host copy's."""
+    host, write_back, gpu, stream = tensor, None, _cuda.ordinal_of(tensor), None
+    usable = tensor.is_cpu if gpu is None else _cuda.can_lend(gpu)
     dense = tensor.layout is torch.strided
     folded = loading and dense and bool(_folded(tensor))
-    if folded or not (dense and tensor.is_cpu) or tensor.is_conj() or tensor.is_neg():
+    if folded or not (dense and usable) or tensor.is_conj() or tensor.is_neg():
         host = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
         write_back = functools.partial(_write_back, key, tensor.detach() if dense else tensor, host)
         if not loading:
             host.copy_(tensor.detach().to_dense())
+    elif gpu is not None:
+        stream = _cuda.current_stream(gpu)
     storage, item = host.untyped_storage(), host.element_size()
     address = host.data_ptr()
     size = max(storage.nbytes() - int(host.storage_offset()) * item, 0) if address else 0
-    return Memory(_NAMES[host.dtype], item, host.stride(), address, size, storage, write_back)
+    name = _NAMES[host.dtype]
+    return Memory(name, item, host.stride(), address, size, storage, write_back, gpu, stream)
 
 
 def _folded(tensor: torch.Tensor) -> list[int]:

@@ -1,15 +1,20 @@
 //! The memory that Python lends to a save or a load.
 
-use std::{collections::BTreeMap, ops::Range, sync::Arc};
+use std::{
+    collections::{BTreeMap, btree_map::Entry},
+    ops::Range,
+    sync::Arc,
+};
 
 use pyo3::prelude::*;
 use shardmill_ckpt::{
-    Contents, Data, DatasetRef, Dtype, Header, Layout, Memory, Part, Region, Replicas, Source,
-    State, Target, Wanted,
+    Contents, Data, DatasetRef, DeviceMemory, Dtype, Header, Layout, Memory, Part, Region,
+    Replicas, Source, State, Target, Wanted,
 };
+use shardmill_gpu::{Device, Stream};
 use shardmill_store::{Bytes, Error, Result};
 
-use crate::call::{parse, raised};
+use crate::call::{exception, parse, raised};
 
 /// `shardmill._checkpoint.blocks.Block`, which says what the fields mean. The package vouches
 /// that `size` bytes at `address` stay allocated for as long as `owner` lives.
@@ -25,20 +30,36 @@ pub(crate) struct Block {
     address: usize,
     size: usize,
     owner: Py<PyAny>,
+    gpu: Option<u32>,
+    stream: Option<usize>,
 }
 
 impl Block {
+    /// The stream that uses its memory, if that is a device's.
+    fn stream(&self) -> Result<Option<Stream>> {
+        let Some((ordinal, stream)) = self.gpu.zip(self.stream) else { return Ok(None) };
+        // SAFETY: PyTorch's streams are in the primary context, and are never destroyed.
+        Ok(Some(unsafe { Stream::borrowed(Device::get(ordinal)?, stream) }))
+    }
+
     /// # Safety
     ///
     /// Something else holds the block's owner, and leaves its memory alone, while the target lives.
-    pub(crate) unsafe fn target(self) -> Target<'static> {
+    pub(crate) unsafe fn target(self) -> Result<Target<'static>> {
+        let stream = self.stream()?;
         let (layout, Borrowed { address, size, .. }) = self.split();
         // SAFETY: by the contract, and by what the package vouches for.
-        Target { layout, memory: unsafe { Memory::from_raw(address as *mut u8, size) } }
+        let memory = unsafe {
+            match stream {
+                Some(stream) => Memory::on_device(&stream, address as u64, size),
+                None => Memory::from_raw(address as *mut u8, size),
+            }
+        };
+        Ok(Target { layout, memory })
     }
 
     fn split(self) -> (Layout, Borrowed) {
-        let Self { key, dtype, item, shape, runs, flat, strides, address, size, owner } = self;
+        let Self { key, dtype, item, shape, runs, flat, strides, address, size, owner, .. } = self;
         let ranges = |runs: Vec<(u64, u64)>| runs.into_iter().map(|(from, to)| from..to).collect();
         let runs: Option<Vec<Vec<Range<u64>>>> =
             runs.map(|all| all.into_iter().map(ranges).collect());
@@ -74,38 +95,61 @@ impl AsRef<[u8]> for Borrowed {
     }
 }
 
+enum Loan {
+    /// Host memory that is copied before `save` returns.
+    Now(Borrowed),
+    /// Any other, which keeps its own owner.
+    Kept(Data<'static>),
+}
+
 /// What `shardmill._checkpoint.lend` gives.
 pub(crate) struct Lent {
-    /// Each with whether it may be copied after `save` returns.
-    tensors: Vec<(Layout, Bytes, Replicas, bool)>,
+    tensors: Vec<(Layout, Loan, Replicas)>,
     values: BTreeMap<String, String>,
     datasets: Vec<DatasetRef>,
 }
 
 impl Lent {
     pub(crate) fn new(lent: &Bound<'_, PyAny>) -> PyResult<Self> {
-        let mut tensors = Vec::new();
+        let (mut tensors, mut events) = (Vec::new(), BTreeMap::new());
+        let failed = |error| exception(lent.py(), &error);
         for entry in lent.getattr("tensors")?.try_iter()? {
             let (block, replicas, later): (Block, Bound<'_, PyAny>, bool) = entry?.extract()?;
+            let stream = block.stream().map_err(failed)?;
             let (layout, memory) = block.split();
             let replicas = match replicas.extract() {
                 Ok(group) => Replicas::Trust(group),
                 Err(_) if replicas.eq("first")? => Replicas::First,
                 Err(_) => Replicas::Compare,
             };
-            tensors.push((layout, Bytes::from_owner(memory), replicas, later));
+            let loan = if let Some(stream) = stream {
+                // All of the state has been gathered, so one event follows whatever wrote any of it.
+                let written = match events.entry((stream.device().ordinal(), stream.handle())) {
+                    Entry::Occupied(known) => known.into_mut(),
+                    Entry::Vacant(new) => new.insert(Arc::new(stream.mark().map_err(failed)?)),
+                };
+                let (address, size) = (memory.address as u64, memory.size);
+                // SAFETY: by what the package vouches for, as for host memory.
+                let memory =
+                    unsafe { DeviceMemory::new(address, size, Arc::clone(written), memory) };
+                Loan::Kept(memory.later(later).into_data(&layout))
+            } else if later {
+                let memory = Bytes::from_owner(memory);
+                Loan::Kept(Data::Later(Arc::new(move || Ok(memory.clone()))))
+            } else {
+                Loan::Now(memory)
+            };
+            tensors.push((layout, loan, replicas));
         }
         let values = lent.getattr("values")?.extract()?;
         Ok(Self { tensors, values, datasets: parse("datasets", &lent.getattr("datasets")?)? })
     }
 
     pub(crate) fn state(&self) -> State<'_> {
-        let tensors = self.tensors.iter().map(|(layout, memory, replicas, later)| {
-            let data = if *later {
-                let memory = memory.clone();
-                Data::Later(Arc::new(move || Ok(memory.clone())))
-            } else {
-                Data::Now(memory)
+        let tensors = self.tensors.iter().map(|(layout, loan, replicas)| {
+            let data = match loan {
+                Loan::Now(memory) => Data::Now(memory.as_ref()),
+                Loan::Kept(data) => data.clone(),
             };
             Source { layout: layout.clone(), data, replicas: *replicas }
         });
@@ -124,7 +168,8 @@ pub(crate) fn wanted(loading: &Py<PyAny>, contents: &Arc<Contents>) -> Result<Wa
         let (blocks, values, ignored) =
             ask().map_err(|error| Error::invalid(raised(error).to_string()))?;
         // SAFETY: the `Loading` holds each block's owner, and its thread is inside the load.
-        let tensors = blocks.into_iter().map(|block| unsafe { block.target() }).collect();
+        let tensors =
+            blocks.into_iter().map(|block| unsafe { block.target() }).collect::<Result<_>>()?;
         Ok(Wanted { tensors, values, ignored })
     })
 }

@@ -105,6 +105,9 @@ impl Checkpointer {
         let options: LoadOptions = parse("load", options)?;
         let loaded =
             self.with(py, |inner| inner.load(&options, |stored| wanted(&loading, stored)))?;
+        if let Some(route) = loaded.as_ref().and_then(|checkpoint| checkpoint.device_route()) {
+            loading.setattr(py, "route", pythonize::pythonize(py, route)?)?;
+        }
         Ok(loaded.map(|checkpoint| checkpoint.description().step))
     }
 

@@ -1,0 +1,99 @@
+"""Runs the package on the double of the driver, with CPU tensors standing in for CUDA ones.
+
+The double then takes any address and does all work at once, so this tests the Python side's
+addresses, shapes and fallbacks. Ordering is tested in `gpu/tests`.
+"""
+
+import contextlib
+import ctypes
+import io
+import json
+import logging
+import os
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import shardmill
+from shardmill import _cuda, _native
+from shardmill.gpu_check import __main__ as gpu_check
+from shardmill.gpu_check import bench
+
+folder = Path(sys.argv[1])
+double = ctypes.CDLL("libcuda.so")
+double.double_get.restype = ctypes.c_int64
+
+warnings = []
+handler = logging.Handler(logging.WARNING)
+handler.emit = lambda record: warnings.append(record.getMessage())
+logging.getLogger("shardmill").addHandler(handler)
+
+
+def on_gpu(ordinal, **settings):
+    """From now on all tensors count as being on that device."""
+    _cuda.ordinal_of, _cuda.current_stream = lambda tensor: ordinal, lambda ordinal: 0
+    for name, value in settings.items():
+        double.double_set(ordinal, name.replace("_", " ", 1).encode(), ctypes.c_int64(value))
+    warnings.clear()
+
+
+def routes_of_a_right_run():
+    """The paths of the batches, a save and a load."""
+    data = folder / "data/zstd"
+    loader = shardmill.Loader(data, 32, 4, document_masks=True)
+    on_host = shardmill.Loader(data, 32, 4, document_masks=True, framework="numpy")
+    for batch in [next(loader), loader.batch_at(2), next(loader), next(loader)]:
+        for name, array in on_host.batch_at(int(batch["step"])).items():
+            assert torch.equal(batch[name], torch.from_numpy(array)), name
+    saved, loaded = torch.randn(50, 70).T, torch.zeros(70, 50)
+    with shardmill.Checkpointer(folder / "store") as checkpoints:
+        checkpoints.save(1, {"w": saved}).wait()
+        checkpoints.load({"w": loaded})
+    assert torch.equal(loaded, saved)
+    routes = checkpoints.stats()["device"]
+    return [route["path"] for route in (loader.stats()["device"], routes["save"], routes["load"])]
+
+
+on_gpu(0)
+with contextlib.redirect_stdout(io.StringIO()) as printed:
+    status = gpu_check.main(["--device", "cpu", "--small", "--json", "--dir", str(folder)])
+print(printed.getvalue() + gpu_check._table(json.loads(printed.getvalue())))
+assert status == 0 and not warnings, warnings
+
+bench.DATASETS = {"zstd": bench.DATASETS["zstd"]}
+bench.make_datasets(bench.Bench(torch.device("cpu"), folder, small=True))
+assert routes_of_a_right_run() == ["pinned", "pinned", "direct"] and not warnings
+
+on_gpu(1, fail_cuModuleLoadData=1)
+assert routes_of_a_right_run() == ["plain"] * 3
+assert len(warnings) == 2 and all("cuModuleLoadData failed" in text for text in warnings)
+
+on_gpu(2, skip_copy_strided=1)
+assert routes_of_a_right_run() == ["plain"] * 3
+assert len(warnings) == 2 and all("differed" in text for text in warnings)
+
+on_gpu(3)
+_cuda.current_stream = lambda ordinal: 12345
+loader = shardmill.Loader(folder / "data/zstd", 32, 4)
+assert [int(next(loader)["step"]) for _ in range(3)] == [1, 2, 3]
+assert loader.stats()["device"]["path"] == "plain" and "cuStreamWaitEvent" in warnings[0]
+
+on_gpu(4)
+os.environ["SHARDMILL_GPU_PATH"] = "plain"
+assert routes_of_a_right_run() == ["plain"] * 3 and not warnings
+assert double.double_get(4, b"calls cuLaunchKernel") == 0
+del os.environ["SHARDMILL_GPU_PATH"]
+
+# A child must neither use the driver nor hang, and the parent exits with batches on their way.
+on_gpu(0)
+loader = shardmill.Loader(folder / "data/zstd", 32, 4)
+next(loader)
+if (child := os.fork()) == 0:
+    with pytest.raises(shardmill.Error, match="after a fork"):
+        _native.Feed(0)
+    del loader
+    os._exit(7)
+assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
+assert int(next(loader)["step"]) == 2 and double.double_get(0, b"faults") == 0

@@ -1,0 +1,61 @@
+"""The GPU paths, as far as they can run without a GPU. `gpu/tests` has the Rust side."""
+
+import json
+import os
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+
+from support import run, shardmill
+
+ROOT = Path(__file__).parents[1]
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="CUDA is for Linux")
+
+
+@pytest.fixture(scope="module")
+def double(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cuda")
+    run([ROOT / "tests/cuda/build", folder])
+    return folder
+
+
+def test_the_ptx_is_what_the_source_compiles_to():
+    script = runpy.run_path(str(ROOT / "gpu/kernels/compile.py"))
+    assert script["compile_kernels"]() == script["PTX"].read_text(), "run `make ptx`"
+
+
+def test_the_package_and_the_gpu_check_run_on_the_double(double, tmp_path, monkeypatch):
+    # Otherwise PyTorch would load NVIDIA's cuFile first, under the same name.
+    monkeypatch.setenv("LD_PRELOAD", str(double / "libcufile.so.0"))
+    monkeypatch.setenv("DOUBLE_ON_HOST", "1")
+    monkeypatch.setenv("SHARDMILL_GPU_PATH", "direct")
+    done = run([sys.executable, Path(__file__).with_name("gpu_job.py"), tmp_path])
+    results, table = done.stdout.split("\n", 1)
+    found = " ".join(check["found"] for check in json.loads(results)["checks"])
+    assert "load by direct" in found and "pinned (this objective" in found
+    assert "did not run" not in table and table.count("\n| ") == 5
+    assert not list(tmp_path.glob("gpu-check-*"))
+
+
+def doctor(folder, **environment):
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in environment.items():
+            patch.setenv(name, str(value))
+        report = json.loads(shardmill("doctor", folder, "--seconds", 3, "--json").stdout)
+    assert not os.listdir(folder)
+    return report["gpu"]
+
+
+def test_doctor_says_which_path_a_gpu_would_take_and_why(double, tmp_path):
+    (store := tmp_path / "store").mkdir()
+    on_double = {"LD_LIBRARY_PATH": double, "DOUBLE_ON_HOST": 1}
+    found = doctor(store, **on_double, SHARDMILL_GPU_PATH="direct")
+    assert (found["device"], found["path"]) == ("Double 0", "direct")
+
+    old = tmp_path / "old.c"
+    old.write_text("int cuInit(unsigned flags) { return 0; }")
+    run(["cc", "-shared", old, "-o", tmp_path / "libcuda.so"])
+    found = doctor(store, LD_LIBRARY_PATH=tmp_path)
+    assert found["device"] is None and "the NVIDIA driver lacks cuGetErrorName" in found["reason"]
