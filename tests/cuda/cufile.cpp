@@ -115,7 +115,7 @@ ssize_t cuFileRead(int *handle, uint64_t base, size_t len, off_t offset, off_t a
     if (count < 0) return -1;
     if (context.numbers["garble"])
         for (ssize_t byte = 100; byte < count; byte += 512) data.get()[byte] ^= 1;
-    context.open([&] { memcpy((char *)base + at, data.get(), count); });
+    context.copy((char *)base + at, data.get(), count, base + at);
     context.numbers[is_direct() ? "direct reads" : "compatible reads"]++;
     return count;
 }

@@ -57,12 +57,16 @@ struct Context {
     // Settings and counts, which tests reach through `double_set` and `double_get`.
     std::map<std::string, int64_t> numbers;
     std::map<uint64_t, Allocation> memory;
+    // The latest to be freed, which a late kernel finds poisoned. Earlier ones would crash it.
+    std::deque<uint64_t> freed;
     Stream legacy{this};
 
     // Whether `len` bytes at `address` lie in one live allocation.
     bool holds(uint64_t address, size_t len);
     // Runs `work` with the device's memory in reach.
     void open(const std::function<void()> &work);
+    // Copies to or from device memory at `address`, with only that in reach.
+    void copy(void *to, const void *from, size_t len, uint64_t address);
     // Counts a broken rule, and gives `code`.
     int fault(const char *what, int code);
 };

@@ -52,6 +52,12 @@ void Context::open(const std::function<void()> &work) {
     for (auto &[start, allocation] : memory) protect(start, allocation.size, PROT_NONE);
 }
 
+void Context::copy(void *to, const void *from, size_t len, uint64_t address) {
+    protect(address, len, PROT_READ | PROT_WRITE);
+    memcpy(to, from, len);
+    protect(address, len, PROT_NONE);
+}
+
 int Context::fault(const char *what, int code) {
     fprintf(stderr, "the CUDA double: %s\n", what);
     numbers["faults"]++;
@@ -61,8 +67,10 @@ int Context::fault(const char *what, int code) {
 // Only the ends of a large block, which keeps the tests quick. The rest is zeros.
 static void poison(uint64_t start, size_t size) {
     size_t end = std::min<size_t>(size, 256 << 10);
+    protect(start, size, PROT_READ | PROT_WRITE);
     memset((char *)start, POISON, end);
     memset((char *)start + size - end, POISON, end);
+    protect(start, size, PROT_NONE);
 }
 
 static void run_to(Stream *stream, uint64_t count) {
@@ -200,10 +208,9 @@ int cuMemAlloc_v2(uint64_t *address, size_t size) {
     int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
     char *map = (char *)mmap(nullptr, pages + 2 * PAGE, PROT_NONE, flags, -1, 0);
     if (map == MAP_FAILED) return OUT_OF_MEMORY;
-    mprotect(map + PAGE, pages, PROT_READ | PROT_WRITE);
+    if (on_host()) mprotect(map + PAGE, pages, PROT_READ | PROT_WRITE);
     *address = (uint64_t)map + PAGE + pages - aligned;
     poison(*address, size);
-    protect(*address, size, PROT_NONE);
     context.memory[*address] = {size};
     context.numbers["device bytes"] += size;
     return SUCCESS;
@@ -217,8 +224,13 @@ int cuMemFree_v2(uint64_t address) {
         return context.fault("this memory cannot be freed", INVALID_VALUE);
     size_t size = found->second.size;
     madvise((void *)(address / PAGE * PAGE), address % PAGE + size, MADV_DONTNEED);
-    context.open([&] { poison(address, size); });
+    poison(address, size);
     found->second.freed = true;
+    context.freed.push_back(address);
+    if (context.freed.size() > 16) {
+        context.memory.erase(context.freed.front());
+        context.freed.pop_front();
+    }
     context.numbers["device bytes"] -= size;
     return SUCCESS;
 }
@@ -355,7 +367,7 @@ void double_write(int device, Stream *stream, uint64_t to, const char *from, siz
 // Reads what is there now, whatever is queued.
 void double_peek(int device, char *to, uint64_t from, size_t len) {
     Guard guard(lock);
-    contexts[device].open([&] { memcpy(to, (void *)from, len); });
+    contexts[device].copy(to, (void *)from, len, from);
 }
 
 // Runs all that is queued on a stream.

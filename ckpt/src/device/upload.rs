@@ -84,7 +84,10 @@ impl Uploads {
         targets: &Targets<'_, '_>,
         tiles: &mut Vec<Needed>,
     ) -> Result<Route> {
-        let mut route = Route::new(Path::Pinned, "the tiles are compressed, need a cast or came from local_dir");
+        let mut route = Route::new(
+            Path::Pinned,
+            "the tiles are compressed, need a cast or came from local_dir",
+        );
         for (&place, way) in &self.ways {
             let suits = |(tensor, tile): &mut Needed| {
                 let stored = &checkpoint.directory.tensors[*tensor].header.dtype;

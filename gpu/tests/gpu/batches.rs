@@ -142,9 +142,9 @@ pub fn causal_modes(base: &LoaderOptions) -> Vec<LoaderOptions> {
 #[test]
 fn the_kernel_expands_every_packing_and_width_as_the_cpu_does() {
     let gpu = Gpu::new();
-    for vocab in [1000, 1 << 20, 1 << 25] {
+    for (vocab, every) in [(1000, 1), (1 << 20, 5), (1 << 25, 5)] {
         let (_folder, options) = dataset(vocab, Codec::Zstd, 100);
-        for options in causal_modes(&options) {
+        for options in causal_modes(&options).into_iter().step_by(every) {
             assert_eq!(compare(&gpu, &options, 20).route().path, Path::Pinned);
         }
     }

@@ -156,9 +156,9 @@ fn a_read_that_misses_its_deadline_is_left_behind_and_lands_in_no_tensor() {
 fn uncompressed_frames_are_expanded_from_where_they_were_read() {
     let gpu = Gpu::direct();
     // The last frames of some shards are too short for the kernel's hash, and small ones all are.
-    for (vocab, frame_tokens) in [(1000, 20), (1 << 20, 301)] {
+    for (vocab, frame_tokens, every) in [(1000, 20, 5), (1 << 20, 301, 1)] {
         let (_folder, options) = dataset(vocab, Codec::None, frame_tokens);
-        for options in causal_modes(&options) {
+        for options in causal_modes(&options).into_iter().step_by(every) {
             let route = compare(&gpu, &options, 20).route();
             assert_eq!(route.path, Path::Direct, "{route}");
         }

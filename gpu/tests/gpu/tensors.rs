@@ -7,7 +7,7 @@ use shardmill_ckpt::{
     Region, Replicas, Solo, Source, State, Target, Wanted,
 };
 use shardmill_gpu::{Route, parts::Allocation};
-use shardmill_store::Result;
+use shardmill_store::{Result, checksum};
 use shardmill_testkit::scratch;
 use tempfile::TempDir;
 
@@ -49,16 +49,18 @@ pub fn assortment() -> Vec<Layout> {
     ]
 }
 
-/// The whole memory of a tensor, in which each element's bytes follow from `seed` and its index.
+/// The whole memory of a tensor, in which each element's bytes follow from `seed`, its key and
+/// its index.
 pub fn contents(layout: &Layout, seed: u64) -> Vec<u8> {
     let item = usize::from(layout.header.dtype.size);
     let reach = layout.parts.iter().map(Part::reach).max().unwrap_or(0) as usize;
     let mut memory = vec![FILLER; reach * item + 5];
+    let first = checksum(seed, layout.header.key.as_bytes()) >> 1;
     let whole = Part::packed(Region::whole(&layout.header.shape), 0);
     for part in &layout.parts {
         let sides: Vec<_> = part.region.0.iter().zip(&part.strides).zip(&whole.strides).collect();
         for mut rest in 0..part.region.volume() {
-            let (mut at, mut index) = (part.start, seed << 32);
+            let (mut at, mut index) = (part.start, first);
             for ((side, stride), whole_stride) in &sides {
                 let place = rest % (side.end - side.start);
                 rest /= side.end - side.start;

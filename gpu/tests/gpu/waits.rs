@@ -79,9 +79,12 @@ fn a_replicas_copy_needs_its_wait_for_the_producer_and_for_the_copy() {
 
 fn loads(path: Path) -> impl Fn(&Gpu, &dyn Fn()) -> bool {
     move |gpu, warm| {
-        let ((_folder, mut checkpoints), layouts) = (checkpointer(Compression::None), assortment());
+        // Every other tensor is loaded, which takes more reads and lanes than there are at once.
+        let layout = |n| strided(&format!("{n}/w"), 4, &[5000], 0, &[1]);
+        let layouts: Vec<_> = (0..40).map(layout).collect();
+        let (_folder, mut checkpoints) = checkpointer(Compression::None);
         save_from_host(&mut checkpoints, &layouts, 1);
-        let tensors = Tensor::all(gpu, &layouts, 2);
+        let tensors = Tensor::all(gpu, &Vec::from_iter(layouts.into_iter().step_by(2)), 2);
         assert_eq!(load_into(&mut checkpoints, &tensors).unwrap().path, path);
         warm();
         tensors.iter().for_each(|tensor| tensor.write(&contents(&tensor.layout, 3)));
