@@ -7,9 +7,10 @@ use std::{
 
 use clap::Args;
 use serde::Serialize;
+use shardmill_gpu::{Device, Path, Route};
 use shardmill_store::{
-    Error, ErrorKind, Result, block_on,
-    probe::{Exclusive, Findings, Tail, probe},
+    Error, ErrorKind, Result, Store, block_on,
+    probe::{Exclusive, Findings, Tail, probe_with},
 };
 use shardmill_trainer::{Advice, Workload, advise};
 
@@ -33,7 +34,26 @@ struct Report {
     ok: bool,
     #[serde(flatten)]
     found: Findings,
+    gpu: Gpu,
     advice: Advice,
+}
+
+/// How this store's uncompressed files would reach the first GPU.
+#[derive(Serialize)]
+struct Gpu {
+    device: Option<&'static str>,
+    #[serde(flatten)]
+    route: Route,
+}
+
+impl Gpu {
+    fn row(&self) -> [String; 2] {
+        let text = match self.device {
+            Some(name) => format!("{name}, by {}", self.route),
+            None => self.route.reason.clone(),
+        };
+        ["GPU".into(), text]
+    }
 }
 
 pub(crate) fn run(command: &Command, output: &Output) -> Result<()> {
@@ -43,13 +63,26 @@ pub(crate) fn run(command: &Command, output: &Output) -> Result<()> {
         "measuring {} for up to {seconds} s",
         shardmill_store::open(location)?.location()
     ));
-    let found = block_on(probe(location, Duration::from_secs(*seconds), signalled()))?;
+    let device = Device::get(0);
+    let mut route = match &device {
+        Ok(_) => Route::new(Path::Pinned, "no direct read was seen to work"),
+        Err(error) => Route::new(Path::Plain, error),
+    };
+    let visit = async |store: &dyn Store, file: &str| {
+        if let Ok(device) = &device {
+            route = shardmill_gpu::probe(*device, store, file).await;
+        }
+    };
+    let found = block_on(probe_with(location, Duration::from_secs(*seconds), signalled(), visit))?;
+    let gpu = Gpu { device: device.ok().map(Device::name), route };
     let ok = found.problems.is_empty()
         && found.left_behind.is_none()
         && found.exclusive_create != Some(Exclusive::Broken);
-    let report = Report { ok, advice: advise(&found, workload), found };
+    let report = Report { ok, gpu, advice: advise(&found, workload), found };
     output.result(&report, || {
-        format!("{}\n\n{}", table(&rows(&report.found)), report.advice.sentences.join("\n"))
+        let mut rows = rows(&report.found);
+        rows.push(report.gpu.row());
+        format!("{}\n\n{}", table(&rows), report.advice.sentences.join("\n"))
     })?;
     if !ok {
         return Err(Error::new(ErrorKind::Unavailable, format!("{location} did not pass")));

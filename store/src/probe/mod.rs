@@ -35,6 +35,16 @@ pub async fn probe(
     limit: Duration,
     stop: impl Future<Output = ()>,
 ) -> Result<Findings> {
+    probe_with(location, limit, stop, async |_, _| ()).await
+}
+
+/// [`probe`], which also lets `visit` read a small file of the store, for a share of the time.
+pub async fn probe_with(
+    location: &str,
+    limit: Duration,
+    stop: impl Future<Output = ()>,
+    visit: impl AsyncFnOnce(&dyn Store, &str),
+) -> Result<Findings> {
     let (start, name) = (Instant::now(), format!("shardmill-doctor-{}", unique_id()));
     let bare = crate::backend(&crate::backend(location)?.url(&name))?;
     let local = (!bare.location().contains("://")).then(|| std::path::absolute(bare.location()));
@@ -49,7 +59,7 @@ pub async fn probe(
     };
     let mut found = Findings { location: location.into(), ..Findings::default() };
     let stopped = tokio::select! {
-        () = bench.measure(&mut found) => false,
+        () = bench.measure(&mut found, visit) => false,
         () = stop => true,
     };
     let StoreStats { read, size, write, create, list, delete, .. } = bench.store.stats();
@@ -108,7 +118,7 @@ impl Bench {
         None
     }
 
-    async fn measure(&mut self, found: &mut Findings) {
+    async fn measure(&mut self, found: &mut Findings, visit: impl AsyncFnOnce(&dyn Store, &str)) {
         let problems = &mut found.problems;
         if let Some(folder) = self.folder.clone() {
             let look = async { Ok(features::missing_folders(folder).await) };
@@ -127,6 +137,8 @@ impl Bench {
             self.written = !refused;
             return;
         }
+        let patience = self.end.min(Instant::now() + self.limit.mul_f64(PROBE_SHARE));
+        drop(timeout_at(patience, visit(&*self.store, FIRST)).await);
         let mut hard_links = true;
         if let Some(folder) = &self.folder {
             let look = self.attempt("trying the filesystem", problems, try_features(folder)).await;
