@@ -28,7 +28,7 @@ def test_the_ptx_is_what_the_source_compiles_to():
 
 def test_the_package_and_the_gpu_check_run_on_the_double(double, tmp_path, monkeypatch):
     # Otherwise PyTorch would load NVIDIA's cuFile first, under the same name.
-    monkeypatch.setenv("LD_PRELOAD", str(double / "libcufile.so.0"))
+    monkeypatch.setenv("LD_PRELOAD", f"{double}/libcuda.so {double}/libcufile.so.0")
     monkeypatch.setenv("DOUBLE_ON_HOST", "1")
     monkeypatch.setenv("SHARDMILL_GPU_PATH", "direct")
     done = run([sys.executable, Path(__file__).with_name("gpu_job.py"), tmp_path])
