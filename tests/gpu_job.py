@@ -11,19 +11,28 @@ import json
 import logging
 import os
 import sys
+import sysconfig
 from pathlib import Path
 
 import pytest
-import torch
 
 import shardmill
-from shardmill import _cuda, _native
-from shardmill.gpu_check import __main__ as gpu_check
-from shardmill.gpu_check import bench
+from shardmill import _native
 
-folder = Path(sys.argv[1])
-double = ctypes.CDLL("libcuda.so")
+libraries, folder = map(Path, sys.argv[1:])
+os.environ.update(DOUBLE_ON_HOST="1", SHARDMILL_GPU_PATH="direct")
+double = ctypes.CDLL(str(libraries / "libcuda.so"))
 double.double_get.restype = ctypes.c_int64
+# The first library of a name is the one that is found. PyTorch still needs NVIDIA's symbols.
+ctypes.CDLL(str(libraries / "libcufile.so.0"))
+for real in Path(sysconfig.get_path("platlib")).glob("nvidia/*/lib/libcufile.so.0"):
+    ctypes.CDLL(str(real), ctypes.RTLD_GLOBAL)
+
+import torch  # noqa: E402
+
+from shardmill import _cuda  # noqa: E402
+from shardmill.gpu_check import __main__ as gpu_check  # noqa: E402
+from shardmill.gpu_check import bench  # noqa: E402
 
 warnings = []
 handler = logging.Handler(logging.WARNING)

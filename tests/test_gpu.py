@@ -26,12 +26,8 @@ def test_the_ptx_is_what_the_source_compiles_to():
     assert script["compile_kernels"]() == script["PTX"].read_text(), "run `make ptx`"
 
 
-def test_the_package_and_the_gpu_check_run_on_the_double(double, tmp_path, monkeypatch):
-    # Otherwise PyTorch would load NVIDIA's cuFile first, under the same name.
-    monkeypatch.setenv("LD_PRELOAD", f"{double}/libcuda.so {double}/libcufile.so.0")
-    monkeypatch.setenv("DOUBLE_ON_HOST", "1")
-    monkeypatch.setenv("SHARDMILL_GPU_PATH", "direct")
-    done = run([sys.executable, Path(__file__).with_name("gpu_job.py"), tmp_path])
+def test_the_package_and_the_gpu_check_run_on_the_double(double, tmp_path):
+    done = run([sys.executable, Path(__file__).with_name("gpu_job.py"), double, tmp_path])
     results, table = done.stdout.split("\n", 1)
     found = " ".join(check["found"] for check in json.loads(results)["checks"])
     assert "load by direct" in found and "pinned (this objective" in found

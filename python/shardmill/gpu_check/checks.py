@@ -19,7 +19,7 @@ def _modes() -> Iterator[dict[str, Any]]:
         for objective in ["span_corruption", "ul2"]:
             yield {"packing": packing, "objective": objective, "encoder_decoder": either}
         sliced = {"context_rank": 1, "context_size": 2, "context_layout": "zigzag"}
-        yield {"packing": packing, "document_masks": either, **sliced}
+        yield {"packing": packing, "document_masks": either, "rank": 0, "world_size": 1, **sliced}
 
 
 def _compare(bench: Bench, found: Batch, expected: Batch, what: object) -> None:

@@ -56,6 +56,7 @@ def batches(bench: Bench) -> Row:
             yield {
                 name: (tensor.pin_memory() if pinned else tensor).to(bench.device, None, pinned)
                 for name, tensor in batch.items()
+                if name != "step"
             }
 
     sources: dict[str, Iterator[Batch]] = {
