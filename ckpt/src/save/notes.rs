@@ -44,9 +44,10 @@ impl Writer {
     ) -> Result<()> {
         let (id, mut poll) = (attempt.id(), self.poll(2.0));
         loop {
-            let state = self.log(carried).await?.state();
+            let log = self.log(carried).await?;
+            let state = log.state();
             if state.find(&id).is_some() {
-                return Ok(());
+                return log.sync().await;
             }
             let writers = state.writers(&attempt.run);
             let over = writers.fenced.contains(&attempt.job)

@@ -151,6 +151,10 @@ impl Store for Patient {
         result
     }
 
+    async fn sync(&self, path: &str) -> Result<()> {
+        self.patience.persist(|| self.store.sync(path)).await
+    }
+
     async fn list(&self, folder: &str) -> Result<Vec<Listed>> {
         self.patience.persist(|| self.store.list(folder)).await
     }

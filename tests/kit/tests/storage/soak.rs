@@ -49,7 +49,9 @@ fn soak_loses_nothing_acknowledged_and_shows_nothing_partial() {
     let totals = totals.into_inner().unwrap();
     println!("{totals:#?}");
     if seeds.end - seeds.start >= 300 {
-        for event in ["acknowledged", "failed", "killed", "power cut", "copied", "wiped"] {
+        for event in
+            ["acknowledged", "failed", "killed", "power cut", "copied", "wiped", "superseded"]
+        {
             assert!(totals.contains_key(event), "no schedule has the event {event:?}");
         }
     }
@@ -174,8 +176,7 @@ impl Schedule {
 
     fn options(&self, timeout: f64) -> Options {
         let local_dir = self.local.as_ref().map(|folder| folder.path().display().to_string());
-        drop(local_dir);
-        Options { timeout, keep_last: None, ..CHECKPOINTS.options() }
+        Options { timeout, local_dir, keep_last: None, ..CHECKPOINTS.options() }
     }
 
     fn retention(&mut self) -> Retention {
@@ -207,7 +208,12 @@ impl Schedule {
         let (waits, closes) = (self.random.u32(..), self.random.bool());
         let (before, newest) = (self.last_version, self.newest());
         self.last_version += saves;
-        let outcomes = job(&vec![store; ranks], &options, SMALL, |rank| {
+        // Sometimes the other ranks outlive rank 0, until they hear of it.
+        let others =
+            if self.random.bool() { Process::new(i64::MAX, || ()) } else { process.clone() };
+        let mut stores = vec![self.faulty(&self.primary.clone(), &others); ranks];
+        stores[0] = store;
+        let outcomes = job(&stores, &options, SMALL, |rank| {
             mirror.iter().for_each(|store| rank.checkpoints.add_mirror(store.clone()).unwrap());
             let Ok(loaded) = rank.load(None) else { return Vec::new() };
             assert!(loaded.map(|(_, version)| version) >= newest, "resumed from {loaded:?}");
@@ -233,6 +239,9 @@ impl Schedule {
             };
             steps.map(outcome).collect()
         });
+        if !Arc::ptr_eq(&others, &process) {
+            others.kill();
+        }
         for outcome in outcomes.concat() {
             self.events.push(match outcome {
                 None => "failed",
