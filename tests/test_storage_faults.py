@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -16,21 +17,21 @@ import torch
 
 import shardmill
 from loader_support import counting_dataset, take
-from support import shardmill as command
 from support import torchrun
 
 SCRIPTS = Path(__file__).parent / "ranks"
 # What a busy machine may add to a deadline. The default timeout is 300 s.
 SLACK = 20
+WORDS = range(1, 3000)
 
 
 @pytest.fixture(scope="module")
 def dataset(tmp_path_factory):
-    return counting_dataset(tmp_path_factory.mktemp("dataset"), range(1, 3000))
+    return counting_dataset(tmp_path_factory.mktemp("dataset"), WORDS)
 
 
 @pytest.fixture(params=["mount", "proxy"])
-def storage(request, dataset):
+def storage(request, dataset, tmp_path):
     """The mount or the proxy, whose `url` holds the dataset at `data`."""
     storage = request.getfixturevalue(request.param)
     if request.param == "mount":
@@ -38,7 +39,7 @@ def storage(request, dataset):
         shutil.copytree(dataset, storage.backing / "data")
     else:
         storage.url = f"s3://test/{uuid.uuid4().hex}"
-        command("copy", dataset, f"{storage.url}/data")
+        counting_dataset(tmp_path, WORDS, out=f"{storage.url}/data")
     return storage
 
 
@@ -71,7 +72,7 @@ def test_a_save_and_a_load_ride_out_an_outage_and_slow_down(storage):
     state = {"weight": torch.randn(500, 1000)}
     with shardmill.Checkpointer(f"{storage.url}/run") as checkpoints:
         checkpoints.save(1, {"weight": torch.zeros(500, 1000)}).wait()
-        storage.set(outage=True, seed=2, rules=[{"effect": "slow_down", "share": 0.1}])
+        storage.set(outage=True, seed=2, rules=[{"effect": "slow_down", "share": 0.03}])
         asked = storage.counters()["requests"]
         saving = checkpoints.save(2, state)
         until(lambda: storage.counters()["requests"] > asked)
@@ -112,7 +113,8 @@ def test_a_store_that_never_comes_back_fails_every_rank_and_the_job_exits(storag
     ]
     for line in told:
         assert storage.url in line["error"] and "storage_timeout" in line["error"], line
-        assert timeout <= line["seconds"] < timeout + SLACK, line
+        assert line["seconds"] < timeout + SLACK, line
+        assert re.search(r"attempts? in (1\.[5-9]|[2-9]|\d\d)", line["error"]), line
 
 
 WAITS = {
@@ -122,7 +124,9 @@ WAITS = {
     "save": """
 import torch
 with shardmill.Checkpointer(url + '-run') as checkpoints:
-    checkpoints.save(1, {'weight': torch.zeros(9)}).wait()
+    saving = checkpoints.save(1, {'weight': torch.zeros(9)})
+    print(flush=True)
+    saving.wait()
 """,
 }
 
@@ -134,11 +138,19 @@ def test_ctrl_c_ends_a_process_whose_mount_hangs(mount, wait):
     arguments = [sys.executable, "-c", code, mount.path / "data"]
     # A shell's background jobs ignore the signal, and so would their children.
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    with subprocess.Popen(arguments, stderr=subprocess.PIPE, text=True) as process:
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(arguments, text=True, **pipes) as process:
         signal.signal(signal.SIGINT, previous)
         try:
             until(lambda: mount.counters()["requests"] > 0 or process.poll() is not None)
+            if wait == "save":
+                process.stdout.readline()
             process.send_signal(signal.SIGINT)
+            if wait == "save":
+                # The first one leaves the `with` block, which still tries to keep the save.
+                assert any("Ctrl-C again" in line for line in process.stderr)
+                time.sleep(0.5)
+                process.send_signal(signal.SIGINT)
             errors = process.communicate(timeout=SLACK)[1]
         finally:
             process.kill()

@@ -274,7 +274,13 @@ class Checkpointer:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self.close()
+        if isinstance(error, KeyboardInterrupt) and self.stats()["backlog"]:
+            logging.getLogger("shardmill").warning("finishing saves; Ctrl-C again gives them up")
+        try:
+            self.close()
+        except KeyboardInterrupt:
+            self._at_exit.detach()  # or the exit would begin the same wait again
+            raise
 
     def __repr__(self) -> str:
         return f"<Checkpointer {self.location!r}, run {self.run!r}>"
