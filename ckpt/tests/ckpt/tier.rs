@@ -132,8 +132,12 @@ fn frozen_tiles_are_stored_once_across_superseded_saves() {
 fn a_stop_uploads_only_the_newest_save_and_milestones_and_lifts_the_cap() {
     let site = Site::new();
     // A save would take a minute and a half at this rate.
-    let options =
-        Options { upload_limit: Some(10_000), keep_last: Some(9), keep_every: Some(2), ..site.options.clone() };
+    let options = Options {
+        upload_limit: Some(10_000),
+        keep_last: Some(9),
+        keep_every: Some(2),
+        ..site.options.clone()
+    };
     job(&site.store, &options, 2, |rank| {
         let [first, ..] = [1, 2, 3].map(|step| spool(rank, step));
         rank.checkpoints.close().unwrap();

@@ -190,7 +190,10 @@ impl Log {
             self.state.check(&action, time).map_err(|e| e.context(self.store.location()))?;
             let entry = Entry { number, writer: writer.clone(), time, action };
             match self.store.create(&entry_path(number), entry.seal()?).await {
-                Ok(()) => self.advance(Ok(entry))?,
+                Ok(()) => {
+                    self.check_is_not_alone(number).await?;
+                    self.advance(Ok(entry))?;
+                }
                 Err(error) if error.kind() == ErrorKind::Exists => {
                     let winner = read_existing(&*self.store, number).await;
                     let ours = winner.as_ref().is_ok_and(|winner| winner.writer == writer);
@@ -205,6 +208,22 @@ impl Log {
             self.summarize().await;
             return Ok(());
         }
+    }
+
+    /// Fails if the log was deleted just before entry `number` was created, and takes that entry
+    /// back: it names files that are gone, and would leave a new log with a gap.
+    async fn check_is_not_alone(&self, number: u64) -> Result<()> {
+        let (own, before) = (entry_path(number), entry_path(number - 1));
+        let gone = |error: Error| error.kind() == ErrorKind::NotFound;
+        if number > 1
+            && self.store.size(&before).await.is_err_and(gone)
+            && let Ok([only]) = self.store.list(FOLDER).await.as_deref()
+            && only.path == own
+        {
+            self.store.delete(&own).await?;
+            return Err(Error::damaged(self.store.url(&before), "it has vanished"));
+        }
+        Ok(())
     }
 
     /// Takes in the next entry, which is known to have been written.
