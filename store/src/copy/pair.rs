@@ -184,7 +184,8 @@ impl Pair {
 
     async fn add(&mut self, commit: &Commit) -> Result<()> {
         // A file from another commit's folder is garbage to a prune until this one holds it.
-        let (held, own) = (self.destination().held_files(), format!("{}/", plan::folder(commit)));
+        let (held, own) =
+            (self.destination().held_files(), format!("{}/", plan::folder(&commit.root)));
         let exposed = commit.kind == Kind::Checkpoint
             && commit.all_files().any(|f| !f.path.starts_with(&own) && !held.contains(&*f.path));
         let holder = format!("{COPY_HOLDER}{}", commit.id);
@@ -257,7 +258,13 @@ impl Pair {
     /// Deletes the unfinished files that a killed copy left beside the commit's own.
     async fn sweep(&self, commit: &Commit) -> Result<()> {
         let (store, held) = (&self.transfer.destination, self.destination().held_files());
-        for file in store.list(plan::folder(commit)).await? {
+        let own = std::iter::once(&commit.root).chain(&commit.files);
+        let folders: BTreeSet<_> = own.map(plan::folder).collect();
+        let mut files = Vec::new();
+        for folder in folders {
+            files.extend(store.list(folder).await?);
+        }
+        for file in files {
             let name = file.path.rsplit('/').next().unwrap_or_default();
             if name.starts_with('.') && name.ends_with(".tmp") && !held.contains(&*file.path) {
                 store.delete(&file.path).await?;

@@ -2,7 +2,7 @@
 
 use super::Only;
 use crate::{
-    Error, ErrorKind, Listed, Result,
+    Error, ErrorKind, FileRef, Listed, Result,
     log::{Action, Commit, Record, State, Status},
 };
 
@@ -15,9 +15,8 @@ pub(super) fn is_last_of_its_run(commit: &Commit, all: &[Commit]) -> bool {
     all.iter().rfind(|other| other.run == commit.run).is_some_and(|last| last.id == commit.id)
 }
 
-/// The folder of a commit's own files.
-pub(super) fn folder(commit: &Commit) -> &str {
-    commit.root.path.rsplit_once('/').map_or("", |(folder, _)| folder)
+pub(super) fn folder(file: &FileRef) -> &str {
+    file.path.rsplit_once('/').map_or("", |(folder, _)| folder)
 }
 
 /// The live commits of a source, oldest first, or the one that is named.
