@@ -1,7 +1,7 @@
 //! Small reads, through the page cache.
 
 use std::{
-    collections::HashSet,
+    collections::HashMap,
     fs::File,
     io,
     os::fd::AsRawFd,
@@ -18,9 +18,9 @@ use crate::runtime::PerProcess;
 const AT_ONCE_BYTES: u64 = 256 << 10;
 const REMEMBERED_FILES: usize = 4096;
 
-/// Files on this machine's own disks. Opening any other may wait for a server.
-fn nearby() -> &'static Mutex<HashSet<PathBuf>> {
-    static NEARBY: PerProcess<Mutex<HashSet<PathBuf>>> = PerProcess::new();
+/// Whether files are on this machine's own disks. Opening any other may wait for a server.
+fn nearby() -> &'static Mutex<HashMap<PathBuf, bool>> {
+    static NEARBY: PerProcess<Mutex<HashMap<PathBuf, bool>>> = PerProcess::new();
     NEARBY.get(Mutex::default)
 }
 
@@ -44,12 +44,14 @@ pub(super) fn read(threads: &Threads, path: PathBuf, start: u64, len: u64) -> io
         unsafe { data.set_len(part.start + read) };
         Ok(read)
     })?;
-    if system::is_on_a_disk(&file) {
+    // This question goes to the server too, so it is asked once for each file.
+    if !nearby().lock().contains_key(&path) {
+        let is_nearby = system::is_on_a_disk(&file);
         let mut nearby = nearby().lock();
         if nearby.len() == REMEMBERED_FILES {
             nearby.clear();
         }
-        nearby.insert(path);
+        nearby.insert(path, is_nearby);
     }
     Ok(data.into())
 }
@@ -57,7 +59,7 @@ pub(super) fn read(threads: &Threads, path: PathBuf, start: u64, len: u64) -> io
 /// The same read, if the kernel has all of it in memory. This never waits, so it needs no other
 /// thread, which would cost more than the read itself.
 pub(super) fn read_at_once(path: &Path, start: u64, len: u64) -> Option<Bytes> {
-    if !(1..=AT_ONCE_BYTES).contains(&len) || !nearby().lock().contains(path) {
+    if !(1..=AT_ONCE_BYTES).contains(&len) || nearby().lock().get(path) != Some(&true) {
         return None;
     }
     system::read_from_memory(path, start.try_into().ok()?, len as usize).map(Bytes::from)
