@@ -1,5 +1,6 @@
 """Parquet and Arrow, as pyarrow and Hugging Face `datasets` write them."""
 
+import datetime
 import gzip
 import json
 import logging
@@ -105,3 +106,17 @@ def test_a_snapshot_of_the_hub_gives_its_rows_and_not_its_card(tmp_path):
         (tmp_path / "hub" / name).write_bytes(b"\x89\0")
     ingest("hub", "bytes", "out")
     assert texts("out") == TEXTS
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_metadata_of_any_type_is_read_from_every_row_group(name):
+    days = [datetime.date(2024, month, 1) for month in (1, 2, 3)] * 2
+    meta = pa.StructArray.from_arrays(
+        [pa.array([0.9, 0.9, 0.9, 0.1, None, 0.9], pa.float32()), pa.array(days)], ["score", "day"]
+    )
+    language = pa.array(["en", "en", "de", "en", "en", "en"]).dictionary_encode()
+    WRITERS[name](pa.table({"text": list("abcdef"), "meta": meta, "language": language}), name)
+    conditions = ["meta.score>=0.9", "meta.day>2024-01-15", "language==en"]
+    summary = ingest(name, "bytes", "out", filter=conditions, task_bytes=100)
+    assert texts("out") == ["b", "f"] and Dataset("out").origin(1) == (name, 6, None)
+    assert summary["tasks"] == (3 if name == "in.parquet" else 1)

@@ -9,6 +9,8 @@ use super::python;
 
 /// Twice the longest record.
 const MAX_RENDERED_BYTES: usize = 128 << 20;
+/// About a second of work, and thousands of steps for each message of the longest conversation.
+const MAX_STEPS: u64 = 50_000_000;
 /// The names under which a tokenizer may have several templates.
 const DEFAULT: &str = "default";
 const FOR_TOOLS: &str = "tool_use";
@@ -26,6 +28,7 @@ impl Template {
     ) -> Result<Self, String> {
         let mut environment = Environment::new();
         python::imitate(&mut environment);
+        environment.set_fuel(Some(MAX_STEPS));
         environment.add_filter("generation", |state: &State, answer: String| {
             let marker = |name| state.lookup(name).unwrap_or_default();
             format!("{}{answer}{}", marker("_answer_start"), marker("_answer_end"))
@@ -93,6 +96,7 @@ fn now() -> Zoned {
 fn describe(error: &Error) -> String {
     let what = match (error.kind(), error.detail()) {
         (ErrorKind::WriteFailure, _) => format!("it gives over {} MiB", MAX_RENDERED_BYTES >> 20),
+        (ErrorKind::OutOfFuel, _) => format!("it takes over {MAX_STEPS} steps"),
         (ErrorKind::InvalidOperation, Some(detail)) => detail.into(),
         (kind, Some(detail)) => format!("{kind}: {detail}"),
         (kind, None) => kind.to_string(),

@@ -107,7 +107,16 @@ fn csv_is_read_however_it_was_saved() {
         format!("{header}\n{}", TEXTS.map(row).concat())
     };
     let plain = table("id,text,note", ",");
-    let files: [(&str, Vec<u8>); 12] = [
+    let files: [(&str, Vec<u8>); 14] = [
+        ("excel-for-mac.csv", plain.replace("note\n", "note\r").replace(",\n", ",\r").into()),
+        (
+            "python.csv",
+            plain
+                .replace("note\n", "note\r\n")
+                .replace(",\n", ",\r\n")
+                .replace('\n', "\r\n")
+                .into(),
+        ),
         ("plain.csv", plain.trim_end().into()),
         ("excel.CSV", format!("\u{feff}{}", plain.replace('\n', "\r\n")).into()),
         ("mac.csv", plain.replace('\n', "\r").into()),
@@ -212,4 +221,20 @@ fn a_stream_is_read_in_its_turn_and_in_any_format_but_parquet() {
     refused(&options("PAR1".into(), Some(Format::Parquet)), "save it in a file first");
     both.inputs.push("-".into());
     refused(&both, "- is given twice");
+}
+
+#[test]
+fn a_file_cut_into_ranges_gives_the_same_documents_on_the_same_lines() {
+    let desk = Desk::new();
+    let long = "x".repeat(300);
+    let lines = jsonl(&["a", &long, "é", "b"]).replace('\n', "\r\n\n");
+    let mut options = desk.file("in.jsonl", format!("\u{feff}{}", lines.repeat(2).trim_end()));
+    let whole = (texts(&options).1, origins(&options));
+    assert_eq!(whole.1.last(), Some(&(15, None)));
+    for bytes in [17, 100, 333] {
+        options.task_bytes = std::num::NonZero::new(bytes);
+        let (summary, found) = texts(&options);
+        assert!(summary.tasks > 1);
+        assert_eq!((found, origins(&options)), whole, "{bytes}");
+    }
 }

@@ -144,3 +144,18 @@ fn a_long_text_on_the_slow_engine_gives_the_ids_of_the_whole() {
         assert_eq!(summary.counts.slow_documents, 1);
     }
 }
+
+#[test]
+fn a_chat_template_that_would_not_end_is_stopped() {
+    let desk = Desk::new();
+    let mut options = desk.file("in.jsonl", r#"{"prompt": "a", "completion": "b"}"#);
+    options.prompt_field = Some("prompt".into());
+    for (body, cause) in [("", "it takes over 50000000 steps"), ("{{ 'x' * 999999 }}", "128 MiB")] {
+        let each = "{% for _ in range(99999) %}";
+        desk.put(
+            "model/chat_template.jinja",
+            [each, each, body, "{% endfor %}{% endfor %}"].concat(),
+        );
+        refused(&options, cause);
+    }
+}

@@ -32,8 +32,10 @@ impl Header {
         wanted: &Wanted,
         quotes: bool,
     ) -> Result<Self, String> {
-        let first_feed = memchr(b'\n', start);
-        let end = if first_feed.is_none() && start.contains(&b'\r') { b'\r' } else { b'\n' };
+        // Excel for Mac ends rows in CR, and the lines within a cell in LF.
+        let first_end = memchr::memchr2(b'\r', b'\n', start).unwrap_or(start.len());
+        let after_returns = start[first_end..].iter().find(|byte| **byte != b'\r');
+        let end = if after_returns.is_some_and(|byte| *byte != b'\n') { b'\r' } else { b'\n' };
         let converted = memchr_iter(b'\n', start).all(|at| start[..at].ends_with(b"\r"));
         let delimiters = if part.format == Format::Tsv { b"\t,;|" } else { b",;\t|" };
         let dialects =

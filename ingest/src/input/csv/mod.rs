@@ -119,7 +119,7 @@ impl<'a> Table<'a> {
     }
 
     fn with_plain_line_ends(&self, mut cell: Vec<u8>) -> Vec<u8> {
-        if self.header.dialect.end == b'\r' {
+        if self.header.dialect.end == b'\r' && self.header.converted {
             cell.iter_mut().filter(|byte| **byte == b'\r').for_each(|byte| *byte = b'\n');
         } else if self.header.converted && memchr(b'\r', &cell).is_some() {
             let (mut plain, mut from) = (Vec::with_capacity(cell.len()), 0);

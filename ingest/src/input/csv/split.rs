@@ -70,15 +70,16 @@ impl Dialect {
                     };
                 };
                 at = end + 1 + spaces(end + 1);
-                at += usize::from(
-                    self.end == b'\n' && matches!(data[at..], [b'\r'] | [b'\r', b'\n', ..]),
-                );
+                if self.end == b'\n' {
+                    // Python on Windows writes two, unless it is told not to.
+                    at += data[at..].iter().take_while(|byte| **byte == b'\r').count();
+                }
                 end
             } else {
                 at = memchr2(self.delimiter, self.end, &data[at..])
                     .map_or(data.len(), |end| at + end);
                 let last = data.get(at).is_none_or(|byte| *byte == self.end);
-                at - usize::from(last && data[start..at].ends_with(b"\r"))
+                at - data[start..at].iter().rev().take_while(|byte| last && **byte == b'\r').count()
             };
             cells.push(Cell { range: start..end, quoted });
             match data.get(at) {
