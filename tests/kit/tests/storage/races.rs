@@ -135,7 +135,9 @@ fn case_6_a_write_that_reuses_files_beside_a_prune_ends_whole_or_fails_cleanly()
             }
             // It has loaded nothing, so it shares no pack, and its prune deletes them all.
             let save = |rank: &mut crate::ranks::Rank| rank.save(9, 9)?.wait();
-            job(&[store.clone()], &CHECKPOINTS.options(), SMALL, save).remove(0).unwrap();
+            job(std::slice::from_ref(store), &CHECKPOINTS.options(), SMALL, save)
+                .remove(0)
+                .unwrap();
         };
         paused_at_every_operation(
             subject,

@@ -204,7 +204,13 @@ impl Schedule {
             }
         });
         let store = self.faulty(&self.primary.clone(), &process);
-        let mirror = self.mirror.clone().map(|disk| self.faulty(&disk, &process));
+        // A load goes on without a mirror that fails, so one that holds the only copy does not.
+        let only_copy = options.local_dir.is_some()
+            && self.subject.shown(&self.primary.store()).into_iter().max() < self.newest();
+        let mirror = self.mirror.clone().map(|disk| match only_copy {
+            true => disk.attach(&process),
+            false => self.faulty(&disk, &process),
+        });
         let (waits, closes) = (self.random.u32(..), self.random.bool());
         let (before, newest) = (self.last_version, self.newest());
         self.last_version += saves;
@@ -302,7 +308,9 @@ impl Schedule {
         let mut shown = self.subject.shown(&self.primary.store());
         if let Some(mirror) = &self.mirror {
             let mirrored = self.subject.shown(&mirror.store());
-            shown.extend(mirrored.into_iter().filter(|_| self.events.contains(&"wiped")));
+            // With a local disk, a job that stops sends its last save to whichever store is first.
+            let counts = self.local.is_some() || self.events.contains(&"wiped");
+            shown.extend(mirrored.into_iter().filter(|_| counts));
             shown.sort_unstable();
             shown.dedup();
         }

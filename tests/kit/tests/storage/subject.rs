@@ -114,7 +114,8 @@ impl Subject {
             let Some(dataset) = open(store, number)? else { return Ok(None) };
             return Ok(self.tags(&dataset)?.pop());
         }
-        let mut loaded = job(&[store.clone()], &self.options(), self.elements, |r| r.load(number));
+        let mut loaded =
+            job(std::slice::from_ref(store), &self.options(), self.elements, |r| r.load(number));
         Ok(loaded.remove(0)?.map(|(_, version)| version))
     }
 
