@@ -81,7 +81,7 @@ impl<'a> Source<'a> {
 pub enum Data<'a> {
     /// Copied before `save` returns.
     Now(&'a [u8]),
-    /// Asked for and copied after `save` returns, by one thread that takes sources in order.
+    /// Asked for after `save` returns, by one thread that takes sources in order, and then copied.
     /// [`Saving::wait_copied`] tells when that is over.
     Later(Arc<dyn Fn() -> Result<Bytes> + Send + Sync>),
 }

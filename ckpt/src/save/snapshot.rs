@@ -1,6 +1,7 @@
 //! Copying a state into reused buffers. Training waits for this, so it does nothing else.
 
 use std::{
+    collections::HashMap,
     ops::{Deref, DerefMut},
     sync::Arc,
     time::{Duration, Instant},
@@ -139,40 +140,48 @@ pub(super) struct Snapshot {
 type Sender = oneshot::Sender<Result<Leased>>;
 
 impl Snapshot {
-    /// Copies what must be copied now on all compute threads, and starts one thread on the rest.
+    /// Copies what must be copied now, and starts a thread on the rest.
     /// Gives the time spent waiting for buffers.
     pub(super) fn take(mut self, sources: Vec<Data<'_>>, copier: Copier) -> Result<Duration> {
         let now = self.plan.chunks.partition_point(|chunk| !chunk.later);
         let later = self.senders.split_off(now);
         let senders = std::mem::replace(&mut self.senders, later);
         let mut downloads = Downloads::new(&self.plan, &sources)?;
-        let on_device = downloads.covers();
-        let waited = cpu_pool().in_place_scope(|scope| {
-            let (plan, sources, on_device) = (&self.plan, &sources, &on_device);
-            self.each_chunk(0, senders, &mut downloads, |to: Result<Leased>, (number, sender)| {
-                scope.spawn(move |_| {
-                    let fill = |to| fill(plan, number, sources, on_device, to, &mut None);
-                    drop(sender.send(to.and_then(fill)))
-                });
-            })
-        })?;
+        let waited = self.copy(0, senders, &sources, &mut downloads)?;
         if !self.senders.is_empty() {
             let keep =
                 |data| if let Data::Later(get) = data { Data::Later(get) } else { Data::Now(&[]) };
             let sources: Vec<Data<'static>> = sources.into_iter().map(keep).collect();
             let rest = move || {
-                let (senders, mut last) = (std::mem::take(&mut self.senders), None);
+                let senders = std::mem::take(&mut self.senders);
                 // A failure has gone to the chunk's receiver.
-                drop(self.each_chunk(now, senders, &mut downloads, |to, (number, sender)| {
-                    let fill = |to| fill(&self.plan, number, &sources, &on_device, to, &mut last);
-                    drop(sender.send(to.and_then(fill)));
-                }));
+                drop(self.copy(now, senders, &sources, &mut downloads));
                 drop(copier);
             };
             let thread = std::thread::Builder::new().name("shardmill-copy".into());
             thread.spawn(rest).map_err(|error| Error::io("start", "a thread", &error))?;
         }
         Ok(waited)
+    }
+
+    /// Fills the chunks from `first` on, on all compute threads, ahead of any hashing or coding.
+    fn copy(
+        &self,
+        first: usize,
+        senders: Vec<Sender>,
+        sources: &[Data<'_>],
+        downloads: &mut Downloads<Leased, (usize, Sender)>,
+    ) -> Result<Duration> {
+        let (plan, on_device, mut last) = (&*self.plan, &downloads.covers(), None);
+        cpu_pool().in_place_scope(|scope| {
+            self.each_chunk(first, senders, downloads, |to, (number, sender)| {
+                let lent = lend_chunk(plan, number, sources, on_device, &mut last);
+                scope.spawn(move |_| {
+                    let fill = |to| Ok(fill(plan, number, sources, &lent?, on_device, to));
+                    drop(sender.send(to.and_then(fill)))
+                });
+            })
+        })
     }
 
     /// Gives `landed` a buffer for each chunk from `first` on, with its tiles from devices in it.
@@ -230,36 +239,49 @@ impl Snapshot {
     }
 }
 
-/// Adds a chunk's tiles from the host, and the zeros between all tiles.
-/// `last` keeps the latest [`Data::Later`] source, which the next chunk may go on with.
-fn fill(
+/// Asks for a chunk's [`Data::Later`] sources. `last` keeps the latest, which the next chunk may
+/// go on with.
+fn lend_chunk(
     plan: &Plan,
     chunk: usize,
     sources: &[Data<'_>],
     on_device: &impl Fn(usize) -> bool,
-    mut leased: Leased,
     last: &mut Option<(usize, Bytes)>,
-) -> Result<Leased> {
+) -> Result<HashMap<usize, Bytes>> {
+    let mut lent = HashMap::new();
+    for slot in plan.chunks[chunk].slots.iter().filter(|slot| !on_device(slot.source)) {
+        if let Data::Later(get) = &sources[slot.source] {
+            let layout = &plan.signature.tensors[slot.source].layout;
+            let held = last.take().filter(|(source, _)| *source == slot.source);
+            let data = held.map_or_else(|| lend(layout, &**get), |(_, data)| Ok(data))?;
+            lent.insert(slot.source, last.insert((slot.source, data)).1.clone());
+        }
+    }
+    Ok(lent)
+}
+
+/// Adds a chunk's tiles from the host, and the zeros between all tiles.
+fn fill(
+    plan: &Plan,
+    chunk: usize,
+    sources: &[Data<'_>],
+    lent: &HashMap<usize, Bytes>,
+    on_device: &impl Fn(usize) -> bool,
+    mut leased: Leased,
+) -> Leased {
     let mut end = 0;
     for slot in &plan.chunks[chunk].slots {
         leased.buffer[end..slot.bytes.start].fill(0);
         end = slot.bytes.end;
-        if on_device(slot.source) {
-            continue;
-        }
-        let layout = &plan.signature.tensors[slot.source].layout;
         let data = match &sources[slot.source] {
+            _ if on_device(slot.source) => continue,
             Data::Now(data) => data,
-            Data::Later(get) => {
-                let held = last.take().filter(|(source, _)| *source == slot.source);
-                let data = held.map_or_else(|| lend(layout, &**get), |(_, data)| Ok(data))?;
-                &last.insert((slot.source, data)).1[..]
-            }
+            Data::Later(_) => &lent[&slot.source][..],
         };
-        let tile = &mut leased.buffer[slot.bytes.clone()];
-        gather(layout, slot.part, data, &slot.region, tile);
+        let layout = &plan.signature.tensors[slot.source].layout;
+        gather(layout, slot.part, data, &slot.region, &mut leased.buffer[slot.bytes.clone()]);
     }
-    Ok(leased)
+    leased
 }
 
 fn lend(layout: &Layout, get: &dyn Fn() -> Result<Bytes>) -> Result<Bytes> {
