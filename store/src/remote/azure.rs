@@ -63,6 +63,26 @@ pub(super) fn connect(url: &str, authority: &str, variables: &Variables) -> Resu
              or AZURE_STORAGE_CONNECTION_STRING"
         )));
     }
+    if !emulated && !has_credentials(&builder) {
+        return Err(Error::invalid(format!(
+            "no credentials for {url}: set AZURE_STORAGE_ACCOUNT_KEY or AZURE_STORAGE_SAS_TOKEN, \
+             or for the identity of a machine of Azure's AZURE_CREDENTIAL_TYPE=managed_identity"
+        )));
+    }
     let builder = builder.with_url(format!("az://{authority}")).with_retry(no_retries());
     Ok(Box::new(move || Ok(Arc::new(builder.clone().build()?))))
+}
+
+/// Without any, `object_store` would ask the metadata address, whoever runs this machine.
+fn has_credentials(builder: &MicrosoftAzureBuilder) -> bool {
+    let value = |key| builder.get_config_value(&key);
+    let has = |key| value(key).is_some();
+    let is_on = |key| value(key).is_some_and(|it| it == "1" || it.eq_ignore_ascii_case("true"));
+    let is_principal = has(Key::ClientId)
+        && has(Key::AuthorityId)
+        && (has(Key::ClientSecret) || has(Key::FederatedTokenFile));
+    is_principal
+        || [Key::AccessKey, Key::SasKey, Key::Token, Key::MsiEndpoint].into_iter().any(has)
+        || [Key::UseAzureCli, Key::SkipSignature].into_iter().any(is_on)
+        || value(Key::CredentialType).is_some_and(|kind| kind != "auto")
 }

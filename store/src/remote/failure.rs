@@ -6,7 +6,13 @@ use crate::{Error, ErrorKind, guard::Attempt};
 
 /// The HTTP status behind an error, which `object_store` shows only in its message.
 fn status(text: &str) -> Option<u16> {
-    text.split_once("status code: ")?.1.get(..3)?.parse().ok()
+    let whole = text.split_once("status code: ").and_then(|(_, rest)| rest.get(..3));
+    whole.or_else(|| code_in_batch(text))?.parse().ok()
+}
+
+/// A delete is sent as a batch of one, whose answer has a status (Azure) or a code (S3) for it.
+fn code_in_batch(text: &str) -> Option<&str> {
+    text.strip_suffix(')')?.rsplit_once("(code: ").map(|(_, code)| code)
 }
 
 /// Whether a read began at or after the end of its file. Not every server says so with a 416.
@@ -28,16 +34,24 @@ pub(super) fn failure(
     }
     let text = error.to_string();
     // A server's answer can repeat the access key and the session token, so keep only its code.
-    let (head, body) = text.split_once('<').unwrap_or((&text, ""));
+    // A file's name comes before the status, and may hold a bracket too.
+    let from = text.find("status code: ").unwrap_or(0);
+    let (head, body) = text.split_at(text[from..].find('<').map_or(text.len(), |at| from + at));
     let code = body.split_once("Code>").and_then(|(_, rest)| rest.split('<').next());
+    let code = code.or_else(|| code_in_batch(head).filter(|_| status(head).is_none()));
     let check = format!("; check {credentials}");
     let (kind, remedy) = match (status(head), code) {
         (_, Some("NoSuchBucket")) => (ErrorKind::Refused, "; create the bucket or check its name"),
         (_, Some("ContainerNotFound")) => {
             (ErrorKind::Refused, "; create the container or check its name")
         }
-        (Some(401 | 403), _) => (ErrorKind::Refused, &*check),
-        (Some(404), _) => (ErrorKind::NotFound, ""),
+        (Some(401 | 403), _) | (_, Some("AccessDenied")) => (ErrorKind::Refused, &*check),
+        (Some(404), _) if matches!(error, object_store::Error::NotFound { .. }) => {
+            (ErrorKind::NotFound, "")
+        }
+        (None, Some("NoSuchKey")) => (ErrorKind::NotFound, ""),
+        // It may come from the server of keys, and then says nothing about the file.
+        (Some(404), None) => (ErrorKind::Refused, "; check the endpoint and the credentials"),
         (Some(304 | 412), _) | (_, Some("BlobAlreadyExists")) => (ErrorKind::Exists, ""),
         (_, Some("BlobArchived" | "BlobImmutableDueToPolicy")) => (ErrorKind::Refused, ""),
         // 409 says that another conditional write is under way, and may yet fail.
@@ -45,8 +59,13 @@ pub(super) fn failure(
             (ErrorKind::Unavailable, "")
         }
         (Some(300..=499 | 501 | 507), _) => (ErrorKind::Refused, ""),
-        _ if head.contains("redirect") => (ErrorKind::Refused, "; set AWS_REGION"),
-        _ if head.contains("non-partial") => (ErrorKind::Refused, "; the server ignores ranges"),
+        // Whole phrases, since the message also holds the file's name.
+        _ if head.contains("Received redirect") || head.contains("following redirect") => {
+            (ErrorKind::Refused, "; set AWS_REGION")
+        }
+        _ if head.contains("Received non-partial") => {
+            (ErrorKind::Refused, "; the server ignores ranges")
+        }
         _ if matches!(error, object_store::Error::InvalidPath { .. }) => (ErrorKind::Invalid, ""),
         _ => (ErrorKind::Unavailable, ""),
     };

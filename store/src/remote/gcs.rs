@@ -32,15 +32,18 @@ pub(super) fn connect(url: &str, bucket: &str, variables: &Variables) -> Result<
         .chain([Key::BearerToken])
         .any(has)
         || builder.get_config_value(&Key::SkipSignature).as_deref() == Some("true");
-    let logged_in = |home| std::path::Path::new(home).join(LOGIN).exists();
-    if variables.get("NO_GCE_CHECK").is_some_and(|value| value.eq_ignore_ascii_case("true"))
-        && !has_keys
-        && !variables.get("HOME").is_some_and(logged_in)
-    {
-        return Err(Error::invalid(format!(
-            "no credentials for {url}: set GOOGLE_APPLICATION_CREDENTIALS, or run `gcloud auth \
-             application-default login`"
-        )));
+    let login = variables.get("HOME").map(|home| format!("{home}/{LOGIN}"));
+    if !has_keys {
+        if let Some(login) = login.filter(|login| std::path::Path::new(login).exists()) {
+            builder = builder.with_application_credentials(login);
+        } else if variables.get("GCE_METADATA_HOST").is_none() {
+            // `object_store` would ask the metadata address, whoever runs this machine.
+            return Err(Error::invalid(format!(
+                "no credentials for {url}: set GOOGLE_APPLICATION_CREDENTIALS, run `gcloud auth \
+                 application-default login`, or for the account of a machine of Google's set \
+                 GCE_METADATA_HOST=metadata.google.internal"
+            )));
+        }
     }
     let builder = builder.with_bucket_name(bucket).with_retry(no_retries());
     Ok(Box::new(move || Ok(Arc::new(builder.clone().build()?))))

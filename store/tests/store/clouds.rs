@@ -1,12 +1,17 @@
-//! What is particular to Google's and Azure's buckets.
+//! What is particular to Google's and Azure's buckets, and what a server's answers mean.
 
 use std::{
-    io::{BufRead, BufReader, Write},
+    io::{BufRead, BufReader, Read, Write},
     net::TcpListener,
+    thread::JoinHandle,
 };
 
 use shardmill_store::{Error, ErrorKind, Remote, Store, block_on, put};
 use shardmill_testkit::Azurite;
+
+/// Made with Azurite's key. It fails on a delete that has a signature for the whole account.
+const FOR_THE_CONTAINER: &str = "sv=2019-12-12&sr=c&sp=rwdl&se=2999-01-01T00%3A00%3A00Z\
+                                 &sig=%2FbZZKvv4iNq7HHU5HwSi6HXshEyC1vVTzGhyCi%2BWbFc%3D";
 
 fn remote(url: &str, variables: &[(&str, &str)]) -> Result<Remote, Error> {
     Remote::new(url, variables.iter().map(|&(name, value)| (name.into(), value.into())))
@@ -23,6 +28,8 @@ pub fn azure_takes_each_form_of_credentials(server: &Azurite) {
     for url in ["az://test/forms", "abfss://test@testaccount.dfs.core.windows.net/forms"] {
         assert_eq!(block_on(signed(Azurite::SIGNATURE, url).read("a", 0..9)).unwrap(), "text");
     }
+    block_on(signed(FOR_THE_CONTAINER, "az://test/forms").delete("a")).unwrap();
+    assert_eq!(block_on(by_key.size("a")).unwrap_err().kind(), ErrorKind::NotFound);
 
     let wrong = signed(&Azurite::SIGNATURE.replace("bJSagE2", "hunter2"), "az://test/forms");
     for error in [block_on(wrong.size("a")).unwrap_err(), block_on(wrong.list("")).unwrap_err()] {
@@ -52,26 +59,75 @@ fn a_signature_is_in_no_message() {
 fn missing_settings_are_named_before_any_request() {
     for (url, expected) in [
         ("az://container/x", "AZURE_STORAGE_ACCOUNT_NAME"),
+        ("az://container@account.dfs.core.windows.net/x", "managed_identity"),
         ("gs://bucket/x", "GOOGLE_APPLICATION_CREDENTIALS"),
         ("gs:///x", "gs://BUCKET/PREFIX"),
         ("ftp://host/x", "s3://, gs:// or az://"),
     ] {
-        let error = remote(url, &[("NO_GCE_CHECK", "true")]).err().unwrap();
+        let error = remote(url, &[]).err().unwrap();
         assert!(error.to_string().contains(expected), "{error}");
     }
 }
 
-#[test]
-fn an_exclusive_create_on_gcs_asks_for_generation_zero() {
+/// A server on loopback that answers one request, and gives its head.
+fn answering(status: &'static str, body: &'static str) -> (String, JoinHandle<Vec<String>>) {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let host = listener.local_addr().unwrap().to_string();
+    let endpoint = format!("http://{}", listener.local_addr().unwrap());
     let server = std::thread::spawn(move || {
-        let (mut socket, _) = listener.accept().unwrap();
-        let lines = BufReader::new(&socket).lines().map(Result::unwrap);
+        let (socket, _) = listener.accept().unwrap();
+        let mut input = BufReader::new(&socket);
+        let lines = input.by_ref().lines().map(Result::unwrap);
         let request: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
-        socket.write_all(b"HTTP/1.1 412 Precondition Failed\r\nContent-Length: 0\r\n\r\n").unwrap();
+        let len = request.iter().find_map(|line| line.strip_prefix("content-length: "));
+        input.read_exact(&mut vec![0; len.map_or(0, |len| len.parse().unwrap())]).unwrap();
+        let answer = format!("HTTP/1.1 {status}\r\nContent-Length: {}\r\n\r\n{body}", body.len());
+        (&socket).write_all(answer.as_bytes()).unwrap();
         request
     });
+    (endpoint, server)
+}
+
+fn s3_answering(status: &'static str, body: &'static str) -> Remote {
+    let endpoint = answering(status, body).0;
+    let (key, secret) = (("AWS_ACCESS_KEY_ID", "key"), ("AWS_SECRET_ACCESS_KEY", "secret"));
+    remote("s3://test", &[key, secret, ("AWS_ENDPOINT_URL", &endpoint)]).unwrap()
+}
+
+#[test]
+fn a_name_does_not_change_what_an_answer_means() {
+    for name in ["redirects/a", "non-partial", "a<b"] {
+        for (status, kind) in
+            [("503 Busy", ErrorKind::Unavailable), ("404 No", ErrorKind::NotFound)]
+        {
+            let error = block_on(s3_answering(status, "").read(name, 0..1)).unwrap_err();
+            assert_eq!(error.kind(), kind, "{error}");
+        }
+    }
+}
+
+#[test]
+fn a_delete_that_is_denied_is_not_a_passing_failure() {
+    let denied = "<DeleteResult><Error><Key>a</Key><Code>AccessDenied</Code>\
+                  <Message>Access Denied</Message></Error></DeleteResult>";
+    let error = block_on(s3_answering("200 OK", denied).delete("a")).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Refused, "{error}");
+}
+
+#[test]
+fn a_missing_identity_is_not_taken_for_a_missing_file() {
+    let (endpoint, _) = answering("404 Not Found", "");
+    let variables = [
+        ("AZURE_STORAGE_ACCOUNT", "account"),
+        ("AZURE_STORAGE_ENDPOINT", "http://127.0.0.1:1"),
+        ("IDENTITY_ENDPOINT", &endpoint),
+    ];
+    let error = block_on(remote("az://test", &variables).unwrap().read("a", 0..1)).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Refused, "{error}");
+}
+
+#[test]
+fn an_exclusive_create_on_gcs_asks_for_generation_zero() {
+    let (host, server) = answering("412 Precondition Failed", "");
     let store = remote("gs://bucket/run", &[("STORAGE_EMULATOR_HOST", &host)]).unwrap();
     assert_eq!(block_on(store.create("log", "".into())).unwrap_err().kind(), ErrorKind::Exists);
     let request = server.join().unwrap();
