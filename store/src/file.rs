@@ -70,6 +70,12 @@ impl FileWriter {
         kept(Self::open(store, path, expected)).await
     }
 
+    /// [`Self::open`], for a caller that can write the file again. A write that hangs then fails as
+    /// [`ErrorKind::Unavailable`] long before its deadline, since a new file may well get through.
+    pub async fn open_impatient(store: &dyn Store, path: &str, expected: u64) -> Result<Self> {
+        Terms { impatient: true, ..Terms::default() }.apply(Self::open(store, path, expected)).await
+    }
+
     /// The bytes appended so far.
     pub fn size(&self) -> u64 {
         self.size

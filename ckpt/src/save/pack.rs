@@ -226,7 +226,10 @@ impl Packer<'_> {
         pack.size += data.len() as u64;
         let writer = match &mut pack.writer {
             Some(writer) => writer,
-            None => pack.writer.insert(FileWriter::open(self.store, &pack.path, pack.most).await?),
+            // Only the first try, so that a long stall cannot use up the others.
+            None => pack
+                .writer
+                .insert(FileWriter::open_impatient(self.store, &pack.path, pack.most).await?),
         };
         match self.send(writer, data).await {
             Err(error) => self.start_over(pack, error).await,

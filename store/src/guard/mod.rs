@@ -70,6 +70,7 @@ pub(crate) struct Caller {
     priority: Priority,
     timeout: Duration,
     keep: bool,
+    impatient: bool,
     reread: bool,
 }
 
@@ -140,9 +141,9 @@ pub(crate) async fn alone<T, F: Future<Output = Result<T>>>(
 
 impl Caller {
     fn new(guard: Arc<Guard>, timeout: Duration) -> Self {
-        let Terms { priority, timeout: given, keep, reread } = Terms::current();
+        let Terms { priority, timeout: given, keep, impatient, reread } = Terms::current();
         let (priority, timeout) = (priority.unwrap_or_default(), given.unwrap_or(timeout));
-        Self { guard, priority, timeout, keep, reread }
+        Self { guard, priority, timeout, keep, impatient: impatient || keep, reread }
     }
 
     fn standalone() -> Self {

@@ -35,6 +35,8 @@ pub(crate) struct Terms {
     pub timeout: Option<Duration>,
     /// A writer holds on to its data, so that it can begin again in a new file.
     pub keep: bool,
+    /// A writer's owner can begin again, so a write that hangs fails long before its deadline.
+    pub impatient: bool,
     /// An earlier read of these bytes came back wrong.
     pub reread: bool,
 }
@@ -55,6 +57,7 @@ impl Terms {
             priority: outer.priority.or(self.priority),
             timeout: outer.timeout.or(self.timeout),
             keep: outer.keep || self.keep,
+            impatient: outer.impatient || self.impatient,
             reread: outer.reread || self.reread,
         };
         TERMS.scope(terms, work).await

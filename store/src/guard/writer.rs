@@ -22,9 +22,11 @@ use crate::{Error, ErrorKind, Result, Store, Writer};
 
 /// A step without progress for this long is warned of.
 const SLOW: Duration = Duration::from_secs(5);
-/// And for this long, with more for what is written, its file is given up for a new one.
+/// And for this long, with more for what may be on its way, its file is given up for a new one.
 const HUNG: Duration = Duration::from_secs(15);
 const REWRITE_BYTES_A_SECOND: f64 = 2e6;
+/// The most that an append waits for. A sync may wait for the whole file.
+const UNDER_WAY: u64 = 4 * LARGEST_PIECE;
 
 pub(super) struct Guarded {
     target: Target,
@@ -152,7 +154,7 @@ impl Target {
             patience.progressed += queued.elapsed();
             draft.size += piece.len() as u64;
             let work = draft.writer.append(piece);
-            self.watch(work, &draft.interest, draft.size, room, patience).await?;
+            self.watch(work, &draft.interest, draft.size.min(UNDER_WAY), room, patience).await?;
             patience.progressed = Instant::now();
         }
         Ok(())
@@ -195,7 +197,7 @@ impl Target {
             }
             let setback = match patience.check() {
                 Err(error) => Setback::Final(error),
-                Ok(()) if self.caller.keep && stirred.elapsed() >= hung => {
+                Ok(()) if self.caller.impatient && stirred.elapsed() >= hung => {
                     Setback::Failed(patience.silence())
                 }
                 Ok(()) => {

@@ -55,7 +55,7 @@ impl Direct {
     pub(super) fn start(
         &self,
         offset: u64,
-        mut transfer: Transfer,
+        transfer: Transfer,
     ) -> BoxFuture<'static, io::Result<(Transfer, usize)>> {
         let file = Arc::clone(&self.file);
         #[cfg(target_os = "linux")]
@@ -63,20 +63,20 @@ impl Direct {
             return ring.submit(file, offset, transfer).boxed();
         }
         let threads = file.threads;
-        threads
-            .run(move || {
-                let at = |part: &std::ops::Range<usize>| offset + part.start as u64;
-                let moved = match &mut transfer {
-                    Transfer::Read(buffer) => threads.in_strides(buffer.len(), true, |part| {
-                        file.read_at(&mut buffer[part.clone()], at(&part))
-                    }),
-                    Transfer::Write(data) => threads.in_strides(data.len(), true, |part| {
-                        file.write_at(&data[part.clone()], at(&part))
-                    }),
-                };
-                Ok((transfer, moved?))
-            })
-            .boxed()
+        threads.run(move || carry_out(&file, offset, transfer)).boxed()
+    }
+
+    /// [`Self::start`], on a thread that may block. Without the ring, this one does the transfer.
+    pub(super) fn start_here(
+        &self,
+        offset: u64,
+        transfer: Transfer,
+    ) -> BoxFuture<'static, io::Result<(Transfer, usize)>> {
+        #[cfg(target_os = "linux")]
+        if self.ring.is_some() {
+            return self.start(offset, transfer);
+        }
+        std::future::ready(carry_out(&self.file, offset, transfer)).boxed()
     }
 
     /// Closes the file on this thread, which may block, unless a transfer still holds it.
@@ -93,6 +93,19 @@ impl Direct {
             unsafe { libc::fallocate(self.file.as_raw_fd(), 0, 0, size) };
         }
     }
+}
+
+fn carry_out(file: &Open, offset: u64, mut transfer: Transfer) -> io::Result<(Transfer, usize)> {
+    let at = |part: &std::ops::Range<usize>| offset + part.start as u64;
+    let moved = match &mut transfer {
+        Transfer::Read(buffer) => file.threads.in_strides(buffer.len(), true, |part| {
+            file.read_at(&mut buffer[part.clone()], at(&part))
+        }),
+        Transfer::Write(data) => file
+            .threads
+            .in_strides(data.len(), true, |part| file.write_at(&data[part.clone()], at(&part))),
+    };
+    Ok((transfer, moved?))
 }
 
 /// Whether a filesystem that opened the file directly has refused the transfer itself.

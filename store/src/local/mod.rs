@@ -118,16 +118,23 @@ impl Local {
     /// `None` if the read is better, or only, done through the page cache.
     async fn read_direct(&self, path: &str, range: Range<u64>) -> Result<Option<Bytes>> {
         let (engine, threads) = (self.engine, self.threads());
+        // One call opens and reads. Were the opening an answer of its own, a mount that serves
+        // names and no data would get a new thread and buffer for every repeat.
         let open = move |full: PathBuf| {
             let end = look_up(&full, |full| fs::metadata(full))?.len().min(range.end);
             let worth = end.saturating_sub(range.start) >= least_direct();
-            Ok(worth.then(|| Direct::open(&full, false, engine, threads)).flatten().zip(Some(end)))
+            let direct = worth.then(|| Direct::open(&full, false, engine, threads)).flatten();
+            let Some(direct) = direct else { return Ok(None) };
+            let start = range.start - range.start % ALIGN as u64;
+            let wanted = (range.start - start) as usize..(end - start) as usize;
+            let buffer = Pool::shared().take(wanted.end.next_multiple_of(ALIGN));
+            let buffer = buffer.map_err(|e| io::Error::new(io::ErrorKind::OutOfMemory, e))?;
+            Ok(Some((direct.start_here(start, Transfer::Read(buffer)), wanted)))
         };
-        let Some((direct, end)) = self.call("read", path, open).await? else { return Ok(None) };
-        let start = range.start - range.start % ALIGN as u64;
-        let wanted = (range.start - start) as usize..(end - start) as usize;
-        let buffer = Pool::shared().take(wanted.end.next_multiple_of(ALIGN))?;
-        match direct.start(start, Transfer::Read(buffer)).await {
+        let Some((transfer, wanted)) = self.call("read", path, open).await? else {
+            return Ok(None);
+        };
+        match transfer.await {
             Ok((Transfer::Read(buffer), read)) if read >= wanted.end => {
                 // A pooled buffer is far larger than a small read, which may be held for long.
                 Ok(Some(match wanted.len() {

@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use futures::future::join_all;
 use shardmill_store::{
-    ErrorKind, Store, block_on, open_with_timeout, put, read_exact, twice, with_timeout,
+    ErrorKind, FileWriter, Store, block_on, open_with_timeout, put, read_exact, twice, with_timeout,
 };
 use shardmill_testkit::{Call, Effect, Faults, Mount, Rule};
 use tokio::time::sleep;
@@ -117,6 +117,19 @@ async fn a_streamed_write_that_has_failed_can_never_be_finished() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_writer_that_can_begin_again_does_not_wait_out_a_hang() {
+    let simulated =
+        Simulated::new(|it| if it.verb == "append" { Fate::Hung } else { Fate::Served });
+    let store = simulated.guarded();
+    let mut writer = FileWriter::open_impatient(&*store, "b", 0).await.unwrap();
+    assert_eq!(writer.append("x".into()).await.unwrap_err().kind(), ErrorKind::Unavailable);
+    assert!((15.0..17.0).contains(&simulated.seconds()), "{}", simulated.seconds());
+    let mut writer = FileWriter::open(&*store, "b", 0).await.unwrap();
+    writer.append("x".into()).await.unwrap_err();
+    assert!(simulated.seconds() > 315.0, "{}", simulated.seconds());
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_full_disk_is_not_tried_again() {
     let (simulated, store) = ailing(Fate::Failed(ErrorKind::Refused), f64::INFINITY).await;
     assert_eq!(put(&*store, "b", "x".into()).await.unwrap_err().kind(), ErrorKind::Refused);
@@ -185,4 +198,20 @@ fn reads_that_never_return_leave_threads_for_their_repeats() {
     }
     assert!(store.stats().read.abandoned >= 20);
     mount.link().set(Faults::default());
+}
+
+#[test]
+fn a_mount_that_serves_names_and_no_data_gets_few_repeats() {
+    let Some((mount, store)) = mounted(1.5) else { return };
+    (0..50).for_each(|n| std::fs::write(mount.backing().join(n.to_string()), "data").unwrap());
+    mount.link().set(Faults::only(Rule::new(Effect::Hang, &[Call::Read])));
+    let store = &store;
+    let reads = (0..50).map(|n| async move { store.read(&n.to_string(), 0..4).await });
+    assert!(block_on(async { Ok(join_all(reads).await) }).unwrap().iter().all(Result::is_err));
+    // Each attempt that hangs holds its file open. There were 150, of which 100 were repeats.
+    let open = std::fs::read_dir("/proc/self/fd").unwrap().flatten();
+    let open = open.filter_map(|file| std::fs::read_link(file.path()).ok());
+    let hung = open.filter(|file| file.starts_with(mount.path())).count();
+    mount.link().set(Faults::default());
+    assert!(hung < 100, "{hung}");
 }
