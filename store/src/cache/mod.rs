@@ -19,7 +19,7 @@ use parking_lot::Mutex;
 use serde::Serialize;
 use tokio::time::{Instant, sleep, timeout};
 
-use self::slots::{BLOCK, Found, SLOT, Slots, Span};
+use self::slots::{BLOCK, Found, Slots, Span};
 use crate::{
     Error, FileRef, Hash, Hasher, Listed, Result, Store, StoreStats, Writer, guard::Terms,
     local::blocking,
@@ -66,7 +66,7 @@ impl DiskCache {
     pub fn new(folder: &str, bytes: u64) -> Result<Self> {
         let folder = std::path::absolute(folder)
             .map_err(|error| Error::invalid(format!("{folder:?} is not a folder: {error}")))?;
-        let slots = Slots { folder, count: bytes / SLOT as u64 };
+        let slots = Slots::new(folder, bytes);
         let (stats, rests_until, warned) = <_>::default();
         Ok(Self(Arc::new(Disk { slots, stats, rests_until, warned })))
     }
@@ -121,8 +121,7 @@ impl DiskCache {
         loop {
             let span = span.clone();
             let found = self.call(move |slots| slots.look(&span)).await?;
-            if found.missing.is_empty() || found.claim.is_some() || start.elapsed() > PEER_PATIENCE
-            {
+            if !found.is_coming || start.elapsed() > PEER_PATIENCE {
                 return Some(found);
             }
             sleep(pause).await;
@@ -181,11 +180,11 @@ impl Store for Cached {
         let at = |offset: u64| (offset - blocks.start * block) as usize;
         let found = if Terms::current().reread {
             let data = vec![0; at(blocks.end * block)];
-            Some(Found { data, missing: blocks.clone(), claim: None })
+            Some(Found { data, missing: blocks.clone(), is_coming: false, claim: None })
         } else {
             self.cache.look(&span).await
         };
-        let Some(Found { mut data, missing, claim }) = found else {
+        let Some(Found { mut data, missing, claim, .. }) = found else {
             return self.fetch(path, range).await;
         };
         if missing.is_empty() {

@@ -13,12 +13,15 @@ use std::{
         unix::fs::{FileExt, OpenOptionsExt},
     },
     path::{Path, PathBuf},
+    sync::Arc,
 };
+
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::{Hash, checksum};
 
 /// A page, so that a write never has to read first.
-pub(super) const SLOT: usize = 4096;
+const SLOT: usize = 4096;
 /// What a slot holds beside its checksum.
 pub(super) const BLOCK: usize = SLOT - 8;
 const BLOCKS_FILE: &str = "shardmill-cache-1.blocks";
@@ -27,10 +30,13 @@ const MAX_PLACES_BYTES: u64 = 1 << 20;
 const MAX_ADDRESS: u64 = 1 << 48;
 /// This much of the disk, or a twentieth if that is less, is left for others.
 const SPARE_BYTES: u64 = 1 << 30;
+/// Each holds a descriptor until the store answers, and a process often may have only 1,024.
+const MOST_CLAIMS: usize = 128;
 
 pub(super) struct Slots {
     pub folder: PathBuf,
     pub count: u64,
+    claims: Arc<Semaphore>,
 }
 
 /// Consecutive blocks of a stored file.
@@ -48,12 +54,16 @@ pub(super) struct Found {
     /// All of its blocks. Those in `missing` hold anything.
     pub data: Vec<u8>,
     pub missing: Range<u64>,
-    /// Set if nobody else is fetching those.
+    /// Another reader is fetching some of those.
+    pub is_coming: bool,
     pub claim: Option<Claim>,
 }
 
 /// Tells the node's other readers that some blocks are on their way. It ends with its process.
-pub(super) struct Claim(File);
+pub(super) struct Claim {
+    file: File,
+    _permit: OwnedSemaphorePermit,
+}
 
 impl Span {
     fn seal(&self, block: u64, data: &[u8]) -> [u8; 8] {
@@ -67,6 +77,10 @@ impl Span {
 }
 
 impl Slots {
+    pub fn new(folder: PathBuf, bytes: u64) -> Self {
+        Self { folder, count: bytes / SLOT as u64, claims: Arc::new(Semaphore::new(MOST_CLAIMS)) }
+    }
+
     /// Opened for each use, so that a cache that was deleted is made again.
     fn open(&self, name: &str, append: bool) -> io::Result<File> {
         let mut options = File::options();
@@ -118,12 +132,19 @@ impl Slots {
         let file = self.open(BLOCKS_FILE, false)?;
         let found = self.read(&file, span)?;
         let addresses = span.base + found.missing.start..span.base + found.missing.end;
-        if found.missing.is_empty() || !lock(&file, libc::F_WRLCK as _, addresses) {
+        if found.missing.is_empty() {
             return Ok(found);
         }
+        if !lock(&file, libc::F_WRLCK as _, addresses) {
+            return Ok(Found { is_coming: true, ..found });
+        }
+        let Ok(_permit) = Arc::clone(&self.claims).try_acquire_owned() else {
+            unlock(&file);
+            return Ok(found);
+        };
         // The last claim may have ended between the read and the lock.
-        let claim = Claim(file);
-        let found = self.read(&claim.0, span)?;
+        let claim = Claim { file, _permit };
+        let found = self.read(&claim.file, span)?;
         Ok(Found { claim: Some(claim), ..found })
     }
 
@@ -144,7 +165,7 @@ impl Slots {
             data.copy_within(at * SLOT..at * SLOT + BLOCK, at * BLOCK);
         }
         data.truncate(span.len() * BLOCK);
-        Ok(Found { data, missing, claim: None })
+        Ok(Found { data, missing, is_coming: false, claim: None })
     }
 
     /// Keeps a span, whose last block may be short. Nothing is synced, as nothing depends on it.
@@ -178,9 +199,13 @@ fn place_of(line: &str) -> Option<(&str, u64)> {
 
 impl Drop for Claim {
     fn drop(&mut self) {
-        // Closing would not do, since a forked child may hold the descriptor too.
-        lock(&self.0, libc::F_UNLCK as _, 0..0);
+        unlock(&self.file);
     }
+}
+
+/// Closing would not do, since a forked child may hold the descriptor too.
+fn unlock(file: &File) {
+    lock(file, libc::F_UNLCK as _, 0..0);
 }
 
 /// Locks addresses, not slots, so that reads which only share a slot do not wait for each other.

@@ -4,7 +4,10 @@ use std::{
     fs,
     os::unix::fs::{FileExt, MetadataExt, symlink},
     path::PathBuf,
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
     time::Duration,
 };
 
@@ -143,6 +146,32 @@ async fn a_peer_that_hangs_in_a_fetch_holds_nobody_up_for_good() {
     };
     select(Box::pin(node.check(&hung, 0, 9000)), Box::pin(later)).await;
     assert_eq!(rank.cache.stats().misses + hung.cache.stats().misses, 1);
+}
+
+#[tokio::test]
+async fn reads_that_wait_for_a_stalled_store_do_not_use_up_the_descriptors() {
+    const READS: u64 = 400;
+    let node = Node::new(0).await;
+    let file = put(&*node.store, "large", vec![0; READS as usize * 8192].into()).await.unwrap();
+    let asked = Arc::new(AtomicU64::new(0));
+    let count = Arc::clone(&asked);
+    let stalled = Faulty::wrap(&node.store, move |_: &Op, _: &str| {
+        count.fetch_add(1, Relaxed);
+        Some(Fault::Delay(Duration::from_secs(3600)))
+    });
+    let cache = DiskCache::new(node.cache().to_str().unwrap(), 1 << 30).unwrap();
+    let store = cache.wrap(stalled, &[&file]).await;
+    let reads = join_all((0..READS).map(|n| store.read("large", n * 8192..n * 8192 + 1)));
+    let check = async {
+        while asked.load(Relaxed) < READS {
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+        let blocks = fs::canonicalize(node.blocks()).unwrap();
+        let open = fs::read_dir("/proc/self/fd").unwrap().flatten();
+        let open = open.filter(|fd| fs::read_link(fd.path()).is_ok_and(|to| to == blocks)).count();
+        assert!(open <= 128, "{open}");
+    };
+    select(Box::pin(reads), Box::pin(check)).await;
 }
 
 #[tokio::test]
