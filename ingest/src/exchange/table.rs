@@ -51,7 +51,8 @@ pub(super) fn read(file: &TokenFile, field: Option<&str>, sink: &mut Sink) -> Re
             )));
         }
         let wanted = [field, "id", PADDING].into_iter().chain(MASKS.map(|(name, _)| name));
-        let wanted = wanted.filter_map(|name| Some(columns.find(name)?.0));
+        let wanted: Vec<_> = wanted.filter_map(|name| Some(columns.find(name)?.0)).collect();
+        source.expect_cursors(wanted.len());
         let wanted = ProjectionMask::roots(builder.parquet_schema(), wanted);
         let all_rows = builder.metadata().file_metadata().num_rows().max(1) as u64;
         let batches = builder.with_projection(wanted).with_batch_size(ROWS_AT_ONCE).build();

@@ -77,7 +77,7 @@ impl Source {
     }
 
     /// Keeps blocks for this many readers at once, such as one for each column.
-    pub(super) fn expect_cursors(&self, cursors: usize) {
+    pub(crate) fn expect_cursors(&self, cursors: usize) {
         self.cursors.store(cursors.max(1), Relaxed);
     }
 
