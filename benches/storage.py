@@ -5,6 +5,7 @@
 
 import argparse
 import json
+import math
 import os
 import select
 import signal
@@ -12,9 +13,10 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -34,6 +36,8 @@ LINK = {"latency": 0.02, "bandwidth": BANDWIDTH}
 SLOW_READS = [{"effect": {"delay": 2}, "calls": ["read"], "share": 0.01}]
 # A step that starts this much late counts as delayed.
 DELAY = 0.05
+# A job that is this much later than it should be has hung.
+GRACE = 300
 Result = dict[str, Any]
 
 
@@ -100,7 +104,7 @@ def launch(case: Case, scale: float, stack: ExitStack) -> Callable[[], Result]:
         env={**os.environ, "OMP_NUM_THREADS": "1", "LITDATA_DISABLE_VERSION_CHECK": "1"},
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
-        text=True,
+        bufsize=0,  # select cannot see into a buffer
         start_new_session=True,
     )
 
@@ -110,28 +114,40 @@ def launch(case: Case, scale: float, stack: ExitStack) -> Callable[[], Result]:
             os.killpg(job.pid, signal.SIGKILL)
         job.wait()
 
-    def answer(start: str) -> str:
+    def answer(start: bytes, due: float) -> bytes:
         """The job's next line with this start. Its workers may keep the pipe open if it dies."""
-        while select.select([job.stdout], [], [], 1)[0] or job.poll() is None:
-            if select.select([job.stdout], [], [], 0)[0]:
+        while time.monotonic() < due + GRACE:
+            is_over = job.poll() is not None
+            if select.select([job.stdout], [], [], 1)[0]:
                 if (line := job.stdout.readline()).startswith(start):
                     return line
-                if not line:
-                    break
-        raise RuntimeError(f"the job of {case.contender} ended early")
+                is_over = not line
+            if is_over:
+                raise RuntimeError(f"the job of {case.contender} ended early")
+        raise RuntimeError(f"the job of {case.contender} hangs")
 
     def run() -> Result:
         time.sleep(case.after)
         mount.set(**LINK, **case.faults)
-        print(file=job.stdin, flush=True)
+        job.stdin.write(b"\n")
         start = time.monotonic()
         for at, faults in case.changes.items():
             time.sleep(max(0, start + at - time.monotonic()))
             mount.set(**faults)
-        return json.loads(answer("{")) | {"mount": mount.counters()}
+        line = answer(b'{"seconds"', start + case.seconds + case.drain)
+        return json.loads(line) | {"mount": mount.counters()}
 
-    answer("ready")
+    answer(b"ready", time.monotonic())
     return run
+
+
+@contextmanager
+def survived(what: str) -> Iterator[None]:
+    """A run is too long to lose to one failure. The report names the results that are missing."""
+    try:
+        yield
+    except Exception:
+        note(f"{what} FAILED:\n{traceback.format_exc()}")
 
 
 def measure_part(part: str, chosen: dict[str, Case], scale: float, folder: Path) -> None:
@@ -144,10 +160,15 @@ def measure_part(part: str, chosen: dict[str, Case], scale: float, folder: Path)
 
     length = max(case.after + case.seconds for case in chosen.values())
     note(f"{time.strftime('%X')} {ROUNDS.get(part, 'the other targets')}: about {length:.0f} s")
-    with ThreadPoolExecutor(len(chosen)) as threads, ExitStack() as stack:
-        runs = {name: launch(case, scale, stack) for name, case in chosen.items()}
-        for running in [threads.submit(run, name) for name in chosen]:
-            running.result()
+    runs = {}
+    with survived(part), ThreadPoolExecutor(len(chosen)) as threads, ExitStack() as stack:
+        for name, case in chosen.items():
+            (folder / f"{part}-{name}.json").unlink(missing_ok=True)
+            with survived(name):
+                runs[name] = launch(case, scale, stack)
+        for name, running in {name: threads.submit(run, name) for name in runs}.items():
+            with survived(name):
+                running.result()
 
 
 def lost(result: Result, cause: str | None = None) -> float:
@@ -211,8 +232,9 @@ def others(results: dict[str, Result]) -> list[Row]:
     rows = []
     if outage := results.get("outage"):
         # The first save is before the outage, and the second in it.
-        (first, _), (second, _), (_, end) = outage["saves"]
+        (first, _), (second, _), (_, end) = (outage["saves"][n] for n in (0, 1, -1))
         gaps = [seconds for _, at, seconds in outage["losses"] if at > (first + second) / 2]
+        usual = [it for why, at, it in outage["losses"] if why == "save" and at < second]
         rows += [
             Row(
                 "Outage: steps delayed",
@@ -221,6 +243,7 @@ def others(results: dict[str, Result]) -> list[Row]:
                 limit=1,
             ),
             Row("Outage: the longest pause", "s", max(gaps)),
+            Row("Outage: that of the save before it", "s", max(usual)),
             Row("Outage: the newest save is lost", "saves", end is None, limit=1),
         ]
     if (slow := results.get("slow")) and (even := results.get("even")):
@@ -237,7 +260,7 @@ def others(results: dict[str, Result]) -> list[Row]:
         ]
     if save := results.get("save"):
         raw = save["state_bytes"] / BANDWIDTH
-        first, *later = ((end - at) / raw for at, end in save["saves"])
+        first, *later = (((end or math.inf) - at) / raw for at, end in save["saves"])
         unit = "of its raw bytes' time"
         rows += [
             Row("A save at 100 MB/s", unit, statistics.median(later), limit=0.88),
@@ -252,6 +275,8 @@ def report(folder: Path) -> list[Row]:
         for name in cases(part, 1, 1):
             if (path := folder / f"{part}-{name}.json").exists():
                 results[part][name] = json.loads(path.read_text())
+            else:
+                note(f"There is no result yet of --parts {part} --cases {name}")
     rounds = {
         label: results[part] for part, label in ROUNDS.items() if "shardmill" in results[part]
     }

@@ -10,6 +10,8 @@ import queue
 import shutil
 import sys
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,12 +23,20 @@ from .loader_timed import blocks, endless, widened
 from .storage_job import LENGTH, ROWS, Job, Tensors, in_background
 
 WORKERS = {"num_workers": 2, "prefetch_factor": 32}
+THREADS = 8
 
 
 def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     os.fsync(descriptor)
     os.close(descriptor)
+
+
+def copy_into(folder: Path, file: Path) -> None:
+    with file.open("rb") as source, (folder / file.name).open("wb") as copy:
+        shutil.copyfileobj(source, copy, 8 << 20)
+        copy.flush()
+        os.fsync(copy.fileno())
 
 
 class Keeper:
@@ -53,11 +63,11 @@ class Keeper:
             target = self.remote / str(step)
             if self.job.local:
                 target.mkdir(parents=True)
-                for file in sorted(self.folder(step).iterdir(), reverse=True):
-                    with file.open("rb") as source, (target / file.name).open("wb") as copy:
-                        shutil.copyfileobj(source, copy, 8 << 20)
-                        copy.flush()
-                        os.fsync(copy.fileno())
+                # Side by side, as DCP itself writes. Its `.metadata` marks the save as whole.
+                for pattern in "[!.]*", ".*":
+                    with ThreadPoolExecutor(THREADS) as threads:
+                        files = self.folder(step).glob(pattern)
+                        list(threads.map(partial(copy_into, target), files))
             for folder in target, self.remote:
                 sync(folder)
             self.job.note_durable(step)
@@ -102,7 +112,7 @@ class LitData:
         if self.saving:
             self.saving.upload_completion.result()
         writer = dcp.FileSystemWriter(
-            self.keeper.folder(step), thread_count=8, sync_files=not self.keeper.job.local
+            self.keeper.folder(step), thread_count=THREADS, sync_files=not self.keeper.job.local
         )
         self.saving = dcp.async_save(self.state, storage_writer=writer, async_stager=self.stager)
         self.saving.upload_completion.add_done_callback(
