@@ -94,12 +94,11 @@ pub(crate) fn run(command: Command, output: &Output) -> Result<()> {
 }
 
 fn verify(dataset: &Dataset, output: &Output) -> Result<()> {
-    let (manifest, location) = (dataset.manifest(), dataset.store().location());
-    let (total, files) = (stored_bytes(manifest), manifest.files().count() as u64);
-    let (mut meter, mut done) = (Meter::new(), 0u64);
+    let (expected, location) = (stored_bytes(dataset.manifest()), dataset.store().location());
+    let (mut meter, mut files, mut total) = (Meter::new(), 0u64, 0u64);
     let damage = dataset.verify(|size| {
-        done = done.saturating_add(size);
-        meter.show(done, total, String::new());
+        (files, total) = (files + 1, total.saturating_add(size));
+        meter.show(total, expected.max(total), String::new());
     })?;
     drop(meter);
     let damaged: Vec<_> = damage.iter().map(Error::to_string).collect();

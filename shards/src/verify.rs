@@ -1,10 +1,15 @@
 //! Checking every byte of a dataset, and that its shards say what its manifest does.
 
+use std::{collections::HashSet, sync::Arc};
+
 use futures::{StreamExt, TryStreamExt, stream};
-use shardmill_store::{Error, ErrorKind, FileRef, Hash, Result, block_on, read_exact, verify};
+use shardmill_store::{
+    Error, ErrorKind, FileRef, Hash, Result, block_on, log::Log, read_exact, verify,
+};
 
 use crate::{
     Dataset, Tokens, content,
+    dataset::RUN,
     index::Geometry,
     read::reread,
     shard::{HEADER_BYTES, header},
@@ -18,7 +23,7 @@ impl Dataset {
     /// Checks each file's hash, decodes each frame and computes the content hash again. Gives one
     /// error for each damaged file, and tells `progress` the size of each file that is done.
     pub fn verify(&self, mut progress: impl FnMut(u64)) -> Result<Vec<Error>> {
-        let manifest = self.manifest();
+        let (manifest, attached) = (self.manifest(), block_on(self.attached())?);
         let mut damage = Vec::new();
         if manifest.hash_of_parts() != manifest.content_hash {
             let what = "its shards do not add up to its content hash";
@@ -27,6 +32,7 @@ impl Dataset {
         let shards = manifest.shards.iter().enumerate();
         let shards = shards.flat_map(|(n, s)| [(&s.file, Some(n)), (&s.provenance, None)]);
         let files = manifest.tokenizer.files.values().map(|file| (file, None)).chain(shards);
+        let files = files.chain(attached.iter().map(|file| (file, None)));
         let mut checks = stream::iter(files)
             .map(|(file, shard)| async move { (file.size, self.verify_file(file, shard).await) })
             .buffered(FILES_IN_FLIGHT);
@@ -40,6 +46,16 @@ impl Dataset {
             }
             Ok(damage)
         })
+    }
+
+    /// What this version and the earlier ones keep beside the manifest, such as lists of rejects.
+    async fn attached(&self) -> Result<Vec<FileRef>> {
+        let log = Log::open(Arc::clone(self.store())).await?;
+        let named: HashSet<_> = self.manifest().files().map(|file| &file.path).collect();
+        let commits = log.state().live(RUN).map(|record| &record.commit);
+        let files =
+            commits.filter(|commit| commit.counter <= self.version()).flat_map(|c| &c.files);
+        Ok(files.filter(|file| !named.contains(&file.path)).cloned().collect())
     }
 
     async fn verify_file(&self, file: &FileRef, shard: Option<usize>) -> Result<()> {
