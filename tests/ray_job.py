@@ -1,10 +1,11 @@
-"""Runs a command on a local Ray, and kills the first worker that is seen writing a shard.
+"""Runs a command on a local Ray, and kills the first worker that tokenizes, as it writes.
 
 Ray probes outside addresses, so this starts only in a network namespace that has no way out.
 """
 
 import contextlib
 import fcntl
+import json
 import os
 import signal
 import socket
@@ -17,22 +18,28 @@ from pathlib import Path
 SIOCSIFFLAGS, IFF_UP = 0x8914, 1
 
 
-def descendants(pid):
-    for children in Path(f"/proc/{pid}/task").glob("*/children"):
-        for child in map(int, children.read_text().split()):
-            yield child
-            yield from descendants(child)
-
-
-def kill_a_writer(out):
+def die_once_writing(out):
     while True:
-        # Processes and their files come and go meanwhile.
+        # Files come and go meanwhile.
         with contextlib.suppress(OSError):
-            for pid in descendants(os.getpid()):
-                if any(out in os.readlink(file) for file in Path(f"/proc/{pid}/fd").iterdir()):
-                    os.kill(pid, signal.SIGKILL)
-                    return print(f"killed worker {pid}", file=sys.stderr)
-        time.sleep(0.005)
+            if any(out in os.readlink(file) for file in Path("/proc/self/fd").iterdir()):
+                os.kill(os.getpid(), signal.SIGKILL)
+        time.sleep(0.001)
+
+
+def fatal_once(out):
+    def task(folder, common, order):
+        from shardmill._ray import ingest_task
+
+        if "Tokenize" in json.loads(order):
+            with contextlib.suppress(FileExistsError):
+                Path.home().joinpath("killed").touch(exist_ok=False)
+                threading.Thread(target=die_once_writing, args=[f"{out}/data/"]).start()
+                ingest_task(folder, common, order)
+                os.kill(os.getpid(), signal.SIGKILL)
+        return ingest_task(folder, common, order)
+
+    return task
 
 
 def main(*arguments):
@@ -44,11 +51,11 @@ def main(*arguments):
 
     import ray
 
+    from shardmill import _ray
     from shardmill.__main__ import main as command
 
-    ray.init(address="local", include_dashboard=False)
-    out = os.path.abspath(arguments[arguments.index("--out") + 1])
-    threading.Thread(target=kill_a_writer, args=[f"{out}/data/"], daemon=True).start()
+    ray.init(address="local", include_dashboard=False, num_cpus=2, object_store_memory=80 << 20)
+    _ray.ingest_task = fatal_once(os.path.abspath(arguments[arguments.index("--out") + 1]))
     command(list(arguments))
 
 

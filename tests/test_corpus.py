@@ -154,9 +154,10 @@ def test_a_ray_run_that_loses_a_worker_gives_the_same_dataset(corpus, plain, tmp
     if not shutil.which("unshare") or subprocess.run(["unshare", "-n", "true"]).returncode:
         pytest.skip("Ray probes outside addresses, and `unshare -n` is refused here")
     out, job = tmp_path / "out", Path(__file__).with_name("ray_job.py")
-    command = [*corpus, *CURATED, *TASKS, "--out", out, "--executor", "ray", "--json"]
+    flags = ["--task-bytes", 700_000, "--executor", "ray", "--json"]
+    command = [*corpus, *CURATED, *flags, "--out", out]
     done = run(["unshare", "-n", "env", f"HOME={tmp_path}", sys.executable, job, *command])
-    assert "killed worker" in done.stderr
+    assert (tmp_path / "killed").exists()
     assert outcome(json.loads(done.stdout)) == plain
     assert_tidy(out)
 
