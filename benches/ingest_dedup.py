@@ -1,7 +1,7 @@
 """Deduplication and the shuffle against the plain rate, and MinHash beside datatrove's.
 
 Pairs are planted by editing real documents at scattered places until the Jaccard similarity of
-their runs of five words, or of five characters in Chinese and Japanese, falls to a given value.
+their runs of five words falls to a given value. Each Chinese or Japanese character is a word.
 """
 
 import json
@@ -9,6 +9,7 @@ import random
 import re
 import shutil
 import statistics
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from .harness import CORES, ROOT, SHARDMILL, TOKENIZER, Row, corpus, measure, peer_python, scratch
@@ -20,6 +21,10 @@ NEAR, FAR = 0.85, 0.5
 # Every fifteenth English document, to keep datatrove's side short.
 SLICE = 15
 
+EASTERN = "\u2e80-\U0003ffff"
+WORD = re.compile(rf"([^\s{EASTERN}]+|\S)")
+CHARACTER = re.compile("(.)", re.DOTALL)
+
 Document = dict[str, str]
 
 
@@ -27,30 +32,36 @@ def runs(units: list[str]) -> set[tuple[str, ...]]:
     return set(zip(*(units[start:] for start in range(5)), strict=False))
 
 
-def edit(text: str, spaced: bool, jaccard: float, rng: random.Random) -> str | None:
+def edit(text: str, unit: re.Pattern[str], jaccard: float, rng: random.Random) -> str | None:
     """A copy of `text` within 0.01 of this similarity, if one is found."""
-    # A word keeps the space after it, so that the copy keeps its layout.
-    units = re.findall(r"\S+\s*", text) if spaced else list(text)
-    compared = (lambda units: [unit.strip() for unit in units]) if spaced else list
-    original, copy = runs(compared(units)), list(units)
+    # The units are at the odd places, and the spaces between them stay.
+    copy = unit.split(text)
+    units = copy[1::2]
+    original = edited = runs(units)
     if not 300 <= len(original) <= 3000:
         return None
     while True:
-        edited = runs(compared(copy))
-        excess = len(original & edited) / len(original | edited) - jaccard
+        shared = len(original & edited)
+        excess = shared / (len(original) + len(edited) - shared) - jaccard
         if excess < 0.005:
             return "".join(copy) if excess > -0.01 else None
         for _ in range(max(1, int(excess * len(original) / 12))):
-            at, other = rng.randrange(len(copy)), rng.choice(units)
-            copy[at] = other.strip() + units[at][len(units[at].rstrip()) :] if spaced else other
+            copy[2 * rng.randrange(len(units)) + 1] = rng.choice(units)
+        edited = runs(unit.findall("".join(copy)))
 
 
-def plant(documents: list[Document], spaced: bool, jaccard: float, name: str) -> list[Document]:
+def plant(
+    documents: list[Document], unit: re.Pattern[str], jaccard: float, name: str
+) -> list[Document]:
     rng, planted = random.Random(name), []
     for document in rng.sample(documents, len(documents)):
-        if len(planted) < PAIRS and (text := edit(document["text"], spaced, jaccard, rng)):
+        if len(planted) < PAIRS and (text := edit(document["text"], unit, jaccard, rng)):
             planted.append({"id": f"{name}/{len(planted)}", "text": text})
     return planted
+
+
+def is_mostly_eastern(document: Document) -> bool:
+    return len(re.sub(f"[{EASTERN}]+", "", document["text"])) < len(document["text"]) / 2
 
 
 def save(folder: Path, documents: list[Document]) -> Path:
@@ -73,14 +84,24 @@ def run() -> list[Row]:
         texts = (json.loads(line)["text"] for line in path.read_bytes().splitlines())
         files[path.stem] = [{"id": f"{path.stem}/{n}", "text": t} for n, t in enumerate(texts)]
     english = (files["en-docs"] + files["en-prose"])[::SLICE]
-    near, far = plant(english, True, NEAR, "near"), plant(english, True, FAR, "far")
-    eastern = plant(files["zh"] + files["ja"], False, NEAR, "eastern")
-    # The others are manual pages full of Latin markup, where five characters are about one word.
-    dense = [d for d in eastern if sum(c > "\u2e7f" for c in d["text"]) > len(d["text"]) / 2]
-    everything = [document for documents in files.values() for document in documents]
+    eastern = files["zh"] + files["ja"]
+    plantings = {
+        "near": (english, WORD, NEAR),
+        "far": (english, WORD, FAR),
+        "eastern": (eastern, WORD, NEAR),
+        "eastern far": (eastern, WORD, FAR),
+        "dense": (list(filter(is_mostly_eastern, eastern)), CHARACTER, NEAR),
+        # Most are manual pages full of Latin markup, where five characters are about one word.
+        "characters": (eastern, CHARACTER, NEAR),
+    }
+    with ProcessPoolExecutor(CORES) as pool:
+        started = {name: pool.submit(plant, *how, name) for name, how in plantings.items()}
+    planted = {name: future.result() for name, future in started.items()}
+    near, far = planted["near"], planted["far"]
+    everything = [document for group in (files | planted).values() for document in group]
 
     with scratch("dedup") as folder:
-        whole = save(folder / "whole", everything + near + far + eastern)
+        whole = save(folder / "whole", everything)
         part, out = save(folder / "part", english + near + far), folder / "out"
 
         def ours(inputs: list[Path], *flags: str) -> tuple[float, float, dict, set[str]]:
@@ -112,17 +133,20 @@ def run() -> list[Row]:
 
     size = sum(len(document["text"].encode()) for document in english + near + far) / 1e6
     unit, peers = "MB of text/s", "datatrove"
+    found = {name: percent(documents, dropped) for name, documents in planted.items()}
     return [
         Row("Exact and near deduplication", unit, dedup, "plain", plain, target=0.85),
         Row("Shuffle", unit, shuffled, "plain", plain),
         Row(f"MinHash of {size:.0f} MB", unit, size / seconds, peers, size / peer.seconds, 10),
-        Row("Pairs at 0.85 found, English", "%", percent(near, dropped), "target", 95, target=1),
-        Row("The same, Chinese and Japanese", "%", percent(eastern, dropped), "target", 95, 1),
-        Row("The same, mostly in those scripts", "%", percent(dense, dropped), "target", 95, 1),
+        Row("Pairs at 0.85 found, English", "%", found["near"], "target", 95, target=1),
+        Row("The same, Chinese and Japanese", "%", found["eastern"], "target", 95, target=1),
+        Row("By characters, mostly in those scripts", "%", found["dense"], "target", 95, target=1),
+        Row("By characters, Latin markup too", "%", found["characters"]),
         Row("Pairs at 0.85 found by datatrove, English", "%", percent(near, peer_dropped)),
-        Row("Pairs at 0.5 taken for duplicates", "%", percent(far, dropped)),
+        Row("Pairs at 0.5 taken for duplicates, English", "%", found["far"]),
         Row("The same, by datatrove", "%", percent(far, peer_dropped)),
+        Row("Pairs at 0.5 taken, Chinese and Japanese", "%", found["eastern far"]),
         Row("Peak memory, deduplicated and shuffled", "MiB", peak, limit=384),
-        Row("The same at ten times the corpus", "MiB", peak_at_ten, limit=384),
+        Row("The same at ten times the corpus", "MiB", peak_at_ten, "once", peak, None, 384, True),
         Row("Only shuffled, at ten times", "MiB", shuffled_at_ten, limit=384),
     ]
