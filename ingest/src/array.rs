@@ -86,11 +86,12 @@ pub(crate) fn run(plan: &Plan, element: Element, report: Report) -> Result<Share
         log::warn!("{count} elements share {tasks} tasks; a smaller --task-bytes may give more");
     }
     let own = &tasks[element.share(tasks.len())];
-    let done = |tasks| Ok(tokenize::trusted(site, tasks)?.into_iter().collect::<Option<Vec<_>>>());
     // Its own come first, so that in the first round no element reads the others' receipts.
-    let all: Result<_> =
-        if site.context.reworks() && done(own)?.is_some() { done(tasks) } else { Ok(None) };
-    let Some(all) = all? else {
+    let mut all = None;
+    if site.context.reworks() && tokenize::checked(site, own, report)?.iter().all(Option::is_some) {
+        all = tokenize::trusted(site, tasks)?.into_iter().collect();
+    }
+    let Some(all) = all else {
         let receipts = tokenize::complete(site, tokenizer, own.to_vec(), report)?;
         return Ok(Share::of(Step::Tokenizing, &receipts, tasks.len()));
     };
@@ -113,8 +114,8 @@ fn marker(plan: &Plan) -> String {
 }
 
 /// The receipts of all tasks that tokenize, or an error that names the elements to run.
-pub(crate) fn receipts(plan: &Plan) -> Result<Vec<Receipt>> {
-    let (site, found) = (&plan.site, tokenize::trusted(&plan.site, &plan.tasks)?);
+pub(crate) fn receipts(plan: &Plan, report: Report) -> Result<Vec<Receipt>> {
+    let (site, found) = (&plan.site, tokenize::checked(&plan.site, &plan.tasks, report)?);
     let missing = found.iter().filter(|receipt| receipt.is_none()).count();
     if missing == 0 {
         return Ok(found.into_iter().flatten().collect());

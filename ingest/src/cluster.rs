@@ -5,7 +5,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use shardmill_shards::Draft;
-use shardmill_store::{Error, ErrorKind, Hash, Result};
+use shardmill_store::{Error, ErrorKind, Hash, Result, block_on};
 
 use crate::{
     Step,
@@ -53,7 +53,16 @@ pub(crate) fn run(
     cluster.start(&format!("{RELEASE} {}", encode(&(context, stage))), orders, cores)?;
     for _ in 0..count {
         let (place, result) = cluster.wait()?;
-        take(place, decode::<Result<Receipt>>(&result)??);
+        let receipt = decode::<Result<Receipt>>(&result)??;
+        // A path that is not shared leaves a worker's files on its own disk.
+        if let Some(path) = block_on(site.lacking(&receipt))? {
+            return Err(Error::invalid(format!(
+                "a worker wrote {}, which is not there for this machine; give an --out that all \
+                 machines share, such as a bucket",
+                site.store.url(path)
+            )));
+        }
+        take(place, receipt);
     }
     Ok(())
 }

@@ -14,7 +14,7 @@ use crate::{
     plan,
     request::Request,
     tasks::{
-        Context, Receipt, Site, Stage, Task, hash_of, reader,
+        Context, Receipt, Site, Stage, Task, give_back_memory, hash_of, reader,
         stages::Course,
         tokenize::{self, Report},
     },
@@ -75,7 +75,7 @@ impl Plan {
         report: Report,
     ) -> Result<Summary> {
         let mut receipts = match cluster.as_deref_mut() {
-            _ if request.options.finish => array::receipts(&self)?,
+            _ if request.options.finish => array::receipts(&self, report)?,
             Some(cluster) => cluster::tokenize(cluster, &self.site, &mut self.tasks, report)?,
             None => tokenize::complete(&self.site, &self.tokenizer, self.tasks.clone(), report)?,
         };
@@ -92,7 +92,10 @@ impl Plan {
         }
         let (mut course, site) = (self.course(receipts), self.site.clone());
         // The tokenizer's tables make room for those of the later steps, and are slow to free.
-        Later::start(move || drop(self))?;
+        Later::start(move || {
+            drop(self);
+            give_back_memory();
+        })?;
         let total = made.counts.input_bytes;
         while let Some((step, stage, tasks)) = course.next(&site.context) {
             let mut report = |done: usize, of: usize| {

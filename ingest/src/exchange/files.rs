@@ -60,7 +60,7 @@ pub(super) fn find(options: &ImportOptions) -> Result<Vec<TokenFile>> {
 impl TokenFile {
     pub(super) fn source(&self) -> Arc<Source> {
         let (name, size, folder) = (Arc::clone(&self.name), self.size, self.folder);
-        let part = Part { name, size, format: Format::Text, span: Span::Whole, folder };
+        let part = Part { name, size, date: None, format: Format::Text, span: Span::Whole, folder };
         Source::stored(part, Arc::clone(&self.store))
     }
 

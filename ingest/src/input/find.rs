@@ -1,6 +1,6 @@
 //! The user's files, folders and globs, to a list of files in a fixed order.
 
-use std::{fs, path::Path};
+use std::{fs, num::NonZero, path::Path, time::SystemTime};
 
 use shardmill_store::{Error, ErrorKind, Result, block_on};
 
@@ -78,24 +78,24 @@ impl Finder<'_> {
     /// `None` if no file has exactly this name.
     fn one_file(&mut self, argument: &str) -> Result<Option<Part>> {
         let (folder, name) = split(argument);
-        let size = match argument.split_once("://") {
+        let found = match argument.split_once("://") {
             _ if argument == STANDARD_INPUT => return self.stream(argument).map(Some),
             Some((_, rest)) if !rest.contains('/') || rest.ends_with('/') => return Ok(None),
-            Some(_) => block_on(self.stores.get(folder)?.size(name)),
+            Some(_) => block_on(self.stores.get(folder)?.size(name)).map(|size| (size, None)),
             // A store would open the file, which for a pipe waits for a writer.
             None => {
                 match shardmill_store::inspect(argument, None, |path| Ok(fs::metadata(path)))? {
                     Ok(info) if info.is_dir() => return Ok(None),
-                    Ok(info) if info.is_file() => Ok(info.len()),
+                    Ok(info) if info.is_file() => Ok((info.len(), info.modified().ok())),
                     Ok(_) => return self.stream(argument).map(Some),
                     Err(error) => Err(broken_link(argument)
                         .unwrap_or_else(|| Error::io("open", argument, &error))),
                 }
             }
         };
-        match size {
+        match found {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
-            size => self.file(folder, name, size?).map(Some),
+            found => self.file(folder, name, found?).map(Some),
         }
     }
 
@@ -127,7 +127,9 @@ impl Finder<'_> {
                 glob.as_ref().is_none_or(|glob| glob.matches(&file.path)),
                 name.as_deref().and_then(broken_link),
             ) {
-                (true, None) => inputs.push(self.file(folder, &file.path, file.size)?),
+                (true, None) => {
+                    inputs.push(self.file(folder, &file.path, (file.size, Some(file.modified)))?);
+                }
                 (true, Some(error)) => return Err(error),
                 (false, Some(_)) if descends => passed.extend(name),
                 (false, _) => {}
@@ -137,15 +139,22 @@ impl Finder<'_> {
         Ok(inputs)
     }
 
-    fn file(&self, folder: &str, path: &str, size: u64) -> Result<Part> {
+    fn file(
+        &self,
+        folder: &str,
+        path: &str,
+        (size, modified): (u64, Option<SystemTime>),
+    ) -> Result<Part> {
         let name = format!("{folder}{path}");
         let format = self.options.format.map_or_else(|| format_of(&name), Ok)?;
-        Ok(Part { name: name.into(), size, format, span: Span::Whole, folder: folder.len() })
+        let age = modified.and_then(|time| time.duration_since(SystemTime::UNIX_EPOCH).ok());
+        let date = age.and_then(|age| NonZero::new(age.as_nanos() as u64));
+        Ok(Part { name: name.into(), size, date, format, span: Span::Whole, folder: folder.len() })
     }
 
     /// A stream whose name says nothing is far more often JSON than one text.
     fn stream(&self, name: &str) -> Result<Part> {
-        let file = self.file("", name, 0)?;
+        let file = self.file("", name, (0, None))?;
         let unnamed = self.options.format.is_none() && !split(name).1.contains('.');
         let format = if unnamed { Format::Json } else { file.format };
         Ok(Part { format, span: Span::Stream, ..file })

@@ -1,6 +1,6 @@
 //! Parts of the input: plain data, from which any machine reads the same records.
 
-use std::{ops::Range, sync::Arc};
+use std::{num::NonZero, ops::Range, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 
@@ -13,6 +13,8 @@ pub(crate) struct Part {
     pub name: Arc<str>,
     /// Of the whole file as it is stored, or 0 for a stream.
     pub size: u64,
+    /// Stands for the time of its last change, where finding the file has told that.
+    pub date: Option<NonZero<u64>>,
     pub format: Format,
     pub span: Span,
     /// How many bytes of the name are the location of its store.

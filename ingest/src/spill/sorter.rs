@@ -17,6 +17,9 @@ use shardmill_store::{Error, Result};
 use super::{HEAD_BYTES, head};
 
 const MEMORY_BYTES: usize = 16 << 20;
+/// glibc maps a buffer of this size apart, so it costs only what is written and goes back whole. One
+/// that grew by doubling would leave each of its sizes behind in its thread's heap.
+const RESERVED_BYTES: usize = 32 << 20;
 /// What the runs' buffers take together in a merge, down to the least that suits a disk.
 const MERGE_BYTES: usize = 8 << 20;
 const BUFFER_BYTES: Range<usize> = 4 << 10..256 << 10;
@@ -38,7 +41,14 @@ impl Sorter {
     }
 
     fn within(memory: usize) -> Self {
-        Self { memory, index: Vec::new(), values: Vec::new(), file: None, runs: Vec::new() }
+        let index = Vec::with_capacity(RESERVED_BYTES / size_of::<(u128, Range<u32>)>());
+        Self {
+            memory,
+            index,
+            values: Vec::with_capacity(RESERVED_BYTES),
+            file: None,
+            runs: Vec::new(),
+        }
     }
 
     /// Adds the value that `parts` make up.

@@ -18,7 +18,13 @@ use shardmill_shards::{Codec, Layout, Shard, TokenizerInfo};
 use shardmill_store::{FileRef, Hash, Result, Store, sealed::Sealed};
 
 pub(crate) use self::rework::{Stage, Task, Work};
-use crate::{Counts, Options, fields::Wanted, input::Reader, pipeline::Mark, spill::Pile};
+use crate::{
+    Counts, Options,
+    fields::Wanted,
+    input::{Part, Reader},
+    pipeline::Mark,
+    spill::Pile,
+};
 
 /// What all tasks of an ingest share.
 #[derive(Clone, Serialize, Deserialize)]
@@ -74,13 +80,28 @@ pub(crate) fn reader(options: &Options) -> Result<Reader> {
     Ok(Reader::new(options, &wanted(options)?))
 }
 
+/// What a task's files looked like before it read them.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Stamp {
+    sizes: Hash,
+    /// `None` unless each file has one.
+    dates: Option<Hash>,
+}
+
+impl Stamp {
+    fn of(task: &[Part]) -> Self {
+        let sizes: Vec<_> = task.iter().map(|part| part.size).collect();
+        let dates: Option<Vec<_>> = task.iter().map(|part| part.date).collect();
+        Self { sizes: hash_of(&sizes), dates: dates.as_ref().map(hash_of) }
+    }
+}
+
 /// What a task has made. All its files are durable.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Receipt {
     /// Whether it was found in the store, from an earlier run.
     pub resumed: bool,
-    /// Of the sizes of the files that it read.
-    pub sizes: Hash,
+    pub stamp: Stamp,
     /// Of the records that it read.
     pub input_hash: Hash,
     /// If it read a range of lines, their numbers.
@@ -133,6 +154,16 @@ impl Receipt {
 /// cannot undo a finished one.
 fn unfinished(task: Hash) -> Hash {
     Hash(!task.0)
+}
+
+/// glibc keeps what a thread has freed for that thread's heap, so without this the peaks of
+/// successive tasks add up.
+pub(crate) fn give_back_memory() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    // SAFETY: it takes the allocator's locks, and touches only free pages.
+    unsafe {
+        libc::malloc_trim(0);
+    }
 }
 
 /// The hash of plain data.

@@ -6,7 +6,7 @@ use shardmill_shards::{Batch, Origin, Series};
 use shardmill_store::{Hash, Result};
 
 use super::{
-    Receipt, Site,
+    Receipt, Site, Stamp,
     notes::{Note, Notes},
     unfinished,
 };
@@ -127,7 +127,7 @@ impl Output {
 
     pub(super) fn finish(
         self,
-        (name, sizes): (Hash, Hash),
+        (name, stamp): (Hash, Stamp),
         end: End,
         before: Vec<Receipt>,
     ) -> Result<Receipt> {
@@ -139,7 +139,7 @@ impl Output {
             }
         };
         let receipt = Receipt {
-            sizes,
+            stamp,
             before,
             shards: series.finish()?,
             pile: keys

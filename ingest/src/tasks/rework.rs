@@ -7,7 +7,7 @@ use shardmill_shards::{Dataset, Entry, Origin, Series, Shard};
 use shardmill_store::{ErrorKind, Hash, Result};
 
 use super::{
-    Receipt, Site,
+    Receipt, Site, give_back_memory,
     notes::{Note, Notes, Place},
 };
 use crate::{
@@ -53,6 +53,7 @@ impl Task {
             Err(error) if error.kind() == ErrorKind::Damaged => self.attempt(site, stage),
             result => result,
         }?;
+        give_back_memory();
         site.save(self.name, &receipt)?;
         Ok(receipt)
     }

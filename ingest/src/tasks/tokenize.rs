@@ -5,7 +5,7 @@ use std::sync::Arc;
 use shardmill_store::{Error, Hash, Result};
 
 use super::{
-    Receipt, Site, hash_of,
+    Receipt, Site, Stamp, hash_of,
     output::{Output, Tokenized},
     reader, unfinished, wanted,
 };
@@ -27,16 +27,12 @@ pub(crate) fn bytes(task: &[Part]) -> u64 {
     task.iter().map(Part::bytes).sum()
 }
 
-/// A file's size is no part of it, so that mending a line keeps the ranges before that line.
+/// A file's size and date are no part of it, so that mending a line keeps the ranges before that line.
 pub(crate) fn name(site: &Site, task: &[Part]) -> Hash {
     let mut parts = task.to_vec();
-    parts.iter_mut().for_each(|part| part.size = 0);
+    parts.iter_mut().for_each(|part| (part.size, part.date) = (0, None));
     first_row(&mut parts).map(Option::take);
     hash_of(&(site.context.settings, parts))
-}
-
-fn sizes(task: &[Part]) -> Hash {
-    hash_of(&task.iter().map(|part| part.size).collect::<Vec<_>>())
 }
 
 /// The receipts that may still hold, as far as can be told without reading the input.
@@ -62,7 +58,38 @@ fn earlier_pieces(site: &Site, task: &[Part]) -> Result<Vec<Receipt>> {
 /// The receipts of the tasks whose files still have the same sizes.
 pub(crate) fn trusted(site: &Site, tasks: &[Vec<Part>]) -> Result<Vec<Option<Receipt>>> {
     let found = receipts(site, tasks)?.into_iter().zip(tasks);
-    Ok(found.map(|(receipt, task)| receipt.filter(|r| r.sizes == sizes(task))).collect())
+    let same = |receipt: &Receipt, task| receipt.stamp.sizes == Stamp::of(task).sizes;
+    Ok(found.map(|(receipt, task)| receipt.filter(|receipt| same(receipt, task))).collect())
+}
+
+/// Those of them whose files have the same dates too, or else prove to hold the same records.
+pub(crate) fn checked(
+    site: &Site,
+    tasks: &[Vec<Part>],
+    report: Report,
+) -> Result<Vec<Option<Receipt>>> {
+    let mut found = trusted(site, tasks)?;
+    let doubted = |stamp: Stamp, task: &[Part]| stamp.dates.is_none() || stamp != Stamp::of(task);
+    compare(site, tasks, &mut found, doubted, report)?;
+    Ok(found)
+}
+
+/// Reads the tasks whose receipts are `doubted`, and takes away the receipts of the changed ones.
+fn compare(
+    site: &Site,
+    tasks: &[Vec<Part>],
+    found: &mut [Option<Receipt>],
+    doubted: impl Fn(Stamp, &[Part]) -> bool,
+    report: Report,
+) -> Result<()> {
+    let is_doubted = |&at: &usize| found[at].as_ref().is_some_and(|r| doubted(r.stamp, &tasks[at]));
+    let places: Vec<_> = (0..tasks.len()).filter(is_doubted).collect();
+    let (surveyed, mut behind) = (places.iter().map(|&place| tasks[place].clone()).collect(), 0);
+    survey(&site.context.options, surveyed, |at, seen| {
+        found[places[at]].take_if(|receipt| receipt.input_hash != seen.hash);
+        behind += bytes(&tasks[places[at]]);
+        report(Step::Checking, behind, 0);
+    })
 }
 
 /// Reads the tasks side by side, without parsing them. `take` gets each one's place and findings.
@@ -82,13 +109,7 @@ pub(crate) fn survey(
 /// their input is read, which is many times faster than tokenizing it.
 fn proven(site: &Site, tasks: &mut [Vec<Part>], report: Report) -> Result<Vec<Option<Receipt>>> {
     let mut found = receipts(site, tasks)?;
-    let done: Vec<_> = (0..tasks.len()).filter(|&place| found[place].is_some()).collect();
-    let (surveyed, mut behind) = (done.iter().map(|&place| tasks[place].clone()).collect(), 0);
-    survey(&site.context.options, surveyed, |at, seen| {
-        found[done[at]].take_if(|receipt| receipt.input_hash != seen.hash);
-        behind += bytes(&tasks[done[at]]);
-        report(Step::Checking, behind, 0);
-    })?;
+    compare(site, tasks, &mut found, |_, _| true, report)?;
     let mut next_row = None;
     for (task, found) in tasks.iter_mut().zip(&mut found) {
         if let Some(row) = first_row(task) {
@@ -97,8 +118,8 @@ fn proven(site: &Site, tasks: &mut [Vec<Part>], report: Report) -> Result<Vec<Op
             found.take_if(|receipt| row.is_some() && start(receipt) != *row);
         }
         next_row = found.as_ref().and_then(|receipt| Some(receipt.rows.as_ref()?.end));
-        if let Some(receipt) = found.as_mut().filter(|receipt| receipt.sizes != sizes(task)) {
-            receipt.sizes = sizes(task);
+        if let Some(receipt) = found.as_mut().filter(|receipt| receipt.stamp != Stamp::of(task)) {
+            receipt.stamp = Stamp::of(task);
             site.save(name(site, task), receipt)?;
         }
     }
@@ -136,12 +157,13 @@ fn run(
     let work = move |job| Tokenized::of(job, &tokenizer, &fields, &context.options);
     let earlier = tasks.iter().map(|task| earlier_pieces(site, task));
     let mut earlier: Vec<_> = earlier.collect::<Result<_>>()?;
-    let reading = |(parts, pieces): (&Vec<Part>, &Vec<Receipt>)| Reading {
-        parts: parts.clone(),
+    let labels: Vec<_> = tasks.iter().map(|t| (name(site, t), Stamp::of(t), bytes(t))).collect();
+    let reading = |(parts, pieces): (Vec<Part>, &Vec<Receipt>)| Reading {
+        parts,
         marks: pieces.iter().filter_map(|piece| piece.mark).collect(),
         piece_bytes: site.context.task_bytes.unwrap_or(u64::MAX),
     };
-    let input = (reader(options)?, tasks.iter().zip(&earlier).map(reading).collect());
+    let input = (reader(options)?, tasks.into_iter().zip(&earlier).map(reading).collect());
     let (mut receipts, mut open, mut closing) = (Vec::new(), None, None::<Later<Result<Receipt>>>);
     let (mut counts, mut behind, mut place) = (Counts::default(), 0, 0);
     let result = pipeline::in_order(input, pipeline::threads(options), work, |event| {
@@ -155,18 +177,18 @@ fn run(
                 open = Some(output);
             }
             Event::End(end, proven) => {
-                let (task, mut before) = (&tasks[place], std::mem::take(&mut earlier[place]));
+                let (name, stamp, bytes) = labels[place];
+                let mut before = std::mem::take(&mut earlier[place]);
                 before.truncate(proven);
                 match closing.take().map(|last| last.wait()?).transpose()? {
                     Some(piece) if piece.mark.is_some() => before = piece.into_pieces(),
                     last => receipts.extend(last),
                 }
                 if let End::Task(_) = end {
-                    (behind, place) = (behind + bytes(task), place + 1);
+                    (behind, place) = (behind + bytes, place + 1);
                 }
                 // Its files become durable while the next jobs are tokenized.
-                let task = (name(site, task), sizes(task));
-                closing = Some(Later::start(move || output.finish(task, end, before))?);
+                closing = Some(Later::start(move || output.finish((name, stamp), end, before))?);
             }
         }
         Ok(())

@@ -42,10 +42,8 @@ impl Site {
         let load = async |task| -> Result<_> {
             let path = self.receipt_path(task);
             let mut receipt = Receipt::unseal(&self.store.read(&path, 0..MAX_BYTES).await?, &path)?;
-            for (path, size) in receipt.pieces().flat_map(Receipt::files) {
-                if self.store.size(path).await? != size {
-                    return Ok(None);
-                }
+            if self.lacking(&receipt).await?.is_some() {
+                return Ok(None);
             }
             receipt.before.iter_mut().for_each(|piece| piece.resumed = true);
             Ok(Some(Receipt { resumed: true, ..receipt }))
@@ -57,6 +55,18 @@ impl Site {
             result => result,
         });
         block_on(receipts.buffered(REQUESTS_IN_FLIGHT).try_collect())
+    }
+
+    /// The first of a task's files that is not there whole.
+    pub(crate) async fn lacking<'a>(&self, receipt: &'a Receipt) -> Result<Option<&'a str>> {
+        for (path, size) in receipt.pieces().flat_map(Receipt::files) {
+            match self.store.size(path).await {
+                Ok(found) if found == size => {}
+                Err(error) if error.kind() != ErrorKind::NotFound => return Err(error),
+                _ => return Ok(Some(path)),
+            }
+        }
+        Ok(None)
     }
 
     /// A work file has no copy to be restored from, but it can be made again.

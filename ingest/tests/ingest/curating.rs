@@ -181,6 +181,29 @@ impl Cluster for Wasteful {
     }
 }
 
+/// Its workers have another folder under the output's name.
+struct Unshared(Wasteful, [String; 2]);
+
+impl Cluster for Unshared {
+    fn start(&mut self, common: &str, tasks: Vec<String>, cores: u16) -> Result<()> {
+        self.0.start(&common.replace(&self.1[0], &self.1[1]), tasks, cores)
+    }
+
+    fn wait(&mut self) -> Result<(usize, String)> {
+        self.0.wait()
+    }
+}
+
+#[test]
+fn shards_on_a_workers_own_disk_are_not_committed() {
+    let desk = Desk::new();
+    let options = desk.file("in.jsonl", jsonl(&["one"]));
+    let mut cluster = Unshared(Wasteful::default(), [options.out.clone(), desk.path("elsewhere")]);
+    let error = ingest_on(&mut cluster, &options, drop).unwrap_err().to_string();
+    assert!(error.contains("an --out that all machines share"), "{error}");
+    assert!(Dataset::open(&options.out).is_err());
+}
+
 #[test]
 fn one_task_many_tasks_a_cluster_and_a_job_array_give_the_same() {
     let desk = Desk::new();

@@ -1,6 +1,6 @@
 //! Finished tasks are kept, changes are noticed, and versions are appended.
 
-use std::{fs, num::NonZero, sync::Arc, thread};
+use std::{fs, num::NonZero, sync::Arc, thread, time::SystemTime};
 
 use serde_json::json;
 use shardmill_ingest::{Dedup, OnError, Options, ingest, ingest_share};
@@ -136,6 +136,40 @@ fn changed_records_lines_settings_and_lost_files_are_noticed() {
     texts[300] = "w".repeat(88);
     desk.put("in.jsonl", jsonl(&texts));
     assert!(failure(&options).contains("already holds another dataset"));
+}
+
+#[test]
+fn the_finishing_step_notices_a_change_that_keeps_the_size_and_passes_a_mere_touch() {
+    let desk = Desk::new();
+    let (mut texts, mut options) = ten_tasks(&desk);
+    options.dedup = Some(Dedup::Exact);
+    let element = |name: &str| ingest_share(name.parse().unwrap(), &options, drop).unwrap();
+    let mut finish = options.clone();
+    finish.finish = true;
+    element("0/2");
+    element("1/2");
+    texts[300] = "x".repeat(88);
+    desk.put("in.jsonl", jsonl(&texts));
+    let file = fs::File::open(desk.path("in.jsonl")).unwrap();
+    file.set_modified(SystemTime::UNIX_EPOCH + std::time::Duration::from_secs(1)).unwrap();
+    assert!(failure(&finish).contains("1 of 10 tasks are not done, or their files have changed"));
+    assert_eq!(element("1/2").resumed_tasks, 4);
+    ingest(&finish, drop).unwrap();
+    assert_eq!(lines(&options), texts);
+}
+
+#[test]
+fn verifying_covers_the_rejects_of_every_version() {
+    let desk = Desk::new();
+    let mut first = desk.file("a.jsonl", jsonl(&["one"]) + "oops\n");
+    first.on_error = OnError::Skip;
+    let rejects = ingest(&first, drop).unwrap().rejects_file.unwrap();
+    let mut second = desk.file("b.jsonl", jsonl(&["two"]));
+    second.append = true;
+    ingest(&second, drop).unwrap();
+    fs::write(&rejects, "{}\n").unwrap();
+    let damage = Dataset::open(&first.out).unwrap().verify(drop).unwrap();
+    assert!(damage.len() == 1 && damage[0].to_string().contains(&rejects), "{damage:?}");
 }
 
 #[test]
