@@ -46,7 +46,8 @@ def edit(text: str, unit: re.Pattern[str], jaccard: float, rng: random.Random) -
         if excess < 0.005:
             return "".join(copy) if excess > -0.01 else None
         for _ in range(max(1, int(excess * len(original) / 12))):
-            copy[2 * rng.randrange(len(units)) + 1] = rng.choice(units)
+            at = rng.randrange(len(units))
+            copy[2 * at + 1] = rng.choice(units)
         edited = runs(unit.findall("".join(copy)))
 
 
