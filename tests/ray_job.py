@@ -54,7 +54,7 @@ def main(*arguments):
     from shardmill import _ray
     from shardmill.__main__ import main as command
 
-    ray.init(address="local", include_dashboard=False, num_cpus=2, object_store_memory=80 << 20)
+    ray.init(address="local", include_dashboard=False)
     _ray.ingest_task = fatal_once(os.path.abspath(arguments[arguments.index("--out") + 1]))
     command(list(arguments))
 

@@ -86,10 +86,10 @@ impl Wanted {
 ///
 /// A name may itself hold dots. Where none is spelled as in the path, one that differs in case or
 /// in the spaces around it will do, if it is the only one.
-pub(crate) fn choose<'a>(
+pub(crate) fn choose(
     names: impl Iterator<Item: AsRef<str>> + Clone,
-    path: &'a str,
-) -> Option<(usize, Option<&'a str>)> {
+    path: &str,
+) -> Option<(usize, Option<&str>)> {
     let parts = || {
         let dotted = path.rmatch_indices('.').map(|(at, _)| (&path[..at], Some(&path[at + 1..])));
         [(path, None)].into_iter().chain(dotted)
