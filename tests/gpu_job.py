@@ -95,6 +95,15 @@ assert routes_of_a_right_run() == ["plain"] * 3 and not warnings
 assert double.double_get(4, b"calls cuLaunchKernel") == 0
 del os.environ["SHARDMILL_GPU_PATH"]
 
+# PyTorch's allocator may have left no memory for the check of the first batch.
+on_gpu(5)
+loader = shardmill.Loader(folder / "data/zstd", 32, 4)
+staged = loader._loader.next_on(loader._feed._native)
+on_gpu(5, fail_cuMemAlloc_v2=1)
+first = loader._feed._first(loader._loader, staged)
+assert torch.equal(first["input_ids"], loader.batch_at(1)["input_ids"])
+assert int(next(loader)["step"]) == 2 and "cuMemAlloc" in loader.stats()["device"]["reason"]
+
 # A child must neither use the driver nor hang, and the parent exits with batches on their way.
 on_gpu(0)
 loader = shardmill.Loader(folder / "data/zstd", 32, 4)

@@ -11,7 +11,7 @@ use crate::{Device, cufile::CuFile, driver::is_forked, memory::Allocation};
 const LEAST_BYTES: usize = 2 << 20;
 
 pub(crate) struct Arena {
-    pub cufile: &'static CuFile,
+    cufile: &'static CuFile,
     device: Device,
     memory: Allocation,
     /// The ends of the free ranges, by their starts.

@@ -140,12 +140,12 @@ impl Direct {
 }
 
 impl Shared {
-    fn file(&self, arena: &Arena, path: &str) -> Result<Arc<DirectFile>> {
+    fn file(&self, path: &str) -> Result<Arc<DirectFile>> {
         if let Some(file) = self.files.lock().get(path) {
             return Ok(Arc::clone(file));
         }
         // Opening and closing may hang, so neither happens under the lock.
-        let file = Arc::new(DirectFile::open(arena.cufile, self.device, path)?);
+        let file = Arc::new(DirectFile::open(CuFile::get(self.device)?, self.device, path)?);
         let _closed = {
             let mut files = self.files.lock();
             let old = (files.len() >= MOST_OPEN_FILES).then(|| std::mem::take(&mut *files));
@@ -163,6 +163,8 @@ impl Shared {
         if !hashes.iter().map(|(part, _)| part).chain(back).all(inside) {
             return Err(Error::invalid(format!("a part of {path} lies outside its read")));
         }
+        // The file comes first: a filesystem that cuFile refuses must cost no device memory.
+        let file = self.file(path)?;
         let arena = self.arena.get_or_init(|| Arena::new(self.device, self.bytes)).clone()?;
         let page = ALIGN as u64;
         let pages = bytes.start / page * page..bytes.end.next_multiple_of(page);
@@ -173,7 +175,6 @@ impl Shared {
         let results = 16 * long.len() as u64 + returned().map(len).sum::<u64>();
         let Some(block) = arena.take(len(&pages) + sums + results) else { return Ok(None) };
 
-        let file = self.file(&arena, path)?;
         // SAFETY: the block is this read's own part of the arena.
         let count = unsafe { file.read(pages.start, len(&pages), arena.base(), block.offset)? };
         if pages.start + count < bytes.end {

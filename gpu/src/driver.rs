@@ -110,7 +110,13 @@ fn load() -> Result<()> {
         if let Some(name) = FUNCTIONS.iter().find(lacks) {
             return Err(Error::invalid(format!("the NVIDIA driver lacks {name}; update it")));
         }
-        call!(cuInit(0))
+        match cu::cuInit(0) {
+            // cudarc asks for that name first, and PyTorch for libcuda.so.1, so only we meet it.
+            CUresult::CUDA_ERROR_STUB_LIBRARY => Err(Error::invalid(
+                "libcuda.so is the toolkit's stub; take its stubs folder out of LD_LIBRARY_PATH",
+            )),
+            code => checked("cuInit", code),
+        }
     }
 }
 

@@ -19,6 +19,8 @@ use crate::{
 
 /// The batches by which the consumer's thread may run ahead of its stream before the ring waits.
 const MOST_IDLE: usize = 4;
+/// The uploads of small batches differ severalfold, as when each row is one document.
+const LEAST_SPARE_BYTES: usize = 64 << 10;
 
 /// It grows to as many slots as are on their way at once, and a few more.
 pub struct Ring {
@@ -64,13 +66,14 @@ impl Ring {
             if ready || idle.len() >= MOST_IDLE { idle.pop_front() } else { None }
         };
         let fits = |memory: &Memory| memory.host.len() >= host && memory.device.size() >= device;
+        // Batches differ in size, and replacing a slot waits for the whole device.
+        let spare = (host / 4).max(LEAST_SPARE_BYTES);
         let mut memory = match oldest.filter(fits) {
             Some(memory) => memory,
-            // Batches differ a little in size, and allocating can stall the device.
             None => Memory {
                 event: Event::new(self.stream.device())?,
-                host: Pinned::new(self.stream.device(), host + host / 4)?,
-                device: Allocation::new(self.stream.device(), device + host / 4)?,
+                host: Pinned::new(self.stream.device(), host + spare)?,
+                device: Allocation::new(self.stream.device(), device + spare)?,
                 blocks: Vec::new(),
             },
         };

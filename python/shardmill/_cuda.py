@@ -63,7 +63,7 @@ class Feed:
     def next(self, loader: _native.Loader) -> Batch | None:
         batch = loader.next_on(self._native) if self._native else loader.next()
         if isinstance(batch, _native.Staged):
-            return self._tensors(batch) if self._checked else self._first(batch)
+            return self._tensors(batch) if self._checked else self._first(loader, batch)
         return None if batch is None else self.copy(batch)
 
     def copy(self, arrays: dict[str, Any]) -> Batch:
@@ -87,13 +87,13 @@ class Feed:
             batch[name] = torch.from_numpy(count)
         return batch
 
-    def _first(self, staged: _native.Staged) -> Batch:
+    def _first(self, loader: _native.Loader, staged: _native.Staged) -> Batch:
         """The native side has compared it with the CPU's. This checks the way into tensors."""
-        arrays = {
-            name: np.frombuffer(data, dtype).reshape(shape).copy()
-            for (name, dtype, shape), data in zip(staged.arrays(), staged.read(), strict=True)
-        }
         try:
+            arrays = {
+                name: np.frombuffer(data, dtype).reshape(shape)
+                for (name, dtype, shape), data in zip(staged.arrays(), staged.read(), strict=True)
+            }
             batch = self._tensors(staged)
             if all(np.array_equal(batch[name].cpu().numpy(), arrays[name]) for name in arrays):
                 self._checked = True
@@ -101,7 +101,7 @@ class Feed:
             self._give_up("the first batch's tensors differed from the CPU's")
         except (Error, AttributeError) as error:
             self._give_up(error)
-        return self.copy(arrays | staged.counts())
+        return self.copy(loader.batch_at(int(staged.counts()["step"])))
 
     def _give_up(self, reason: object) -> None:
         self._native, self._plain = None, {"path": "plain", "reason": str(reason)}

@@ -20,6 +20,8 @@ use crate::{
 const DIRECT_READS_IN_FLIGHT: usize = 8;
 /// Room for that many of the longest reads, with their hashes' sums, and for gaps between them.
 const DIRECT_BYTES: usize = 96 << 20;
+/// Tiles are read directly only if one in so many of a device's bytes can be.
+const LEAST_DIRECT_PART: u64 = 10;
 
 /// The targets of each stored tensor.
 type Targets<'t, 'm> = BTreeMap<usize, Vec<&'t Target<'m>>>;
@@ -89,21 +91,30 @@ impl Uploads {
             "the tiles are compressed, need a cast or came from local_dir",
         );
         for (&place, way) in &self.ways {
-            let suits = |(tensor, tile): &mut Needed| {
+            let suits = |(tensor, tile): &Needed| {
                 let stored = &checkpoint.directory.tensors[*tensor].header.dtype;
                 let takes = |t: &&Target<'_>| {
                     t.memory.device == Some(place) && t.layout.header.dtype == *stored
                 };
                 let whole =
                     u64::from(tile.place.len) == tile.region.volume() * u64::from(stored.size);
-                tile.place.codec == Codec::Raw && whole && targets[&*tensor].iter().all(takes)
+                tile.place.codec == Codec::Raw && whole && targets[tensor].iter().all(takes)
             };
             let direct = Direct::path(&*checkpoint.store, &checkpoint.description.catalog.path);
             let direct = match direct.and_then(|_| Direct::new(way.0.device(), DIRECT_BYTES)) {
                 Ok(direct) => direct,
                 Err(error) => return Ok(Route::new(Path::Pinned, error)),
             };
-            let mut own: Vec<_> = tiles.extract_if(.., suits).collect();
+            // Opening cuFile takes seconds, which the scalars of a compressed state do not repay.
+            let here = |(tensor, _): &&Needed| {
+                targets[tensor].iter().any(|target| target.memory.device == Some(place))
+            };
+            let len = |(_, tile): &Needed| u64::from(tile.place.len);
+            let suited: u64 = tiles.iter().filter(|needed| suits(needed)).map(len).sum();
+            if suited * LEAST_DIRECT_PART < tiles.iter().filter(here).map(len).sum() {
+                continue;
+            }
+            let mut own: Vec<_> = tiles.extract_if(.., |needed| suits(needed)).collect();
             let read = async |(bytes, tiles): (Range<u64>, &[Needed])| {
                 let start = bytes.start;
                 let Ok(arrived) = fetch(&direct, checkpoint, bytes, tiles).await else {

@@ -76,7 +76,8 @@ fn a_load_fills_strided_tensors_and_nothing_between_their_elements() {
         save_from_host(&mut checkpoints, &layouts, 1);
         let tensors = Tensor::all(&gpu, &layouts, 2);
         let route = load_into(&mut checkpoints, &tensors).unwrap();
-        assert!(route.path == Path::Pinned && route.reason.contains("this filesystem"), "{route}");
+        let tried = codec == Compression::Float || route.reason.contains("this filesystem");
+        assert!(route.path == Path::Pinned && tried, "{route}");
         assert!(tensors.iter().all(|tensor| tensor.holds(1)));
     }
 }

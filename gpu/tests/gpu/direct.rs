@@ -77,6 +77,17 @@ fn uncompressed_tiles_never_pass_through_the_host() {
 }
 
 #[test]
+fn a_few_bytes_that_could_be_read_directly_are_not() {
+    let (gpu, scalar) = (Gpu::direct(), strided("step", 4, &[], 0, &[]));
+    let (_folder, mut checkpoints) = checkpointer(Compression::None);
+    let large = |item| strided("w", item, &[5000], 0, &[1]);
+    save_from_host(&mut checkpoints, &[scalar.clone(), large(4)], 1);
+    let tensors = Tensor::all(&gpu, &[scalar, large(8)], 2);
+    assert_eq!(load_into(&mut checkpoints, &tensors).unwrap().path, Path::Pinned);
+    assert!(tensors[0].holds(1) && gpu.get("direct reads") == 0);
+}
+
+#[test]
 fn a_damaged_tile_is_named_and_never_reaches_its_tensor() {
     let (gpu, layouts) = (Gpu::direct(), [strided("w", 4, &[5000], 0, &[1])]);
     let (folder, mut checkpoints) = checkpointer(Compression::None);
@@ -134,22 +145,33 @@ fn the_probe_trusts_only_a_direct_read_that_gives_the_right_bytes() {
 }
 
 #[test]
-fn a_read_that_misses_its_deadline_is_left_behind_and_lands_in_no_tensor() {
-    let (gpu, layouts) = (Gpu::direct(), assortment());
-    let (_folder, mut checkpoints) = checkpointer(Compression::None);
-    save_from_host(&mut checkpoints, &layouts, 1);
-    let tensors = Tensor::all(&gpu, &layouts, 2);
-    gpu.set("stall", 1);
-    let route = load_into(&mut checkpoints, &tensors).unwrap();
-    assert!(route.path == Path::Pinned && route.reason.contains("took more than"), "{route}");
-    assert!(tensors.iter().all(|tensor| tensor.holds(1)) && gpu.get("stalled") > 0);
+fn a_filesystem_that_is_refused_costs_no_device_memory() {
+    let (gpu, (_folder, options)) = (Gpu::new(), dataset(1000, Codec::None, 500));
+    let feed = compare(&gpu, &options, 3);
+    assert!(feed.route().reason.contains("this filesystem"), "{}", feed.route());
+    assert!(gpu.get("device bytes") < 16 << 20);
+}
 
-    tensors.iter().for_each(|tensor| tensor.write(&contents(&tensor.layout, 3)));
-    gpu.finish(&gpu.default_stream());
-    let held = gpu.get("device bytes");
+#[test]
+fn a_read_that_misses_its_deadline_is_left_behind_and_keeps_its_memory() {
+    let (gpu, (_folder, store)) = (Gpu::direct(), scratch());
+    block_on(put(&*store, "data", vec![3; 10_000].into())).unwrap();
+    let direct = Direct::new(gpu.device(), 2 << 20).unwrap();
+    let path = Direct::path(&*store, "data").unwrap();
+    let request = Request { path, bytes: 0..10_000, hashes: Vec::new(), back: Vec::new() };
+    gpu.set("stall", 1);
+    // The paused clock jumps to the deadline once this thread has nothing left to do.
+    let stalled = async { gpu.until("stalled", |reads| reads > 0) };
+    let mut runtime = tokio::runtime::Builder::new_current_thread();
+    let runtime = runtime.enable_time().start_paused(true).build().unwrap();
+    let (read, ()) = runtime.block_on(async { tokio::join!(direct.read(request), stalled) });
+    assert!(read.is_err() && direct.stopped().is_some_and(|why| why.contains("took more than")));
+
+    drop(direct);
+    assert_eq!(gpu.get("device bytes"), 2 << 20);
     gpu.set("stall", 0);
-    gpu.until("device bytes", |bytes| bytes < held);
-    assert!(tensors.iter().all(|tensor| tensor.holds(3)) && gpu.get("direct reads") > 0);
+    gpu.until("device bytes", |bytes| bytes == 0);
+    assert_eq!(gpu.get("direct reads"), 1);
 }
 
 #[test]
