@@ -1,5 +1,6 @@
 """The GPU paths, as far as they can run without a GPU. `gpu/tests` has the Rust side."""
 
+import importlib.util
 import json
 import runpy
 import subprocess
@@ -15,15 +16,20 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="CUDA is for Lin
 
 
 @pytest.fixture(scope="module")
-def double(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("cuda")
-    run([ROOT / "tests/cuda/build", folder])
-    return folder
+def double():
+    return Path(run([ROOT / "tests/cuda/build"]).stdout.strip())
 
 
 def test_the_ptx_is_what_the_source_compiles_to():
     script = runpy.run_path(str(ROOT / "gpu/kernels/compile.py"))
     assert script["compile_kernels"]() == script["PTX"].read_text(), "run `make ptx`"
+
+
+def test_nvidias_assembler_takes_the_ptx_as_the_version_that_it_names(tmp_path):
+    if not (triton := importlib.util.find_spec("triton")):
+        pytest.skip("ptxas comes with PyTorch's CUDA builds")
+    ptxas = Path(triton.origin).with_name("backends") / "nvidia/bin/ptxas"
+    run([ptxas, "-arch=sm_90", ROOT / "gpu/kernels/kernels.ptx", "-o", tmp_path / "cubin"])
 
 
 def test_the_package_and_the_gpu_check_run_on_the_double(double, tmp_path):

@@ -31,7 +31,7 @@ def compile_kernels() -> str:
     if nvrtc.nvrtcCompileProgram(program, len(OPTIONS), (ctypes.c_char_p * len(OPTIONS))(*OPTIONS)):
         raise RuntimeError(text("ProgramLog"))
     # A driver refuses PTX that is labelled as newer than itself, and these kernels use nothing that
-    # CUDA 12.0 lacks.
+    # CUDA 12.0 lacks. NVIDIA's assembler holds each instruction to the label, and a test runs it.
     return re.sub(r"(?m)^\.version .*$", ".version 8.0", text("PTX")).rstrip() + "\n"
 
 

@@ -12,27 +12,14 @@ use std::{
 
 use libloading::Library;
 use shardmill_gpu::{Device, Stream};
-use shardmill_store::Hash;
 
 fn library() -> &'static Library {
     static LOADED: OnceLock<[Library; 2]> = OnceLock::new();
     let load = || {
-        let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
-        let files = ["build", "double.h", "driver.cpp", "cufile.cpp", "kernels.cpp"];
-        let files = files.into_iter().chain(["../../gpu/kernels/kernels.cu"]);
-        let read = |file| std::fs::read(root.join("tests/cuda").join(file)).unwrap();
-        let name = format!("cuda-{}", Hash::of(&files.flat_map(read).collect::<Vec<_>>()));
-        let folder = Path::new(env!("CARGO_TARGET_TMPDIR")).join(name);
-        if !folder.join("libcufile.so.0").exists() {
-            std::fs::create_dir_all(&folder).unwrap();
-            assert!(
-                Command::new(root.join("tests/cuda/build"))
-                    .arg(&folder)
-                    .status()
-                    .unwrap()
-                    .success()
-            );
-        }
+        let build = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/cuda/build");
+        let built = Command::new(build).output().unwrap();
+        assert!(built.status.success(), "{}", String::from_utf8_lossy(&built.stderr));
+        let folder = Path::new(std::str::from_utf8(&built.stdout).unwrap().trim_end());
         // Every test waits here before it does anything else.
         unsafe { std::env::set_var("SHARDMILL_GPU_PATH", "direct") };
         ["libcuda.so", "libcufile.so.0"]

@@ -1,5 +1,6 @@
 """What all parts of the check share: the device, a scratch folder and made-up datasets."""
 
+import contextlib
 import gc
 import json
 import shutil
@@ -52,7 +53,9 @@ class Bench:
         shutil.rmtree(self.work, ignore_errors=True)
         self.work.mkdir()
         gc.collect()
-        torch.cuda.empty_cache()
+        # After a kernel's crash every call fails, and the results so far must still be printed.
+        with contextlib.suppress(RuntimeError):
+            torch.cuda.empty_cache()
 
     def wait(self) -> None:
         if self.is_cuda:

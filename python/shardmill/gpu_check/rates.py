@@ -15,6 +15,8 @@ FULL_BYTES = 16 * 10**9
 SMALL_BYTES = 4 << 20
 # The peers write a state several times, so it is no larger than the disk takes in this long.
 WRITE_SECONDS = 6
+# Nor than this, since on a fast disk they are bound by one core, to about 1 GB/s.
+WRITE_BYTES = 6 * 10**9
 BLOCK = 8 << 20
 
 
@@ -48,7 +50,7 @@ def writable(bench: Bench) -> int:
         os.fsync(file.fileno())
     timely = WRITE_SECONDS * written / (time.perf_counter() - start)
     probe.unlink()
-    return int(min(room(bench), timely, shutil.disk_usage(bench.work).free // 4))
+    return int(min(room(bench), timely, WRITE_BYTES, shutil.disk_usage(bench.work).free // 4))
 
 
 def evict(folder: Path) -> list[Path]:
