@@ -3,6 +3,7 @@
 import gzip
 import itertools
 import json
+import math
 import shutil
 import statistics
 import time
@@ -72,7 +73,8 @@ def in_turns(commands: dict[str, list[object]], out: Path) -> dict[str, list[Mea
     """The commands take turns, so that a busy moment of the machine costs each the same."""
     runs: dict[str, list[Measured]] = {name: [] for name in commands}
     for _, (name, command) in itertools.product(range(REPEATS), commands.items()):
-        runs[name].append(measure(*command))
+        runs[name].append(run := measure(*command))
+        note(f"{name}: {run.seconds:.2f} s, {run.peak_mib:,.0f} MiB")
         shutil.rmtree(out, ignore_errors=True)
     return runs
 
@@ -141,7 +143,10 @@ def speeds(plain: Path, gpt2: Path, out: Path) -> list[Row]:
     summary = runs["JSON Lines"][0].json()
     for name in runs.keys() - {"SmolLM2"}:
         made = runs[name][0].json()
-        if any(made.get(key, summary[key]) != summary[key] for key in ("tokens", "content_hash")):
+        if made.get("content_hash", summary["content_hash"]) != summary["content_hash"]:
+            raise RuntimeError(f"{name} gave {made}, and JSON Lines {summary}")
+        # The peers' Unicode tables differ, which moves a few tokens.
+        if not math.isclose(made["tokens"], summary["tokens"], rel_tol=1e-4):
             raise RuntimeError(f"{name} gave {made}, and JSON Lines {summary}")
 
     def seconds(name: str, run: Measured) -> float:
