@@ -59,7 +59,8 @@ def test_keywords_are_the_options_and_a_bad_document_is_named():
 
 
 def test_what_is_meant_as_a_location_never_becomes_a_document():
-    for inputs in ["absent", ["absent.jsonl"], ["in.jsonl", "typo"], ["in.jsonl", "my file.csv"]]:
+    absent = ["absent", ["absent.jsonl"], ["corpsu/", "data/web"]]
+    for inputs in [*absent, ["in.jsonl", "typo"], ["in.jsonl", "my file.csv"]]:
         with pytest.raises(NotFoundError, match="there is no file or folder"):
             ingest(inputs, "bytes", "out")
     for inputs in [{"train": TEXTS}, b"in.jsonl", 7, []]:

@@ -12,7 +12,8 @@ else:
             raise AttributeError(f"module 'shardmill' has no attribute {name!r}")
         from . import _api
 
-        globals().update({name: getattr(_api, name) for name in ["__all__", *_api.__all__]})
+        for public in ["__all__", *_api.__all__]:
+            globals().setdefault(public, getattr(_api, public))
         if name not in globals():
             raise AttributeError(f"module 'shardmill' has no attribute {name!r}")
         return globals()[name]

@@ -23,6 +23,7 @@ LOCATION = re.compile(
     r"(s3|gs|az|file)://.+"
     r"|(?!\w+://)\S*(/\S*\*\S*|\.(jsonl?|ndjson|parquet|arrow|csv|tsv|txt|gz|zst|xz|bz2))"
 )
+FOLDER = re.compile(r"[\w.~=-]*(/[\w.=-]*)+")
 
 
 def ingest(
@@ -95,6 +96,9 @@ def _head(items: Iterator[Any]) -> list[Any]:
 
 def _are_locations(head: list[Any]) -> bool:
     if any(isinstance(item, os.PathLike) for item in head):
+        return True
+    # Misspelled folders, or ones given from another directory, are no documents.
+    if head and all(isinstance(item, str) and FOLDER.fullmatch(item) for item in head):
         return True
     # A name with a space that is missing or misspelled is still no document.
     named = [item for item in head if _names_a_file(item)]
