@@ -98,6 +98,36 @@ def test_a_folder_that_datasets_saved_gives_its_rows_once(tmp_path, caplog):
     assert warning.endswith("splits, and are read too: saved/test/data-00000-of-00001.arrow")
 
 
+def test_the_cache_of_datasets_gives_its_rows_once(tmp_path):
+    (tmp_path / "cached").mkdir()
+    for name in ["json-train.arrow", "cache-5f1e.arrow"]:
+        write_arrow(pa.table({"text": TEXTS}), f"cached/{name}")
+    (tmp_path / "cached/dataset_info.json").write_text('{"features": {}}')
+    ingest("cached", "bytes", "out")
+    assert texts("out") == TEXTS
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_values_that_datasets_stores_as_json_are_decoded(name, tmp_path):
+    def as_json(*values):
+        return pa.array(map(json.dumps, values), pa.json_())
+
+    messages = as_json({"role": "user", "content": "a"}, {"role": "assistant", "content": "é"})
+    columns = {
+        "messages": pa.ListArray.from_arrays([0, 2], messages),
+        "tools": pa.ListArray.from_arrays([0, 1], as_json({"name": "look"})),
+        "meta": as_json({"body": "b", "score": 2}),
+    }
+    WRITERS[name](pa.table(columns), name)
+    template = "{{ tools | tojson }}{% for m in messages %}{{ m.content }}{% endfor %}"
+    (tmp_path / "chat.jinja").write_text(template)
+    options = {"messages_field": "messages", "chat_template": "chat.jinja", "eos": "<|endoftext|>"}
+    ingest(name, "bytes", "chat", **options)
+    assert texts("chat") == ['[{"name": "look"}]aé']
+    ingest(name, "bytes", "text", text_field="meta.body", filter=["meta.score>1"])
+    assert texts("text") == ["b"]
+
+
 def test_a_snapshot_of_the_hub_gives_its_rows_and_not_its_card(tmp_path):
     (tmp_path / "hub/data").mkdir(parents=True)
     pq.write_table(pa.table({"text": TEXTS}), "blob")

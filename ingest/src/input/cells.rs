@@ -10,8 +10,9 @@ use arrow_array::{
     Array, ArrayRef, RecordBatch, cast::AsArray, downcast_dictionary_array, downcast_integer_array,
     downcast_temporal_array, types::*,
 };
-use arrow_schema::{DataType, Fields};
+use arrow_schema::{DataType, Field, FieldRef, Fields};
 use bytes::Bytes;
+use serde_json::value::RawValue;
 use shardmill_store::{Error, Result};
 
 use super::{Content, MAX_RECORD_BYTES, Row, too_large};
@@ -63,7 +64,8 @@ impl Columns {
     pub(super) fn text(&self, row: usize, wanted: &Wanted) -> Result<Bytes, String> {
         let (Shape::Text, path) = (wanted.shape, &wanted.text) else { return Ok(Bytes::new()) };
         let column = self.text.as_ref().ok_or_else(|| null(path))?;
-        if let Some(text) = column.cell(row).and_then(|array| string(array, row)) {
+        let whole = column.cell(row).filter(|_| column.rest.is_none());
+        if let Some(text) = whole.and_then(|array| string(array, row)) {
             return Ok(Bytes::copy_from_slice(text));
         }
         let json = column.json(row).ok_or_else(|| null(path))?;
@@ -82,7 +84,7 @@ impl Columns {
 /// Refuses a table that lacks a column that every record needs.
 pub(super) fn check(columns: &Fields, wanted: &Wanted) -> Result<(), String> {
     for field in wanted.required() {
-        let Some((_, kind, rest)) = follow(columns, field.0) else {
+        let Some((_, found, rest)) = follow(columns, field.0) else {
             let names = columns.iter().flat_map(|column| match column.data_type() {
                 DataType::Struct(inner) => {
                     inner.iter().map(|f| format!("{}.{}", column.name(), f.name())).collect()
@@ -91,6 +93,7 @@ pub(super) fn check(columns: &Fields, wanted: &Wanted) -> Result<(), String> {
             });
             return Err(fields::missing("column", field, names));
         };
+        let kind = found.data_type();
         if wanted.shape == Shape::Text
             && rest.is_none()
             && (kind.is_primitive()
@@ -102,11 +105,11 @@ pub(super) fn check(columns: &Fields, wanted: &Wanted) -> Result<(), String> {
     Ok(())
 }
 
-/// The way through structs to `path`, the type there, and what is left to find in a list or a map.
+/// The way through structs to `path`, the field there, and what is left to find within it.
 fn follow<'a, 'b>(
     mut columns: &'a Fields,
     mut path: &'b str,
-) -> Option<(Vec<usize>, &'a DataType, Option<&'b str>)> {
+) -> Option<(Vec<usize>, &'a FieldRef, Option<&'b str>)> {
     let mut way = Vec::new();
     loop {
         let (at, rest) = fields::choose(columns.iter().map(|column| column.name()), path)?;
@@ -114,7 +117,8 @@ fn follow<'a, 'b>(
         match (columns[at].data_type(), rest) {
             (DataType::Struct(inner), Some(rest)) => (columns, path) = (inner, rest),
             (kind, rest) => {
-                return (rest.is_none() || kind.is_nested()).then_some((way, kind, rest));
+                let found = rest.is_none() || kind.is_nested() || is_json(&columns[at]);
+                return found.then_some((way, &columns[at], rest));
             }
         }
     }
@@ -123,19 +127,20 @@ fn follow<'a, 'b>(
 struct Column {
     /// The structs around it, any of which may be null in a row, and last itself.
     arrays: Vec<ArrayRef>,
+    field: FieldRef,
     rest: Option<String>,
 }
 
 impl Column {
     fn find(batch: &RecordBatch, path: &str) -> Option<Self> {
-        let (way, _, rest) = follow(batch.schema_ref().fields(), path)?;
+        let (way, field, rest) = follow(batch.schema_ref().fields(), path)?;
         let mut arrays = Vec::<ArrayRef>::new();
         for at in way {
             let columns =
                 arrays.last().map_or(batch.columns(), |outer| outer.as_struct().columns());
             arrays.push(Arc::clone(&columns[at]));
         }
-        Some(Self { arrays, rest: rest.map(String::from) })
+        Some(Self { arrays, field: Arc::clone(field), rest: rest.map(String::from) })
     }
 
     fn cell(&self, row: usize) -> Option<&dyn Array> {
@@ -145,7 +150,7 @@ impl Column {
 
     fn json(&self, row: usize) -> Option<String> {
         let mut json = String::new();
-        write_json(self.cell(row)?, row, &mut json);
+        write_field(&self.field, self.cell(row)?, row, &mut json);
         match &self.rest {
             Some(rest) => json::descend(&json, Some(rest)).map(String::from),
             None => Some(json),
@@ -169,6 +174,19 @@ fn string(array: &dyn Array, row: usize) -> Option<&[u8]> {
 /// Where the value of a dictionary's row is.
 fn looked_up(array: &dyn Array, row: usize) -> Option<(&dyn Array, usize)> {
     downcast_dictionary_array!(array => Some((&**array.values(), array.key(row)?)), _ => None)
+}
+
+fn is_json(field: &Field) -> bool {
+    field.extension_type_name() == Some("arrow.json")
+}
+
+/// `datasets` keeps values that differ in shape, as messages and tools do, as the text of their JSON.
+fn write_field(field: &Field, array: &dyn Array, row: usize, out: &mut String) {
+    let text = is_json(field).then(|| string(array, row)).flatten();
+    match text.and_then(|text| serde_json::from_slice::<&RawValue>(text).ok()) {
+        Some(json) => out.push_str(json.get()),
+        None => write_json(array, row, out),
+    }
 }
 
 fn write_json(array: &dyn Array, row: usize, out: &mut String) {
@@ -199,24 +217,36 @@ fn write_json(array: &dyn Array, row: usize, out: &mut String) {
         DataType::Decimal128(..) => {
             show(&array.as_primitive::<Decimal128Type>().value_as_string(row))
         }
-        DataType::List(_) => write_list(&array.as_list::<i32>().value(row), out),
-        DataType::LargeList(_) => write_list(&array.as_list::<i64>().value(row), out),
-        DataType::FixedSizeList(..) => write_list(&array.as_fixed_size_list().value(row), out),
-        DataType::ListView(_) => write_list(&array.as_list_view::<i32>().value(row), out),
-        DataType::LargeListView(_) => write_list(&array.as_list_view::<i64>().value(row), out),
+        DataType::List(item) => write_list(item, &array.as_list::<i32>().value(row), out),
+        DataType::LargeList(item) => write_list(item, &array.as_list::<i64>().value(row), out),
+        DataType::FixedSizeList(item, _) => {
+            write_list(item, &array.as_fixed_size_list().value(row), out)
+        }
+        DataType::ListView(item) => write_list(item, &array.as_list_view::<i32>().value(row), out),
+        DataType::LargeListView(item) => {
+            write_list(item, &array.as_list_view::<i64>().value(row), out)
+        }
         // A table gives each row the fields of all rows, so one that is null was not there.
         DataType::Struct(names) => {
             let fields = names.iter().zip(array.as_struct().columns());
             let fields =
                 fields.filter(|(_, values)| values.is_valid(row) && !values.data_type().is_null());
-            write_object(fields.map(|(field, values)| (field.name().clone(), &**values, row)), out);
+            write_object(
+                fields.map(|(field, values)| (field.name().clone(), &**field, &**values, row)),
+                out,
+            );
         }
         DataType::Map(..) => {
             let entries = array.as_map().value(row);
             let entry = |at| {
                 let mut key = String::new();
                 write_json(entries.column(0), at, &mut key);
-                (json::id(&key).unwrap_or_default(), &**entries.column(1), at)
+                (
+                    json::id(&key).unwrap_or_default(),
+                    &*entries.fields()[1],
+                    &**entries.column(1),
+                    at,
+                )
             };
             write_object((0..entries.len()).map(entry), out);
         }
@@ -241,25 +271,25 @@ fn write_string(text: &str, out: &mut String) {
     out.push_str(&serde_json::to_string(text).unwrap_or_default());
 }
 
-fn write_list(items: &dyn Array, out: &mut String) {
+fn write_list(item: &Field, items: &dyn Array, out: &mut String) {
     out.push('[');
     for row in 0..items.len() {
         out.push_str(if row > 0 { "," } else { "" });
-        write_json(items, row, out);
+        write_field(item, items, row, out);
     }
     out.push(']');
 }
 
 fn write_object<'a>(
-    fields: impl Iterator<Item = (String, &'a dyn Array, usize)>,
+    fields: impl Iterator<Item = (String, &'a Field, &'a dyn Array, usize)>,
     out: &mut String,
 ) {
     out.push('{');
-    for (number, (name, values, row)) in fields.enumerate() {
+    for (number, (name, field, values, row)) in fields.enumerate() {
         out.push_str(if number > 0 { "," } else { "" });
         write_string(&name, out);
         out.push(':');
-        write_json(values, row, out);
+        write_field(field, values, row, out);
     }
     out.push('}');
 }

@@ -29,6 +29,8 @@ const COMPANIONS: [&str; 14] = [
 /// Of a single file's checksum, and of the pictures in a dataset's card.
 const EXTENSIONS: [&str; 9] =
     [".md5", ".sha1", ".sha256", ".sha512", ".png", ".jpg", ".jpeg", ".gif", ".webp"];
+/// What `datasets` puts beside its Arrow files: both in `save_to_disk`, and the last in its cache.
+const STATES: [&str; 2] = ["state.json", "dataset_info.json"];
 /// The splits that a model should not be trained on.
 const HELD_OUT: [&str; 4] = ["test", "validation", "valid", "dev"];
 const NAMES_SHOWN: usize = 5;
@@ -40,14 +42,13 @@ pub(super) fn without(mut files: Vec<Part>) -> Vec<Part> {
         let arrows: HashSet<_> = arrows.map(|file| split(&file.name).0).collect();
         let states = files.iter().map(|file| split(&file.name));
         let states =
-            states.filter(|(folder, name)| *name == "state.json" && arrows.contains(folder));
+            states.filter(|(folder, name)| STATES.contains(name) && arrows.contains(folder));
         states.map(|(folder, _)| folder.into()).collect()
     };
-    // In a folder that `save_to_disk` made, a later `map` or `shuffle` leaves copies of the data.
+    // In a folder of `datasets`, a later `map` or `shuffle` leaves copies of the data.
     let of_datasets = |file: &Part| {
         let (folder, name) = split(&file.name);
-        saved.contains(folder)
-            && (["state.json", "dataset_info.json"].contains(&name) || name.starts_with("cache-"))
+        saved.contains(folder) && (STATES.contains(&name) || name.starts_with("cache-"))
     };
     let is_companion = |file: &Part| {
         let name = split(&file.name).1.to_ascii_lowercase();

@@ -98,7 +98,9 @@ fn read_rows(source: &Arc<Source>, wanted: &Wanted, emit: Emit) -> Result<()> {
         return Err(source.failed("it has changed since the ingest began"));
     }
     let arrow = (!others.is_empty()).then(|| {
-        let options = ArrowReaderOptions::new().with_skip_arrow_metadata(true);
+        // Only the writer's Arrow schema makes the reader mark a field as JSON.
+        let has_json = others.iter().any(|leaf| is_json(schema, *leaf));
+        let options = ArrowReaderOptions::new().with_skip_arrow_metadata(!has_json);
         ArrowReaderMetadata::try_new(Arc::new(file.metadata().clone()), options)
     });
     let arrow = arrow.transpose().map_err(failed)?;
@@ -213,7 +215,12 @@ fn below(schema: &SchemaDescriptor, path: &str) -> Option<(Range<usize>, bool)> 
     let first = (0..schema.num_columns()).find(within)?;
     let count = (first..schema.num_columns()).take_while(within).count();
     let is_flat = node.is_primitive() && schema.column(first).max_rep_level() == 0;
-    (!is_flat || rest.is_none()).then_some((first..first + count, is_flat))
+    let found = !is_flat || rest.is_none() || is_json(schema, first);
+    found.then_some((first..first + count, is_flat && rest.is_none()))
+}
+
+fn is_json(schema: &SchemaDescriptor, leaf: usize) -> bool {
+    schema.column(leaf).converted_type() == ConvertedType::JSON
 }
 
 struct Owned(ByteArray);
