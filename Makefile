@@ -3,6 +3,7 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 UV := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
+CARGO_TEST := RUSTC_WRAPPER=$(CURDIR)/tests/quick_rustc cargo test --release --locked --workspace
 
 # cargo and maturin must agree on the interpreter, or each rebuilds what the other built.
 export PYO3_PYTHON := $(BIN)/python
@@ -52,12 +53,12 @@ lint: .venv/.installed
 	cargo clippy --release --locked --workspace --all-targets -- -D warnings
 
 test: lint build minio azurite
-	cargo test --release --locked --workspace
-	pytest
+	$(CARGO_TEST)
+	pytest --numprocesses 2 --dist worksteal
 
 # `make soak SEEDS=17..18` runs one schedule again.
 soak: .venv/.installed
-	SOAK_SEEDS=$(or $(SEEDS),0..10000) cargo test --release --locked --workspace --test storage soak -- --nocapture
+	SOAK_SEEDS=$(or $(SEEDS),0..10000) $(CARGO_TEST) --test storage soak -- --nocapture
 
 bench: build faults
 	python -m benches $(ONLY)
