@@ -7,6 +7,7 @@ use std::{
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
     sync::atomic::{AtomicBool, Ordering::SeqCst},
+    thread,
 };
 
 pub(super) struct Root {
@@ -28,8 +29,8 @@ impl Root {
     /// Syncs every folder from the file's to the store's, and once those above. Another process
     /// may have made any of them, and died before it could sync it.
     pub(super) fn sync_folders(&self, file: &Path) -> io::Result<()> {
-        let mut inside = file.ancestors().skip(1).take_while(|folder| folder.starts_with(&**self));
-        inside.try_for_each(sync_folder)?;
+        let inside = file.ancestors().skip(1).take_while(|folder| folder.starts_with(&**self));
+        sync_together(inside)?;
         if self.anchored.load(SeqCst) {
             return Ok(());
         }
@@ -62,6 +63,21 @@ impl Deref for Root {
     fn deref(&self) -> &Path {
         &self.path
     }
+}
+
+/// Each sync may be a round trip to a server, and their order does not matter.
+fn sync_together<'a>(mut folders: impl Iterator<Item = &'a Path>) -> io::Result<()> {
+    let Some(first) = folders.next() else { return Ok(()) };
+    thread::scope(|scope| {
+        let start =
+            |path| (path, thread::Builder::new().spawn_scoped(scope, move || sync_folder(path)));
+        let others: Vec<_> = folders.map(start).collect();
+        sync_folder(first)?;
+        others.into_iter().try_for_each(|(folder, thread)| match thread.map(|it| it.join()) {
+            Ok(Ok(synced)) => synced,
+            _ => sync_folder(folder),
+        })
+    })
 }
 
 fn sync_folder(folder: &Path) -> io::Result<()> {

@@ -7,7 +7,7 @@ mod state;
 
 use std::{collections::HashSet, sync::Arc, time::SystemTime};
 
-use futures::{StreamExt, stream};
+use futures::{StreamExt, future::try_join, stream};
 
 use self::entry::Entry;
 pub(crate) use self::state::COPY_HOLDER;
@@ -173,18 +173,20 @@ impl Log {
         mut decide: impl FnMut(&State) -> Result<Option<Action>>,
     ) -> Result<()> {
         let writer = unique_id();
-        if self.state.entries > 0 {
-            // Appending to a log that was deleted would acknowledge what nobody can find.
-            let last = entry_path(self.state.entries);
-            if let Err(error) = until_found(|| self.store.size(&last)).await {
-                return Err(match error.kind() {
-                    ErrorKind::NotFound => Error::damaged(self.store.url(&last), "it has vanished"),
-                    _ => error,
-                });
+        let (store, known) = (Arc::clone(&self.store), self.state.entries);
+        // Appending to a log that was deleted would acknowledge what nobody can find.
+        let is_there = async {
+            if known == 0 {
+                return Ok(());
             }
-        }
+            let last = entry_path(known);
+            until_found(|| store.size(&last)).await.map(drop).map_err(|error| match error.kind() {
+                ErrorKind::NotFound => Error::damaged(store.url(&last), "it has vanished"),
+                _ => error,
+            })
+        };
+        try_join(is_there, self.refresh()).await?;
         loop {
-            self.refresh().await?;
             let Some(action) = decide(&self.state)? else { return Ok(()) };
             let (number, time) = (self.state.entries + 1, now());
             self.state.check(&action, time).map_err(|e| e.context(self.store.location()))?;
@@ -199,6 +201,7 @@ impl Log {
                     let ours = winner.as_ref().is_ok_and(|winner| winner.writer == writer);
                     self.advance(winner)?;
                     if !ours {
+                        self.refresh().await?;
                         continue;
                     }
                     self.sync().await?;
