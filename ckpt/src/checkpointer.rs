@@ -24,7 +24,8 @@ pub struct Options {
     /// A folder on a fast local disk, which may differ between ranks. Saves go there first, and
     /// from there to the store.
     pub local_dir: Option<String>,
-    /// The most bytes a second that a rank writes to the store. It may be given as text: `"50MB"`.
+    /// The most bytes a second that a rank writes to the store and its mirrors together. It may be
+    /// given as text: `"50MB"`.
     #[serde(deserialize_with = "rate")]
     pub upload_limit: Option<u64>,
     /// After each save, prune all but this many of the newest checkpoints.

@@ -8,7 +8,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use futures::future::join_all;
 use parking_lot::Mutex;
-use shardmill_store::{Error, Result, Store, block_on, log::Log};
+use shardmill_store::{Error, RateLimit, Result, Store, block_on, log::Log};
 
 pub use self::worker::MirrorStats;
 use self::worker::{Mirror, Route};
@@ -24,6 +24,8 @@ const MAX_SILENCE: Duration = Duration::from_secs(60);
 pub(crate) struct Mirrors {
     primary: Arc<dyn Store>,
     options: Arc<Options>,
+    /// The rank's `upload_limit`, which its saves and its copies share.
+    pub cap: RateLimit,
     /// This rank's place among those that copy, if it is one, and their number.
     share: (Option<usize>, usize),
     list: Mutex<Vec<Arc<Mirror>>>,
@@ -43,6 +45,7 @@ impl Mirrors {
         let mirrors = Self {
             primary: Arc::clone(primary),
             options: Arc::clone(options),
+            cap: RateLimit::new(options.upload_limit),
             share: (rank.is_multiple_of(stride).then_some(rank / stride), ranks.div_ceil(stride)),
             list: Mutex::default(),
             claims: Mutex::default(),
@@ -67,6 +70,7 @@ impl Mirrors {
         let route = Route {
             primary: Arc::clone(&self.primary),
             store,
+            cap: self.cap.clone(),
             options: Arc::clone(&self.options),
             part: self.share.0.unwrap_or(0),
             parts: self.share.1,
@@ -138,22 +142,27 @@ impl Checkpointer {
     /// `upload_limit` is lifted, and with a `local_dir` older saves make way for the newest, unless
     /// they are milestones. If the store is slow to take those, they go to the mirrors at once too.
     pub fn close(&mut self) -> Result<()> {
-        if self.check_process().is_ok() && self.saver.hurry()? {
+        if self.check_process().is_err() {
+            return Ok(());
+        }
+        self.mirrors.cap.set(None);
+        let closed = self.drain();
+        self.mirrors.cap.set(self.options.upload_limit);
+        closed
+    }
+
+    fn drain(&mut self) -> Result<()> {
+        if self.saver.hurry()? {
             return Ok(());
         }
         let saved = self.wait();
         let interrupted = |e: &Error| e.kind() == shardmill_store::ErrorKind::Interrupted;
-        if self.check_process().is_ok() && !saved.as_ref().is_err_and(interrupted) {
+        if !saved.as_ref().is_err_and(interrupted) {
             block_on(async {
                 self.mirrors.settle().await;
                 Ok(())
             })?;
         }
         saved
-    }
-
-    /// How each mirror stands. Only rank 0 knows more than the bytes that it has written itself.
-    pub fn mirror_stats(&self) -> Vec<MirrorStats> {
-        self.mirrors.stats()
     }
 }

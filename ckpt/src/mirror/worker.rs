@@ -5,7 +5,7 @@ use std::{collections::HashSet, sync::Arc, time::Duration};
 use parking_lot::Mutex;
 use serde::Serialize;
 use shardmill_store::{
-    Error, ErrorKind, Result, Store,
+    Error, ErrorKind, RateLimit, Result, Store,
     copy::{Pair, Progress},
     log::Commit,
     spawn,
@@ -72,6 +72,7 @@ pub struct MirrorStats {
 pub(super) struct Route {
     pub primary: Arc<dyn Store>,
     pub store: Arc<dyn Store>,
+    pub cap: RateLimit,
     pub options: Arc<Options>,
     pub part: usize,
     pub parts: usize,
@@ -210,8 +211,8 @@ impl Mirror {
     }
 
     async fn open(&self) -> Result<Pair> {
-        let Route { primary, store, options, .. } = &self.route;
-        Pair::for_mirror(primary, store, &options.run, &self.progress).await
+        let Route { primary, store, cap, options, .. } = &self.route;
+        Pair::for_mirror(primary, &cap.writes(store), &options.run, &self.progress).await
     }
 
     /// The live checkpoints that the mirror lacks and can take, oldest first.

@@ -22,6 +22,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use parking_lot::Mutex;
 use shardmill_store::{Bytes, Error, Result, Store, block_on, check_path, spawn, unique_id};
 
 use self::{
@@ -131,6 +132,8 @@ pub(crate) struct Saver {
     /// The saves that are unfinished or unanswered, or whose failure is untold.
     open: VecDeque<Saving>,
     last: Option<Saving>,
+    /// The saves that a stop has sent to mirrors, by their own counters.
+    twins: Mutex<BTreeMap<u64, Saving>>,
 }
 
 impl Saver {
@@ -149,6 +152,7 @@ impl Saver {
             buffers: Buffers::new(options.memory_budget),
             open: VecDeque::new(),
             last: None,
+            twins: Mutex::default(),
         })
     }
 
@@ -196,19 +200,16 @@ impl Saver {
         Ok(saving)
     }
 
-    /// Settles without a cap, and with the way free for the newest save and for milestones. Says
-    /// whether the run's own store was given up for a mirror.
+    /// Settles with the way free for the newest save and for milestones. Says whether the run's
+    /// own store was given up for a mirror.
     pub(crate) fn hurry(&mut self) -> Result<bool> {
         if self.writer.spool.is_some() {
             // A save whose snapshot was interrupted can take the place of none.
             let older = self.open.iter().rev().skip_while(|saving| saving.is_lost()).skip(1);
             older.filter(|saving| !saving.is_milestone()).for_each(Saving::overtake);
         }
-        self.writer.cap.set(None);
-        let left = block_on(async { Ok(self.seek_refuge().await) });
-        let settled = left.and_then(|left| self.settle().map(|()| left));
-        self.writer.cap.set(self.writer.options.upload_limit);
-        settled
+        let left = block_on(async { Ok(self.seek_refuge().await) })?;
+        self.settle().map(|()| left)
     }
 
     pub(crate) fn monitor(&self) -> Monitor {

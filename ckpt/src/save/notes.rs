@@ -102,7 +102,10 @@ impl Writer {
 
     /// Clears an attempt that is known not to have committed, and tells the other ranks.
     pub(super) async fn abandon(&self, attempt: &Attempt, error: Error) -> Error {
-        drop(self.delete(attempt, "").await);
+        // A rank that has not stopped yet would fail if its files vanished. The next commit clears.
+        if !(was_overtaken(&error) && self.spool.is_some()) {
+            drop(self.delete(attempt, "").await);
+        }
         self.announce(attempt, error).await
     }
 

@@ -218,20 +218,20 @@ impl Packer<'_> {
             codec => codec == Compression::Float,
         };
         let cut = Cut { plan: Arc::clone(self.plan), number, hashes, first, compress };
-        let (piece, data, places) = cut.of(body, &self.pool).await?;
+        let open = async {
+            match pack.writer.take() {
+                Some(writer) => Ok(writer),
+                // Only the first try, so that a long stall cannot use up the others.
+                None => FileWriter::open_impatient(self.store, &pack.path, pack.most).await,
+            }
+        };
+        let (writer, (piece, data, places)) = try_join!(open, cut.of(body, &self.pool))?;
         let (file, start) = (pack.number, pack.size);
         let moved = |place: Place| Place { pack: file, offset: start + place.offset, ..place };
         pack.places.extend(places.into_iter().map(|(hash, place)| (hash, moved(place))));
         pack.pieces.push(piece);
         pack.size += data.len() as u64;
-        let writer = match &mut pack.writer {
-            Some(writer) => writer,
-            // Only the first try, so that a long stall cannot use up the others.
-            None => pack
-                .writer
-                .insert(FileWriter::open_impatient(self.store, &pack.path, pack.most).await?),
-        };
-        match self.send(writer, data).await {
+        match self.send(pack.writer.insert(writer), data).await {
             Err(error) => self.start_over(pack, error).await,
             Ok(()) => Ok(()),
         }

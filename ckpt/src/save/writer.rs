@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, convert::Infallible, sync::Arc, time::Duration}
 use futures::future::join;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use shardmill_store::{Bytes, Pool, Priority, RateLimit, Result, Store, log::Log, with_priority};
+use shardmill_store::{Bytes, Pool, Priority, Result, Store, log::Log, with_priority};
 
 use super::{
     Saved, Saving,
@@ -71,7 +71,6 @@ pub(super) struct Carried {
 /// Runs one rank's saves, one at a time.
 pub(super) struct Writer {
     pub store: Arc<dyn Store>,
-    pub cap: RateLimit,
     pub options: Arc<Options>,
     pub mirrors: Arc<Mirrors>,
     pub rank: usize,
@@ -96,10 +95,10 @@ impl Writer {
         let spool = options.local_dir.as_deref().map(open).transpose()?.map(Arc::new);
         let limit = spool.as_ref().map(|_| Duration::from_secs_f64(options.timeout));
         let patience = Arc::new(Patience::new(limit, rank, &tally));
-        let cap = RateLimit::new(options.upload_limit);
+        let store = with_priority(store, Priority::Background);
+        let store = if options.upload_limit.is_some() { mirrors.cap.writes(&store) } else { store };
         Ok(Self {
-            store: patience.wrap(cap.writes(&with_priority(store, Priority::Background))),
-            cap,
+            store: patience.wrap(store),
             options: Arc::clone(options),
             mirrors: Arc::clone(mirrors),
             rank,

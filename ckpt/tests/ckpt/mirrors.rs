@@ -65,9 +65,23 @@ fn the_ranks_share_the_copying() {
     let written = job(&store, &mirrored(&mirror), 3, |rank| {
         rank.save(1).unwrap();
         rank.checkpoints.close().unwrap();
-        rank.checkpoints.mirror_stats()[0].bytes_written
+        rank.checkpoints.stats().mirrors[0].bytes_written
     });
     assert!(written.iter().all(|bytes| *bytes > 600_000), "{written:?}");
+}
+
+#[test]
+fn the_upload_limit_caps_copies_until_the_end() {
+    let ((_a, store), (_b, mirror)) = (scratch(), scratch());
+    train(&store, &options(), 1, &[1]);
+    // The save reuses every tile, and the mirror would need a minute and a half for them.
+    let mut rank = alone(&store, &Options { upload_limit: Some(20_000), ..mirrored(&mirror) });
+    rank.load(None).unwrap();
+    rank.start(2, 1).unwrap().wait().unwrap();
+    std::thread::sleep(Duration::from_millis(500));
+    assert!(rank.checkpoints.stats().mirrors[0].bytes_written < 1_000_000);
+    rank.checkpoints.close().unwrap();
+    assert_eq!(whole_steps(&mirror), [1, 2]);
 }
 
 #[test]
@@ -192,11 +206,11 @@ fn a_dead_mirror_holds_up_no_save_and_catches_up() {
         rank.save(step).unwrap();
     }
     rank.checkpoints.close().unwrap();
-    let stats = &rank.checkpoints.mirror_stats()[0];
+    let stats = &rank.checkpoints.stats().mirrors[0];
     assert!(stats.behind == 2 && stats.error.is_some(), "{stats:?}");
     dead.store(false, SeqCst);
     rank.checkpoints.close().unwrap();
-    let stats = &rank.checkpoints.mirror_stats()[0];
+    let stats = &rank.checkpoints.stats().mirrors[0];
     assert_eq!((stats.step, stats.behind, &stats.error), (Some(2), 0, &None));
     assert_eq!(whole_steps(&mirror), [1, 2]);
 }
@@ -216,7 +230,7 @@ fn a_hung_mirror_keeps_its_checkpoint_from_pruning_and_is_left_at_the_end() {
         rank.save(step).unwrap();
     }
     rank.checkpoints.close().unwrap();
-    assert!(rank.checkpoints.mirror_stats()[0].error.is_some());
+    assert!(rank.checkpoints.stats().mirrors[0].error.is_some());
     assert_eq!((whole_steps(&store), steps(&mirror)), (vec![1, 3], vec![]));
 }
 

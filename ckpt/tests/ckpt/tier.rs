@@ -10,7 +10,7 @@ use std::{
 };
 
 use shardmill_ckpt::{Options, Stage};
-use shardmill_store::{ErrorKind, Store};
+use shardmill_store::{ErrorKind, Store, interruptible};
 use shardmill_testkit::{Fault, Faulty, Op, flip_bit, scratch};
 use tempfile::TempDir;
 
@@ -168,6 +168,53 @@ fn a_stop_sends_the_newest_save_to_a_mirror_if_the_store_is_down() {
     restart.save(4).unwrap();
     restart.checkpoints.close().unwrap();
     assert_eq!((whole_steps(&site.store), whole_steps(&mirror)), (vec![4], vec![3, 4]));
+}
+
+#[test]
+fn a_stop_that_is_interrupted_and_repeated_keeps_what_it_sent_to_a_mirror() {
+    static SENT: AtomicBool = AtomicBool::new(false);
+    let (site, (_folder, mirror)) = (Site::new(), scratch());
+    let watched = Faulty::wrap(&mirror, |_, path| {
+        SENT.fetch_or(path.ends_with("catalog"), Relaxed);
+        None
+    });
+    let mut rank = alone(&site.flaky, &Options { timeout: 4.0, ..site.options.clone() });
+    rank.checkpoints.add_mirror(watched).unwrap();
+    site.set_down(true);
+    let saving = spool(&mut rank, 1);
+    drop(interruptible(|| SENT.load(Relaxed), || rank.checkpoints.close()));
+    rank.checkpoints.close().unwrap();
+    assert_eq!((saving.wait().unwrap().step, whole_steps(&mirror)), (1, vec![1]));
+}
+
+#[test]
+fn a_rank_that_stops_first_does_not_fail_the_upload_of_another() {
+    let (site, gate) = (Site::new(), Barrier::new(2));
+    let slow = Faulty::wrap(&site.store, |op, path| {
+        let late = path.contains("step-00000001") && path.contains("rank-00001");
+        (late && *op == Op::Finish).then_some(Fault::Delay(Duration::from_millis(500)))
+    });
+    job(&slow, &site.options, 2, |rank| {
+        let [first, _] = [1, 2].map(|step| spool(rank, step));
+        gate.wait();
+        if rank.index == 1 {
+            first.wait().unwrap();
+        }
+        rank.checkpoints.close().unwrap();
+    });
+    assert_eq!(whole_steps(&site.store).last(), Some(&2));
+}
+
+#[test]
+fn a_local_dir_that_is_emptied_is_used_again() {
+    let site = Site::new();
+    let mut rank = alone(&site.store, &site.options);
+    rank.save(1).unwrap();
+    rank.checkpoints.wait().unwrap();
+    std::fs::remove_dir_all(site.disk.location()).unwrap();
+    rank.save(2).unwrap();
+    rank.checkpoints.wait().unwrap();
+    assert_eq!((rank.checkpoints.stats().direct, site.parts()), (0, 1));
 }
 
 #[test]

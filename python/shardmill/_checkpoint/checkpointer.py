@@ -30,7 +30,8 @@ class Checkpointer:
         run: The branch. Runs in one store share tiles, and each has its own latest checkpoint.
         local_dir: A folder on a fast local disk. Saves go there first, so that they never wait
             for the store, and newer ones supersede those that are still queued for it.
-        upload_limit: The most bytes a second that a rank writes to the store, such as "50MB".
+        upload_limit: The most bytes a second that a rank writes to the store and its mirrors
+            together, such as "50MB".
         mirrors: Other stores, to which each checkpoint is copied in the background. `load` takes
             the newest from any of them, and from one what another has lost.
         keep_last: After each save, prune all but this many of the newest checkpoints.

@@ -243,7 +243,9 @@ impl Spool {
 
     async fn make_room(&self, bytes: u64) -> Result<()> {
         self.check_not_shunned()?;
-        if self.kept.lock().lock.is_none() {
+        // The folder may have been emptied by hand, lock and all.
+        let gone = self.disk.check_room(0).await.is_err_and(|e| e.kind() == ErrorKind::NotFound);
+        if gone || self.kept.lock().lock.is_none() {
             let lock = self.disk.lock().await?;
             self.kept.lock().lock = Some(lock);
             self.disk.sweep(false).await?;

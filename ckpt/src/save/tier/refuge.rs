@@ -91,6 +91,11 @@ impl Saver {
         let (run, job, counter) = (options.run.clone(), self.job.clone(), saving.counter());
         let attempt = Attempt { run, step: saving.step(), job, counter: counter + number };
         let send = async {
+            // A stop that was interrupted has begun it. A second writer of the same files would
+            // lose the commit to the first, and then clear them away.
+            if let Some(twin) = self.twins.lock().get(&attempt.counter) {
+                return Ok(twin.clone());
+            }
             let (options, folder) = (options.for_rescue(), spool.disk.folder(counter));
             let none = Mirrors::open(mirror, &options, *rank, *ranks)?;
             let writer = Writer::new(mirror, &options, &none, *rank, *ranks)?;
@@ -99,7 +104,9 @@ impl Saver {
                 Ok(part) => {
                     let tally = tally.lock();
                     let (follows, saved) = (tally.last_claim.clone(), tally.saved.clone());
-                    Ok(spool.send(&part, &folder, attempt, writer, follows, saved))
+                    let twin = spool.send(&part, &folder, attempt, writer, follows, saved);
+                    self.twins.lock().insert(twin.counter(), twin.clone());
+                    Ok(twin)
                 }
                 Err(error) if *rank == 0 => Err(writer.announce(&attempt, error).await),
                 Err(error) => writer.publish(&attempt, Err(error.clone())).await.and(Err(error)),
