@@ -10,15 +10,19 @@ use std::{
     thread,
 };
 
+use super::open::is_on_this_machine;
+
 pub(super) struct Root {
     path: PathBuf,
     /// Whether the folders above it have been synced.
     anchored: AtomicBool,
+    /// Whether it is known to be on a server.
+    distant: AtomicBool,
 }
 
 impl Root {
     pub(super) fn new(path: PathBuf) -> Self {
-        Self { path, anchored: false.into() }
+        Self { path, anchored: false.into(), distant: false.into() }
     }
 
     pub(super) fn create_folders(&self, folder: &Path) -> io::Result<()> {
@@ -29,8 +33,12 @@ impl Root {
     /// Syncs every folder from the file's to the store's, and once those above. Another process
     /// may have made any of them, and died before it could sync it.
     pub(super) fn sync_folders(&self, file: &Path) -> io::Result<()> {
-        let inside = file.ancestors().skip(1).take_while(|folder| folder.starts_with(&**self));
-        sync_together(inside)?;
+        let mut inside = file.ancestors().skip(1).take_while(|folder| folder.starts_with(&**self));
+        if self.distant.load(SeqCst) {
+            sync_together(inside)?;
+        } else {
+            inside.try_for_each(sync_folder)?;
+        }
         if self.anchored.load(SeqCst) {
             return Ok(());
         }
@@ -52,6 +60,7 @@ impl Root {
                 result => result?,
             }
         }
+        self.distant.store(File::open(&self.path).is_ok_and(|it| !is_on_this_machine(&it)), SeqCst);
         self.anchored.store(true, SeqCst);
         Ok(())
     }
@@ -65,7 +74,7 @@ impl Deref for Root {
     }
 }
 
-/// Each sync may be a round trip to a server, and their order does not matter.
+/// Each sync is a round trip to a server, and their order does not matter.
 fn sync_together<'a>(mut folders: impl Iterator<Item = &'a Path>) -> io::Result<()> {
     let Some(first) = folders.next() else { return Ok(()) };
     thread::scope(|scope| {
