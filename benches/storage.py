@@ -52,6 +52,7 @@ class Case:
     faults: dict[str, Any] = field(default_factory=dict)
     changes: dict[float, dict[str, Any]] = field(default_factory=dict)
     drain: float = 0
+    reads: bool = True  # or the saves have the link to themselves
     after: float = 0  # its start, from that of the first case of its part
 
 
@@ -76,7 +77,9 @@ def cases(part: str, scale: float, minutes: float) -> dict[str, Case]:
     spaced = [n * minute / 12 for n in (1, 7, 13)]
     return {
         "outage": Case("shardmill", 1.6 * minute, saves, True, changes=outage, drain=2 * minute),
-        "save": Case("shardmill", 1.1 * minute, spaced, drain=minute, after=minute / 6),
+        "save": Case(
+            "shardmill", 1.1 * minute, spaced, drain=minute, reads=False, after=minute / 6
+        ),
         "slow": Case("shardmill", 1.5 * minute, [], faults={"rules": SLOW_READS}, after=minute / 3),
         "even": Case("shardmill", 1.5 * minute, [], after=minute / 2),
     }
@@ -96,6 +99,7 @@ def launch(case: Case, scale: float, stack: ExitStack) -> Callable[[], Result]:
         "seconds": case.seconds,
         "saves": case.saves,
         "drain": case.drain,
+        "reads": case.reads,
     }
     python = litdata_python() if case.contender == "litdata" else sys.executable
     job = subprocess.Popen(

@@ -3,6 +3,7 @@
 It says when it is ready, starts at a line on stdin, and prints what happened as JSON.
 """
 
+import itertools
 import json
 import mmap
 import os
@@ -33,6 +34,7 @@ class Job:
     seconds: float
     saves: list[float]  # when they are due
     drain: float = 0  # how long to wait for the last save, after the clock has stopped
+    reads: bool = True  # or one batch is repeated
     start: float = 0
     saved: dict[int, float] = field(default_factory=dict)  # by step: when, and when durable
     durable: dict[int, float] = field(default_factory=dict)
@@ -63,6 +65,8 @@ class Shardmill:
         cache_dir, local_dir = (job.local and f"{job.local}/{it}" for it in ("cache", "saves"))
         self.loader = shardmill.Loader(f"{job.mount}/data", LENGTH, ROWS, cache_dir=cache_dir)
         self.batches = (batch["input_ids"] for batch in self.loader)
+        if not job.reads:
+            self.batches = itertools.repeat(next(self.batches))
         if state:
             from .checkpoint_cases import MasterWeights
 

@@ -23,6 +23,8 @@ use crate::{
 const FAILURE: &str = "failed";
 /// What a rank says in place of its index when it has made way for a newer save.
 const OVERTAKEN: &str = "the job is stopping, and has a newer save";
+/// How long a rank whose files have vanished waits to hear the cause.
+const CLEARING: Duration = Duration::from_secs(2);
 pub(super) const REQUESTS_IN_FLIGHT: usize = 32;
 
 impl Writer {
@@ -33,7 +35,25 @@ impl Writer {
             drop(self.delete(attempt, &format!("rank-{:05}-", self.rank)).await);
         }
         let sent = self.store.create(&index_path(attempt, self.rank), encode_note(&index)?).await;
-        index.and(sent)
+        match index.and(sent) {
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                Err(self.announced(attempt).await.unwrap_or(error))
+            }
+            result => result,
+        }
+    }
+
+    /// Rank 0 clears a failed attempt, with the files that are being written, and then says why.
+    async fn announced(&self, attempt: &Attempt) -> Option<Error> {
+        let listen = async {
+            loop {
+                if let Err(cause) = self.read_note::<()>(&attempt.path(FAILURE)).await {
+                    return cause;
+                }
+                sleep(CLEARING / 100).await;
+            }
+        };
+        tokio::time::timeout(CLEARING, listen).await.ok()
     }
 
     pub(super) async fn await_commit(

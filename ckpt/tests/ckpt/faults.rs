@@ -76,7 +76,8 @@ fn a_rank_that_fails_while_a_step_is_saved_again_leaves_the_old_one_whole() {
             .then_some(Fault::Fail(ErrorKind::Refused))
     });
     for error in job(&full, &options(), 3, |rank| rank.start(1, 99)?.wait()) {
-        assert!(error.unwrap_err().to_string().contains("step 1 failed: rank 2: injected"));
+        let error = error.unwrap_err().to_string();
+        assert!(error.contains("step 1 failed: rank 2: injected"), "{error}");
     }
     assert_eq!(alone(&store, &options()).load(Some(1)), Ok(Some(1)));
     assert_eq!(files(&store, &[".pack"]).len(), 3);
