@@ -72,7 +72,8 @@ def _iterate(inputs: Any) -> Iterator[Any]:
         )
     if not isinstance(inputs, Iterable) and not hasattr(inputs, "__getitem__"):
         raise InvalidError(f"ingest takes locations or documents, not {inputs!r:.60}")
-    return iter(inputs)
+    documents: Iterator[Any] = iter(inputs)
+    return documents
 
 
 def _names_a_file(item: object) -> bool:
