@@ -153,6 +153,11 @@ impl Loader {
         self.state.step
     }
 
+    /// The first step after that which is not skipped. It may lie past the end of a finite run.
+    pub fn next_step(&self) -> u64 {
+        self.state.step_after(self.state.step)
+    }
+
     /// Whether the iterator would answer without waiting.
     pub fn is_ready(&self) -> bool {
         self.check_process().is_ok() && self.pipeline.as_ref().is_some_and(Pipeline::is_ready)

@@ -138,6 +138,15 @@ impl Latency {
         Duration::from_micros(self.0.as_ref().map_or(0, |all| all.value_at_quantile(share)))
     }
 
+    /// The durations counted since this was `earlier`.
+    #[must_use]
+    pub fn since(&self, earlier: &Self) -> Self {
+        let mut rest = self.clone();
+        let subtracted =
+            rest.0.as_mut().zip(earlier.0.as_ref()).map(|(own, old)| own.subtract(old));
+        if matches!(subtracted, Some(Err(_))) { self.clone() } else { rest }
+    }
+
     fn merge(&mut self, other: &Self) {
         match (&mut self.0, &other.0) {
             (Some(own), Some(other)) => drop(own.add(other)),
