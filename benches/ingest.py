@@ -39,19 +39,28 @@ BATCHES = (1024, 1 << 20)
 # What the loader fetches at once.
 EXTENT_TOKENS = 1 << 16
 FRAME_TOKENS = (1 << 13, 1 << 14)
+DATATROVE = (
+    "datatrove",
+    "datatrove[io,processing]==0.10.1",
+    "tokenizers==0.23.3",
+    "regex",
+    "spacy",
+)
+# It gets every fifth document, since all would take it minutes.
+DATATROVE_STEP = 5
 
 
-def deal(folder: Path) -> Path:
+def deal(folder: Path, some: slice) -> Path:
     """The corpus in one equal file a core, as datatrove gives each task whole files."""
     lines = [line for path in corpus() for line in path.read_bytes().splitlines(keepends=True)]
     folder.mkdir()
     for part in range(CORES):
-        (folder / f"{part:03}.jsonl").write_bytes(b"".join(lines[part::CORES]))
+        (folder / f"{part:03}.jsonl").write_bytes(b"".join(lines[some][part::CORES]))
     return folder
 
 
 def convert(plain: Path, suffix: str) -> Path:
-    folder = plain.with_name(suffix)
+    folder = plain.with_name(f"{plain.name}.{suffix}")
     folder.mkdir()
     for path in plain.iterdir():
         target = folder / f"{path.stem}.{suffix}"
@@ -79,14 +88,38 @@ def in_turns(commands: dict[str, list[object]], out: Path) -> dict[str, list[Mea
     return runs
 
 
-def datatrove(inputs: Path, tokenizer: Path, out: Path, tasks: int) -> Measured:
-    python = peer_python("datatrove", "datatrove[io]==0.10.1", "tokenizers==0.23.3", "regex")
-    script, threads = ROOT / "benches/ingest_datatrove.py", str(CORES // tasks)
-    arguments = [inputs, tokenizer / "tokenizer.json", out, tasks]
-    run = measure(python, script, *arguments, env={"RAYON_NUM_THREADS": threads})
-    note(f"datatrove, {inputs.name}, {tasks} task(s): {run.seconds:.1f} s, {run.peak_mib:,.0f} MiB")
+def datatrove(folder: Path, tokenizer: Path, out: Path) -> tuple[dict[str, float], float]:
+    """Its rate by format and its peak memory. The time that it takes to start does not count."""
+    python, script = peer_python(*DATATROVE), ROOT / "benches/ingest_datatrove.py"
+    part = deal(folder / "part", slice(None, None, DATATROVE_STEP))
+    least = deal(folder / "least", slice(CORES))
+    summary = measure(*ours([part], tokenizer, out)).json()
     shutil.rmtree(out)
-    return run
+
+    def once(inputs: Path, tasks: int) -> Measured:
+        arguments = [inputs, tokenizer / "tokenizer.json", out, tasks]
+        run = measure(python, script, *arguments, env={"RAYON_NUM_THREADS": str(CORES // tasks)})
+        note(f"datatrove, {inputs.name}, {tasks} at once: {run.seconds:.1f} s")
+        shutil.rmtree(out)
+        return run
+
+    def rate(part: Path, least: Path, tasks: int) -> tuple[float, float]:
+        run, start = once(part, tasks), once(least, tasks)
+        check_same("datatrove", run.json(), summary)
+        return summary["text_bytes"] / 1e6 / (run.seconds - start.seconds), run.peak_mib
+
+    # Of its two ways to use every core, the faster goes on.
+    ways = {tasks: rate(part, least, tasks) for tasks in sorted({1, CORES})}
+    tasks = max(ways, key=ways.__getitem__)
+    parquet, _ = rate(convert(part, "parquet"), convert(least, "parquet"), tasks)
+    return {"JSON Lines": ways[tasks][0], "Parquet": parquet}, ways[tasks][1]
+
+
+def check_same(name: str, made: dict, summary: dict) -> None:
+    is_same = made.get("content_hash", summary["content_hash"]) == summary["content_hash"]
+    # The peers' Unicode tables differ, which moves a few tokens.
+    if not is_same or not math.isclose(made["tokens"], summary["tokens"], rel_tol=1e-4):
+        raise RuntimeError(f"{name} gave {made}, and JSON Lines {summary}")
 
 
 def frame_sizes(dataset: Path) -> list[Row]:
@@ -132,22 +165,13 @@ def commands(plain: Path, gpt2: Path, out: Path) -> dict[str, list[object]]:
 
 def speeds(plain: Path, gpt2: Path, out: Path) -> list[Row]:
     runs = in_turns(commands(plain, gpt2, out), out)
-    # Of datatrove's two ways to use every core, the faster goes on.
-    ways = {tasks: datatrove(plain, gpt2, out, tasks) for tasks in sorted({1, CORES})}
-    tasks = min(ways, key=lambda tasks: ways[tasks].seconds)
-    runs["datatrove JSON Lines"] = [ways[tasks]]
-    runs["datatrove Parquet"] = [datatrove(plain.with_name("parquet"), gpt2, out, tasks)]
+    datatrove_rate, datatrove_peak = datatrove(plain.parent, gpt2, out)
     tenfold = measure(*ours([plain] * 10, gpt2, out))
     shutil.rmtree(out)
 
     summary = runs["JSON Lines"][0].json()
     for name in runs.keys() - {"SmolLM2"}:
-        made = runs[name][0].json()
-        if made.get("content_hash", summary["content_hash"]) != summary["content_hash"]:
-            raise RuntimeError(f"{name} gave {made}, and JSON Lines {summary}")
-        # The peers' Unicode tables differ, which moves a few tokens.
-        if not math.isclose(made["tokens"], summary["tokens"], rel_tol=1e-4):
-            raise RuntimeError(f"{name} gave {made}, and JSON Lines {summary}")
+        check_same(name, runs[name][0].json(), summary)
 
     def seconds(name: str, run: Measured) -> float:
         return run.json()["seconds"] if name.startswith("bare") else run.seconds
@@ -158,7 +182,7 @@ def speeds(plain: Path, gpt2: Path, out: Path) -> list[Row]:
     bare, rows = max(rate[f"bare {batch}"] for batch in BATCHES), []
     for name in ["JSON Lines", "Parquet"]:
         peers = [
-            ("datatrove", rate[f"datatrove {name}"], 30),
+            ("datatrove", datatrove_rate[name], 30),
             ("gigatoken", rate[f"gigatoken {name}"], 1),
             ("tokenizers 1.0 in memory", bare, 0.85),
         ]
@@ -171,16 +195,19 @@ def speeds(plain: Path, gpt2: Path, out: Path) -> list[Row]:
         rows.append(Row(title, RATE, rate[name], "plain, gpt2", rate["JSON Lines"], share))
     rows.append(Row("Ten times the corpus", RATE, 10 * megabytes / tenfold.seconds))
     highest = max(peak[name] for name in ["JSON Lines", "Parquet", "gzip", "zstd", "SmolLM2"])
-    for peer in ["datatrove", "gigatoken"]:
-        theirs = peak[f"{peer} JSON Lines"]
+    for peer, theirs in [
+        ("datatrove", datatrove_peak),
+        ("gigatoken", peak["gigatoken JSON Lines"]),
+    ]:
         rows.append(Row("Peak memory", "MiB", highest, peer, theirs, None, MEMORY_MIB, True))
-    return [*rows, Row("Peak memory at ten times", "MiB", tenfold.peak_mib, limit=MEMORY_MIB)]
+    once = ("once", peak["JSON Lines"], None, MEMORY_MIB, True)
+    return [*rows, Row("Peak memory at ten times", "MiB", tenfold.peak_mib, *once)]
 
 
 def run() -> list[Row]:
     gpt2 = download(TOKENIZER)
     with scratch("ingest") as folder:
-        plain, out = deal(folder / "jsonl"), folder / "out"
+        plain, out = deal(folder / "whole", slice(None)), folder / "out"
         rows = speeds(plain, gpt2, out) + ingest_ids.check(out)
         measure(*ours([plain], gpt2, out))
         return rows + frame_sizes(out)

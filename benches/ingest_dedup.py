@@ -13,7 +13,8 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from .harness import CORES, ROOT, SHARDMILL, TOKENIZER, Row, corpus, measure, peer_python, scratch
-from .ingest import download
+from .ingest import DATATROVE
+from .ingest_ids import download
 
 REPEATS = 3
 PAIRS = 200
@@ -127,9 +128,11 @@ def run() -> list[Row]:
         shuffled_at_ten = ours([whole] * 10, "--shuffle")[1]
 
         seconds = statistics.median(ours([part], "--dedup", "near")[0] for _ in range(REPEATS))
-        requirements = ["datatrove[io,processing]==0.10.1", "tokenizers==0.23.3", "regex", "spacy"]
-        python = peer_python("datatrove-minhash", *requirements)
-        peer = measure(python, ROOT / "benches/ingest_dedup_datatrove.py", part, out, CORES)
+        datatrove = [peer_python(*DATATROVE), ROOT / "benches/ingest_dedup_datatrove.py"]
+        peer = measure(*datatrove, part, out, CORES)
+        # The time that it takes to start does not count, and ours does.
+        least = save(folder / "least", [min(near, key=lambda one: len(one["text"]))] * CORES)
+        peer_seconds = peer.seconds - measure(*datatrove, least, folder / "start", CORES).seconds
         peer_dropped = set(peer.json()["dropped"])
 
     size = sum(len(document["text"].encode()) for document in english + near + far) / 1e6
@@ -138,7 +141,7 @@ def run() -> list[Row]:
     return [
         Row("Exact and near deduplication", unit, dedup, "plain", plain, target=0.85),
         Row("Shuffle", unit, shuffled, "plain", plain),
-        Row(f"MinHash of {size:.0f} MB", unit, size / seconds, peers, size / peer.seconds, 10),
+        Row(f"MinHash of {size:.0f} MB", unit, size / seconds, peers, size / peer_seconds, 10),
         Row("Pairs at 0.85 found, English", "%", found["near"], "target", 95, target=1),
         Row("The same, Chinese and Japanese", "%", found["eastern"], "target", 95, target=1),
         Row("By characters, mostly in those scripts", "%", found["dense"], "target", 95, target=1),
