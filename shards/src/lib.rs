@@ -19,6 +19,7 @@
 //! ```
 
 mod batch;
+mod blocks;
 mod content;
 mod dataset;
 mod frame;

@@ -3,6 +3,7 @@
 use std::{collections::HashSet, sync::Arc};
 
 use bytes::Bytes;
+use futures::future::join_all;
 use shardmill_store::{
     Error, ErrorKind, FileRef, Hash, Result, Store, block_on,
     log::{Action, Commit, Kind, Log, State},
@@ -98,10 +99,14 @@ impl Draft {
         if self.earlier.is_empty() {
             return Err(Error::invalid("a dataset needs at least one document"));
         }
-        for (name, data) in self.tokenizer_files {
+        let puts = self.tokenizer_files.into_iter().map(|(name, data)| {
             let path = format!("{folder}/tokenizer/{name}");
             written.push(path.clone());
-            self.tokenizer.files.insert(name, put(store, &path, data).await?);
+            async move { (name, put(store, &path, data).await) }
+        });
+        // All run to their end, so that none appears after a failed attempt is cleared away.
+        for (name, file) in join_all(puts).await {
+            self.tokenizer.files.insert(name, file?);
         }
         let manifest = Manifest::new(self.tokenizer, self.frame_tokens, self.earlier, self.ingest);
         let all = manifest.files().cloned().chain(self.attached);

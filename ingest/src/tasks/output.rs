@@ -149,6 +149,7 @@ impl Output {
             dropped: dropped.finish()?,
             ..receipt
         };
+        crate::trace("task durable");
         site.save(name, &receipt)?;
         Ok(receipt)
     }

@@ -193,6 +193,7 @@ fn run(
         }
         Ok(())
     });
+    crate::trace("last job");
     // The task before a bad record is finished work too.
     let last = closing.map(|last| last.wait()?).transpose();
     result?;

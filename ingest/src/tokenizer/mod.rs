@@ -1,11 +1,14 @@
 //! Text to the ids of `tokenizers` 0.23, by the far faster 1.0 wherever that gives the same.
 
+mod bpe;
 mod chat;
 mod disputed;
+mod fast;
 mod files;
 mod pieces;
 mod prepare;
 mod special;
+mod words;
 
 use std::{
     collections::HashMap,
@@ -13,25 +16,17 @@ use std::{
     thread,
 };
 
-use serde_json::Value;
 use shardmill_shards::TokenizerInfo;
 use shardmill_store::{Error, Result, unique_id};
 use tokenizers::Tokenizer as Reference;
-use tokenizers_fast::pipeline::{EncodeOptions, PipelineToken, PipelineTokenizer};
+use tokenizers_fast::pipeline::PipelineToken;
 
 pub(crate) use self::files::Files;
-use self::special::Specials;
+use self::{fast::Fast, special::Specials};
 use crate::{Options, Special, chat::Chat, encode::Encoded, fields::Shape};
 
 const FAST: &str = "tokenizers 1.0.0-rc.3";
 const REFERENCE: &str = "tokenizers 0.23";
-/// Both engines must agree on these, and on each added token, or the fast one is not used.
-const PROBES: [&str; 4] = [
-    "Hello, world! It's 2024; I'LL pay $1,234.50 (or 7½%).\n\nNext\tline\r\n",
-    "  def f(x_1):\n        return x_1**2  # ...  \n",
-    "Ünï e\u{301} ﬁ Ａ straße İ привет مرحبا हिन्दी 漢字かなカナ 한글 🙂\u{a0}\u{3000}x",
-    " ",
-];
 
 /// A buffer for a document's ids.
 pub(crate) type Ids = Vec<PipelineToken>;
@@ -49,6 +44,7 @@ pub(crate) struct Tokenizer {
 impl Tokenizer {
     pub(crate) fn load(files: &Files, options: &Options) -> Result<Self> {
         let (mut file, hidden) = (files.json(files::TOKENIZER)?, unique_id());
+        crate::trace("parsed");
         let is_chat = Shape::of(options) != Shape::Text;
         prepare::keep_to_the_text(&mut file);
         let unknown = prepare::unknown_id(&file);
@@ -65,15 +61,18 @@ impl Tokenizer {
         };
         let cuttable = !file["pre_tokenizer"].to_string().contains("FixedLength");
         let text = serde_json::to_string(&file).map_err(|error| invalid(error.to_string()))?;
+        crate::trace("prepared");
         // The fast engine takes as long to load as all the rest.
         thread::scope(|scope| {
             let fast = scope.spawn(|| guarded(|| Fast::load(file, parse)));
             let mut reference = guarded(move || text.parse::<Reference>()).map_err(invalid)?;
+            crate::trace("reference");
             reference.set_encode_special_tokens(!parse);
             let chat =
                 is_chat.then(|| chat::load(&reference, &hidden, files, options)).transpose()?;
             let templated = chat.as_ref().is_some_and(Chat::has_template);
             let (mut info, eos, bos) = describe(&reference, &hidden, files, options, templated)?;
+            crate::trace("described");
             let fast = fast.join().unwrap_or_else(|_| Err("its thread failed".into()));
             let fast = fast.map_err(|cause| format!("the fast one refuses it ({cause})"));
             let fast = fast.and_then(|fast| fast.checked(&reference)).inspect_err(|cause| {
@@ -169,52 +168,6 @@ impl Engines {
     fn encode_slowly(&self, text: &str) -> Result<Vec<u32>, String> {
         let encoded = guarded(|| self.reference.encode_fast(text, false));
         Ok(encoded.map_err(|error| format!("the tokenizer fails on it: {error}"))?.get_ids().into())
-    }
-}
-
-struct Fast {
-    engine: PipelineTokenizer,
-    options: EncodeOptions,
-    /// Ids from here on stand for bytes that the real vocabulary lacks.
-    placeholders: Option<u32>,
-}
-
-impl Fast {
-    fn load(mut file: Value, parse_special_tokens: bool) -> tokenizers::Result<Self> {
-        tk_convert::canonicalize_value(&mut file)?;
-        let placeholders = prepare::fill_in_bytes(&mut file);
-        let encode_special_tokens = !parse_special_tokens;
-        let options = EncodeOptions { encode_special_tokens, ..EncodeOptions::no_specials() };
-        let text = serde_json::to_string(&file)?;
-        drop(file);
-        Ok(Self { engine: tokenizers_fast::from_json(&text)?, options, placeholders })
-    }
-
-    /// Itself, if it gives the ids of `reference` for the probes.
-    fn checked(self, reference: &Reference) -> Result<Self, String> {
-        let added = reference.get_added_tokens_decoder();
-        let added: String =
-            added.values().map(|token| format!("a {0}b{0} c\n{0}\n", token.content)).collect();
-        let agrees = |text: &&str| {
-            let (mut ids, expected) = (Ids::new(), guarded(|| reference.encode_fast(*text, false)));
-            !self.encode(text, &mut ids) || expected.is_ok_and(|expected| ids == expected.get_ids())
-        };
-        match PROBES.iter().chain([&&*added]).all(agrees) {
-            true => Ok(self),
-            false => Err("the fast one gives other ids".into()),
-        }
-    }
-
-    /// Appends the ids of `text` and says so, or appends nothing.
-    fn encode(&self, text: &str, ids: &mut Ids) -> bool {
-        let start = ids.len();
-        let highest = |ids| PipelineToken::cast_slice(ids).iter().copied().fold(0, u32::max);
-        let done = guarded(|| self.engine.encode_into(text, &self.options, ids)).is_ok()
-            && self.placeholders.is_none_or(|first| highest(&ids[start..]) < first);
-        if !done {
-            ids.truncate(start);
-        }
-        done
     }
 }
 
