@@ -3,9 +3,10 @@
 use std::{collections::VecDeque, time::Duration};
 
 use parking_lot::Mutex;
+use shardmill_store::Result;
 use tokio::{
     sync::{Notify, watch},
-    time::Instant,
+    time::{Instant, sleep},
 };
 
 use super::{Maker, cache::row_bytes, pace::Pace};
@@ -19,6 +20,11 @@ const SHORTEST_STEP: Duration = Duration::from_micros(200);
 /// What a planned step takes for itself, and for each of its rows.
 const STEP_BYTES: u64 = 256;
 const PLANNED_ROW_BYTES: u64 = 40;
+/// After steps this long the other threads are asleep, and waking one costs the caller more than
+/// its batch does. So they look for themselves a few times a step, until the caller has paused.
+const WATCHED_STEP: Duration = Duration::from_millis(20);
+const LOOKS_A_STEP: u32 = 3;
+const IDLE_LOOKS: u32 = 4 * LOOKS_A_STEP;
 const WARNING_PERIOD: Duration = Duration::from_secs(30);
 
 /// How a loader's memory is shared out.
@@ -69,6 +75,8 @@ pub(super) struct Ahead {
     budget: Budget,
     ledger: Mutex<Ledger>,
     room_made: Notify,
+    batch_taken: Notify,
+    slow_step: Notify,
     /// The caller has had to wait for a turn, and this is the one after it.
     asked: watch::Sender<u64>,
     /// When each kind of [`Trouble`] may next be reported.
@@ -82,6 +90,8 @@ struct Ledger {
     planned: VecDeque<Planned>,
     bytes: u64,
     pace: Pace,
+    /// Whether the next batch that is taken will be noticed without a word from the caller.
+    watched: bool,
 }
 
 /// The reads that a step is the first to need.
@@ -98,8 +108,8 @@ pub(super) enum Trouble {
 
 impl Ahead {
     pub fn new(budget: Budget) -> Self {
-        let (ledger, room_made, asked, quiet_until) = <_>::default();
-        Self { budget, ledger, room_made, asked, quiet_until }
+        let (ledger, room_made, batch_taken, slow_step, asked, quiet_until) = <_>::default();
+        Self { budget, ledger, room_made, batch_taken, slow_step, asked, quiet_until }
     }
 
     /// Waits until one more step may be read, beside extents of `extent_bytes`. Says if it is far.
@@ -163,12 +173,55 @@ impl Ahead {
         self.asked.send_if_modified(|asked| std::mem::replace(asked, next) != next);
     }
 
-    /// The caller has got it.
-    pub fn take(&self) {
+    /// The caller has got it, and there are `more` that are ready or not.
+    pub fn take(&self, more: bool) {
         let ledger = &mut *self.ledger.lock();
         ledger.taken += 1;
         ledger.bytes -= ledger.planned.pop_front().map_or(0, |planned| planned.bytes);
+        if !(std::mem::take(&mut ledger.watched) && more) {
+            self.wake();
+            if ledger.look_period().is_some() {
+                self.slow_step.notify_one();
+            }
+        }
+    }
+
+    /// Notices for a slow caller that it has taken batches. This never ends.
+    pub async fn watch(&self) -> Result<()> {
+        if std::env::var_os("SHARDMILL_TRY_WAKE").is_some() {
+            return Ok(());
+        }
+        loop {
+            self.slow_step.notified().await;
+            let (mut seen, mut idle) = (0, 0);
+            loop {
+                let period = {
+                    let ledger = &mut *self.ledger.lock();
+                    idle += 1;
+                    if std::mem::replace(&mut seen, ledger.taken) != ledger.taken {
+                        idle = 0;
+                        self.wake();
+                    }
+                    let period = ledger.look_period().filter(|_| idle < IDLE_LOOKS);
+                    ledger.watched = period.is_some();
+                    period
+                };
+                let Some(period) = period else { break };
+                sleep(period).await;
+            }
+        }
+    }
+
+    fn wake(&self) {
         self.room_made.notify_one();
+        self.batch_taken.notify_one();
+    }
+
+    /// Waits until the batch of this turn may join those that are ready.
+    pub async fn place(&self, turn: u64) {
+        while turn >= self.ledger.lock().taken + self.budget.batches_ahead as u64 {
+            self.batch_taken.notified().await;
+        }
     }
 
     pub fn is_due(&self, turn: Turn) -> bool {
@@ -198,6 +251,10 @@ impl Ahead {
 }
 
 impl Ledger {
+    fn look_period(&self) -> Option<Duration> {
+        self.pace.step_time().filter(|&step| step >= WATCHED_STEP).map(|step| step / LOOKS_A_STEP)
+    }
+
     fn of(&mut self, turn: Turn) -> Option<&mut Planned> {
         self.planned.get_mut(turn.number.checked_sub(self.taken)? as usize)
     }

@@ -108,11 +108,11 @@ impl Maker {
 
 /// The batches after a state's step. Dropping it stops all of its work.
 pub(crate) struct Pipeline {
-    batches: mpsc::Receiver<Result<Option<Batch>>>,
+    batches: mpsc::UnboundedReceiver<Result<Option<Batch>>>,
     ahead: Arc<Ahead>,
     /// When the caller went away with its last batch.
     left: Option<Instant>,
-    _stages: [Task<()>; 2],
+    _stages: [Task<()>; 3],
 }
 
 impl Pipeline {
@@ -121,7 +121,7 @@ impl Pipeline {
         let ahead = Arc::new(Ahead::new(budget));
         let maker = Arc::new(maker);
         let (planned, mut queue) = mpsc::unbounded_channel();
-        let (made, batches) = mpsc::channel(budget.batches_ahead);
+        let (made, batches) = mpsc::unbounded_channel();
         let (first_made, is_first_made) = oneshot::channel::<()>();
 
         let (planner, limits) = (Arc::clone(&maker), Arc::clone(&ahead));
@@ -145,6 +145,7 @@ impl Pipeline {
                 consume_budget().await;
             }
         };
+        let (limits, watcher) = (Arc::clone(&ahead), Arc::clone(&ahead));
         let build = async move {
             let build = |work: Result<Option<Work>>| {
                 let maker = Arc::clone(&maker);
@@ -153,17 +154,20 @@ impl Pipeline {
                 }
             };
             let work = stream::poll_fn(|context| queue.poll_recv(context));
-            let mut built = work.map(build).buffered(budget.batches_ahead);
+            let mut built = work.map(build).buffered(budget.batches_ahead).zip(stream::iter(0..));
             let mut first_made = Some(first_made);
-            while let Some(batch) = built.next().await {
-                if made.send(batch).await.is_err() {
+            while let Some((batch, turn)) = built.next().await {
+                limits.place(turn).await;
+                if made.send(batch).is_err() {
                     break;
                 }
                 first_made.take();
             }
             Ok(())
         };
-        Self { batches, ahead, left: None, _stages: [Task::spawn(plan), Task::spawn(build)] }
+        let watch = async move { watcher.watch().await };
+        let _stages = [Task::spawn(plan), Task::spawn(build), Task::spawn(watch)];
+        Self { batches, ahead, left: None, _stages }
     }
 
     pub fn is_ready(&self) -> bool {
@@ -190,7 +194,7 @@ impl Pipeline {
     }
 
     fn taken(&mut self) {
-        self.ahead.take();
+        self.ahead.take(self.is_ready());
         self.left = Some(Instant::now());
     }
 }
