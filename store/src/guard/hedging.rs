@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use tokio::time::Instant;
 
 /// Each read earns this much of a hedge.
 const BUDGET: f64 = 0.05;
@@ -13,6 +14,10 @@ const SOONEST: Duration = Duration::from_millis(50);
 /// For small reads, until enough of them have been seen.
 const UNINFORMED: Duration = Duration::from_millis(500);
 const SAMPLES: usize = 32;
+/// A job's first reads come in a burst, with nothing read ahead. Their latencies are those of their
+/// own queue, so one of them also counts as slow once a read begun well after it has been answered.
+const FIRST_READS: u64 = 2048;
+const LOOK_PERIOD: Duration = Duration::from_millis(20);
 /// Reads are compared with those of about their size. Larger ones are never hedged.
 const SIZES: [u64; 3] = [512 << 10, 4 << 20, 32 << 20];
 
@@ -20,6 +25,7 @@ pub(super) struct Hedging(Mutex<State>);
 
 struct State {
     credit: f64,
+    reads: u64,
     classes: [Class; SIZES.len()],
 }
 
@@ -27,6 +33,8 @@ struct State {
 struct Class {
     latencies: Vec<Duration>,
     delay: Option<Duration>,
+    /// When the latest of the answered reads was begun.
+    newest: Option<Instant>,
 }
 
 fn class(bytes: u64) -> Option<usize> {
@@ -37,21 +45,41 @@ impl Default for Hedging {
     fn default() -> Self {
         let mut classes: [Class; SIZES.len()] = Default::default();
         classes[0].delay = Some(UNINFORMED);
-        Self(Mutex::new(State { credit: FIRST_CREDIT, classes }))
+        Self(Mutex::new(State {
+            credit: FIRST_CREDIT,
+            reads: std::env::var_os("SHARDMILL_TRY_OLD_HEDGE").map_or(0, |_| FIRST_READS),
+            classes,
+        }))
     }
 }
 
 impl Hedging {
-    /// How long a read of `bytes` may show no progress before it is hedged.
-    pub fn delay(&self, bytes: u64) -> Option<Duration> {
-        self.0.lock().classes[class(bytes)?].delay
+    /// When to ask [`Self::is_slow`] about a read of `bytes` that has shown no progress `since`
+    /// then, and was last `asked` about then.
+    pub fn next_look(&self, bytes: u64, since: Instant, asked: Instant) -> Option<Instant> {
+        let state = self.0.lock();
+        let delay = state.classes[class(bytes)?].delay?;
+        Some(match since + delay {
+            due if due <= asked => asked + delay,
+            due if state.reads < FIRST_READS => due.min(asked.max(since + SOONEST) + LOOK_PERIOD),
+            due => due,
+        })
     }
 
-    pub fn observe(&self, bytes: u64, latency: Duration) {
+    pub fn is_slow(&self, bytes: u64, since: Instant) -> bool {
+        let state = self.0.lock();
+        let Some(class) = class(bytes).map(|at| &state.classes[at]) else { return false };
+        class.delay.is_some_and(|delay| since.elapsed() >= delay)
+            || state.reads < FIRST_READS && class.newest >= Some(since + SOONEST)
+    }
+
+    /// Notes the answer to a read that was `begun` then.
+    pub fn observe(&self, bytes: u64, begun: Instant) {
         let mut state = self.0.lock();
-        state.credit = MOST_CREDIT.min(state.credit + BUDGET);
+        (state.credit, state.reads) = (MOST_CREDIT.min(state.credit + BUDGET), state.reads + 1);
         let Some(class) = class(bytes).map(|at| &mut state.classes[at]) else { return };
-        class.latencies.push(latency);
+        class.newest = class.newest.max(Some(begun));
+        class.latencies.push(begun.elapsed());
         if class.latencies.len() == SAMPLES {
             // The upper quartile, which the slow reads themselves do not move.
             let (_, usual, _) = class.latencies.select_nth_unstable(SAMPLES * 3 / 4);

@@ -75,10 +75,9 @@ impl Caller {
         patience.unseen = if is_read { 0 } else { call.bytes };
         let resend = Duration::from_secs_f64(patience.unseen as f64 / RESEND_BYTES_A_SECOND);
         let silence = (SILENCE + resend).min(patience.limit() / 3);
-        let hedge = if is_read { guard.hedging.delay(call.bytes) } else { None };
         let (mut flights, mut _slot) = (Vec::new(), None);
         let mut next = Some((patience.began, Reason::First));
-        // The last launch or progress, and the last that or refusal of a hedge.
+        // The last launch or progress, and the last that or thought of a hedge.
         let (mut stirred, mut considered) = (patience.began, patience.began);
         loop {
             if let Some((_, reason)) = next.take_if(|(at, _)| *at <= Instant::now()) {
@@ -105,7 +104,9 @@ impl Caller {
                 (stirred, considered) = (launched, launched);
             }
 
-            let hedge_at = hedge.filter(|_| flights.len() < MOST_RIVALS).map(|h| considered + h);
+            let hedge_at = (is_read && flights.len() < MOST_RIVALS)
+                .then(|| guard.hedging.next_look(call.bytes, stirred, considered))
+                .flatten();
             let act = match next {
                 Some((at, _)) => at,
                 None => hedge_at.map_or(stirred + silence, |at| at.min(stirred + silence)),
@@ -119,7 +120,7 @@ impl Caller {
                 }
                 Ok((flight, result)) => {
                     if is_read && result.is_ok() {
-                        guard.hedging.observe(call.bytes, flight.launched.elapsed());
+                        guard.hedging.observe(call.bytes, flight.launched);
                     }
                     if flight.is_hedge || !flights.is_empty() {
                         let mut stats = guard.stats.lock();
@@ -154,7 +155,8 @@ impl Caller {
                 guard.slots.shrink(stirred);
                 (_slot, next) = (None, Some((now, Reason::Retry)));
             } else if hedge_at.is_some_and(|at| now >= at) {
-                (considered, next) = (now, guard.hedging.spend().then_some((now, Reason::Hedge)));
+                let hedge = guard.hedging.is_slow(call.bytes, stirred) && guard.hedging.spend();
+                (considered, next) = (now, hedge.then_some((now, Reason::Hedge)));
             }
         }
     }

@@ -29,6 +29,16 @@ async fn one_slow_read_in_a_hundred_is_hidden_by_a_few_more_requests() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_slow_one_of_the_first_reads_is_hedged_once_later_ones_have_overtaken_it() {
+    let mut fates = std::iter::once(Fate::Late(2.0));
+    let store = Simulated::new(move |_| fates.next().unwrap_or(Fate::Served)).guarded();
+    read_many(&store, 20, 2).await;
+    let stats = store.stats();
+    assert!(stats.read.latency.quantile(1.0) < Duration::from_millis(200), "{stats:?}");
+    assert_eq!((stats.hedges, stats.hedges_won), (1, 1));
+}
+
+#[tokio::test(start_paused = true)]
 async fn hedges_keep_to_their_budget_when_many_reads_are_slow() {
     let mut random = fastrand::Rng::with_seed(1);
     let simulated =
