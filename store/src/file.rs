@@ -91,10 +91,23 @@ impl FileWriter {
 
     /// Makes the file visible and durable.
     pub async fn finish(self) -> Result<FileRef> {
-        drop(self.unhashed);
-        self.writer.finish().await?;
-        let hash = self.hash.await.map_err(|error| Error::io("hash", &self.path, &error.into()))?;
-        Ok(FileRef { path: self.path, size: self.size, hash })
+        let (durable, file) = self.finishing();
+        durable.await?;
+        file.await
+    }
+
+    /// [`Self::finish`] in two halves: the work, and the file that it will give if it succeeds.
+    /// That is known while the last bytes are still on their way.
+    pub fn finishing(
+        self,
+    ) -> (impl Future<Output = Result<()>> + Send, impl Future<Output = Result<FileRef>> + Send)
+    {
+        let Self { writer, path, size, hash, .. } = self;
+        let file = async move {
+            let hash = hash.await.map_err(|error| Error::io("hash", &path, &error.into()))?;
+            Ok(FileRef { path, size, hash })
+        };
+        (writer.finish(), file)
     }
 }
 

@@ -59,6 +59,7 @@ pub(super) enum Piece {
 type Places = Vec<(Hash, Place)>;
 
 /// The compute threads take work in order, so hashing holds up no copy that training waits for.
+/// The first chunk does not queue there, so that its pack can be opened during the snapshot.
 pub(super) fn hashed(plan: &Arc<Plan>, chunks: Vec<Pending>) -> Vec<Incoming> {
     let hash = |(number, chunk): (usize, Pending)| {
         let plan = Arc::clone(plan);
@@ -69,7 +70,8 @@ pub(super) fn hashed(plan: &Arc<Plan>, chunks: Vec<Pending>) -> Vec<Incoming> {
                 let hashes = slots.map(|slot| Hash::of(&data.buffer[slot.bytes.clone()])).collect();
                 Copied { hashes, body: Body::Fresh(data) }
             };
-            Ok(compute(hash_tiles).await)
+            let soon = number == 0 && std::env::var_os("SHARDMILL_TRY_LATE").is_none();
+            Ok(if soon { hash_tiles() } else { compute(hash_tiles).await })
         }
         .boxed()
     };

@@ -1,6 +1,10 @@
 //! Rank 0's part of a save: claim the run, describe what all ranks wrote, and log the commit.
 
-use futures::{StreamExt, TryStreamExt, future::try_join_all, stream, try_join};
+use futures::{
+    StreamExt, TryStreamExt,
+    future::{BoxFuture, Shared, join, try_join_all},
+    stream, try_join,
+};
 use shardmill_store::{
     Bytes, Error, ErrorKind, FileRef, Hash, Result, compute,
     log::{Action, Commit, Kind, State, now},
@@ -18,6 +22,9 @@ use crate::{
     catalog::{Index, Merger},
     description::{Attempt, DESCRIPTION},
 };
+
+/// The writing of this rank's packs, which ends once they are durable.
+type Written<'a> = Shared<BoxFuture<'a, Result<()>>>;
 
 impl Writer {
     /// Fences earlier writers of the run, at the job's first save.
@@ -68,21 +75,27 @@ impl Writer {
         Ok(())
     }
 
+    /// The `index` may come before the packs are `written`. What needs only the index is then done
+    /// while their last bytes are on their way.
     pub(super) async fn commit(
         &self,
         job: &Job,
-        index: Result<Index>,
+        index: impl Future<Output = Result<Index>>,
+        written: Written<'_>,
         carried: &mut Carried,
         reporter: &Reporter,
     ) -> Result<()> {
         let attempt = &job.attempt;
         let described = async {
-            let merger = self.merge(attempt, index?, reporter).await?;
-            // The store may have been deleted since the save began.
-            self.claim(job, carried).await?;
-            self.describe(job, merger, carried).await
+            self.claim(job, carried).await.map_err(|error| self.of_this_rank(error))?;
+            let describe = async {
+                let merger = self.merge(attempt, index.await?, reporter).await?;
+                self.describe(job, merger, &written, carried).await
+            };
+            try_join!(written.clone(), describe).map(|((), described)| described)
         };
-        let (commit, parent) = match described.await {
+        // A failed attempt is cleared only once nothing here writes to it.
+        let (commit, parent) = match join(described, written.clone()).await.0 {
             Ok(described) => described,
             Err(error) => return Err(self.abandon(attempt, error).await),
         };
@@ -115,19 +128,20 @@ impl Writer {
         &self,
         job: &Job,
         merger: Merger,
-        carried: &Carried,
+        written: &Written<'_>,
+        carried: &mut Carried,
     ) -> Result<(Commit, Option<String>)> {
         let (attempt, store) = (&job.attempt, &*self.store);
         let catalog = compute(move || merger.finish()).await?;
         let mut uploads = Vec::new();
+        let refer = |name: &str, data: &[u8]| FileRef {
+            path: attempt.path(name),
+            size: data.len() as u64,
+            hash: Hash::of(data),
+        };
         let mut stage = |name: &str, data: Bytes| {
-            let file = FileRef {
-                path: attempt.path(name),
-                size: data.len() as u64,
-                hash: Hash::of(&data),
-            };
-            uploads.push((file.path.clone(), data));
-            file
+            uploads.push((attempt.path(name), data.clone()));
+            refer(name, &data)
         };
         // A load between two saves that go forward was a look at an old checkpoint, not a rewind.
         let forward = carried.saved.as_ref().filter(|saved| saved.step < attempt.step);
@@ -156,7 +170,8 @@ impl Writer {
             directory_offset: catalog.directory_offset,
             directory_hash: catalog.directory_hash,
         };
-        let commit = description.commit(stage(DESCRIPTION, description.seal()?));
+        let sealed = description.seal()?;
+        let commit = description.commit(refer(DESCRIPTION, &sealed));
         let exists = |pack: &FileRef| {
             let path = pack.path.clone();
             async move { store.size(&path).await }
@@ -164,9 +179,20 @@ impl Writer {
         // A run with mirrors goes on in a store that was deleted, so no pack is taken on trust.
         let packs = if self.mirrors.is_empty() { &commit.reused } else { &description.packs };
         let checks: Vec<_> = packs.iter().map(exists).collect();
+        let checks = async {
+            written.clone().await?;
+            stream::iter(checks).buffered(REQUESTS_IN_FLIGHT).try_collect::<Vec<_>>().await
+        };
+        // A description says that its packs are durable, and needs a log beside it, though the
+        // store may have been deleted since the save began.
+        let is_true = async {
+            written.clone().await?;
+            self.claim(job, carried).await
+        };
         try_join!(
             try_join_all(uploads.iter().map(|(path, data)| self.patience.put(store, path, data))),
-            stream::iter(checks).buffered(REQUESTS_IN_FLIGHT).try_collect::<Vec<_>>(),
+            self.patience.put_after(store, &commit.root.path, &sealed, is_true),
+            checks,
         )?;
         Ok((commit, description.parent.map(|parent| parent.id)))
     }

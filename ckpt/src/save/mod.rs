@@ -3,6 +3,7 @@
 mod agree;
 mod chunk;
 mod commit;
+mod gather;
 mod notes;
 mod pack;
 mod patience;

@@ -5,9 +5,9 @@ use std::{
     sync::Arc,
 };
 
-use futures::{StreamExt, TryStreamExt, stream, try_join};
+use futures::{StreamExt, TryStreamExt, future::try_join_all, stream, try_join};
 use shardmill_store::{ALIGN, Bytes, Error, FileRef, FileWriter, Hash, Pool, Result, Store};
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, oneshot};
 
 use super::{
     chunk::{Copied, Cut, Incoming, Piece},
@@ -64,6 +64,9 @@ struct Pack {
     tries: Tries,
 }
 
+/// A pack's new file with its number, if any tile needed one, and the places of its tiles.
+type Contents = (Option<(u32, FileRef)>, Vec<(Hash, Place)>);
+
 /// One rank's writing of one save.
 pub(super) struct Packer<'a> {
     pub store: &'a dyn Store,
@@ -81,19 +84,34 @@ pub(super) struct Packer<'a> {
 }
 
 impl Packer<'_> {
-    /// Writes the chunks as they are copied, and gives the index of all tiles.
-    pub(super) async fn write(&self, pending: Vec<Incoming>) -> Result<Index> {
-        let packs = pending.len().div_ceil(self.plan.chunks_to_a_pack);
-        let (senders, receivers): (Vec<_>, Vec<_>) =
-            (0..packs).map(|_| mpsc::unbounded_channel()).unzip();
-        let writes: Vec<_> = receivers
-            .into_iter()
-            .enumerate()
-            .map(|(n, chunks)| self.write_pack(n, chunks))
-            .collect();
-        let writes = stream::iter(writes).buffer_unordered(PACKS_IN_FLIGHT).try_collect::<Vec<_>>();
-        let (hashes, written) = try_join!(self.distribute(pending, senders), writes)?;
+    /// Writes the chunks as they are copied. The index of all tiles goes to `list` as soon as it is
+    /// known, which is before the packs are durable.
+    pub(super) async fn write(
+        &self,
+        pending: Vec<Incoming>,
+        list: oneshot::Sender<Index>,
+    ) -> Result<()> {
+        let (mut senders, mut contents, mut writes) = (Vec::new(), Vec::new(), Vec::new());
+        for number in 0..pending.len().div_ceil(self.plan.chunks_to_a_pack) {
+            let ((sender, arrivals), (tell, told)) =
+                (mpsc::unbounded_channel(), oneshot::channel());
+            senders.push(sender);
+            contents.push(told);
+            writes.push(self.write_pack(number, arrivals, tell));
+        }
+        let writes = stream::iter(writes).buffer_unordered(PACKS_IN_FLIGHT).try_collect::<()>();
+        let index = async {
+            let hashes = self.distribute(pending, senders).await?;
+            // A pack that tells nothing has failed, and says why itself.
+            if let Ok(contents) = try_join_all(contents).await {
+                drop(list.send(self.index(hashes, contents)));
+            }
+            Ok(())
+        };
+        try_join!(index, writes).map(drop)
+    }
 
+    fn index(&self, hashes: Vec<Hash>, written: Vec<Contents>) -> Index {
         // Number the packs in use from 0, in the order of their first tile.
         let mut files: HashMap<u32, FileRef> =
             (0..).zip(self.known.packs.iter().cloned()).collect();
@@ -114,7 +132,7 @@ impl Packer<'_> {
             });
             index.tensors[slot.source].1.push(Tile { region: slot.region.clone(), hash, place });
         }
-        Ok(index)
+        index
     }
 
     /// Hands each chunk to its pack, in order, and gives the hashes of all tiles.
@@ -141,12 +159,12 @@ impl Packer<'_> {
         Ok(all)
     }
 
-    /// Gives the new file with its number, if any tile needed one, and the places of the tiles.
     async fn write_pack(
         &self,
         number: usize,
         mut arrivals: mpsc::UnboundedReceiver<Arrival>,
-    ) -> Result<(Option<(u32, FileRef)>, Vec<(Hash, Place)>)> {
+        tell: oneshot::Sender<Contents>,
+    ) -> Result<()> {
         let chunks = self.plan.chunks.chunks(self.plan.chunks_to_a_pack).nth(number);
         let padded = chunks.into_iter().flatten().map(|chunk| chunk.len().next_multiple_of(ALIGN));
         let mut pack = Pack {
@@ -176,17 +194,19 @@ impl Packer<'_> {
             }
             self.append(&mut pack, arrival).await?;
         }
+        let mut untold = Some((tell, std::mem::take(&mut pack.places)));
+        let mut tell = |file| untold.take().map(|(tell, places)| tell.send((file, places)));
         while let Some(writer) = pack.writer.take() {
             let _waiting = self.speed.waiting(0);
-            match writer.finish().await {
-                Ok(file) => {
-                    self.speed.finished(file.size);
-                    return Ok((Some((pack.number, file)), pack.places));
-                }
+            let (durable, file) = writer.finishing();
+            let told = async { file.await.map(|file| drop(tell(Some((pack.number, file))))) };
+            match try_join!(durable, told) {
+                Ok(_) => self.speed.finished(pack.size),
                 Err(error) => self.start_over(&mut pack, error).await?,
             }
         }
-        Ok((None, pack.places))
+        tell(None);
+        Ok(())
     }
 
     /// The known packs that `arrivals` keep at least half live, and that are still there.

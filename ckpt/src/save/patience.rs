@@ -98,14 +98,28 @@ impl Patience {
 
     /// Writes a small file, into a new one each time.
     pub(super) async fn put(&self, store: &dyn Store, path: &str, data: &Bytes) -> Result<()> {
-        let mut tries = Tries::default();
+        self.put_after(store, path, data, std::future::ready(Ok(()))).await
+    }
+
+    /// [`Self::put`], for a file that is begun at once, and appears only if `gate` succeeds.
+    pub(super) async fn put_after(
+        &self,
+        store: &dyn Store,
+        path: &str,
+        data: &Bytes,
+        gate: impl Future<Output = Result<()>>,
+    ) -> Result<()> {
+        let (mut tries, mut gate) = (Tries::default(), Some(gate));
         loop {
             let mut writer = store.write(path, 0).await?;
-            let write = async {
-                writer.append(data.clone()).await?;
-                writer.finish().await
-            };
-            match write.await {
+            let mut write = writer.append(data.clone()).await;
+            if write.is_ok() {
+                if let Some(gate) = gate.take() {
+                    gate.await?;
+                }
+                write = writer.finish().await;
+            }
+            match write {
                 Err(error) => self.pause(&mut tries, error).await?,
                 Ok(()) => return Ok(()),
             }

@@ -11,10 +11,9 @@ use shardmill_gpu::{Device, parts::LANE_BYTES};
 use shardmill_store::{ALIGN, Buffer, Bytes, Error, Hasher, Pool, Result, block_on, cpu_pool};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 
-use super::{Data, Source, plan::Plan, saving::Copier, warming::Warming};
+use super::{Data, Source, gather::gather, plan::Plan, saving::Copier, warming::Warming};
 use crate::{
-    Layout, Part, Region,
-    copy::copy,
+    Layout, Part,
     device::{Downloads, PinnedBuffer, PinnedPool},
     tiling::MAX_TILE_BYTES,
 };
@@ -53,7 +52,8 @@ impl Buffers {
 
     /// Gets buffers for a snapshot of `bytes` ready in the background.
     pub(super) fn warm(&mut self, bytes: u64) {
-        let count = self.most.min(bytes as usize / CHUNK_BYTES);
+        // Tiles are not split, so chunks are not quite full.
+        let count = self.most.min(bytes.saturating_add(bytes / 16) as usize / CHUNK_BYTES);
         self.warming = None;
         self.warming = Some(Warming::start(&self.pool, count));
     }
@@ -287,18 +287,6 @@ fn fill(
 fn lend(layout: &Layout, get: &dyn Fn() -> Result<Bytes>) -> Result<Bytes> {
     let data = get()?;
     layout.check(data.len()).map(|()| data)
-}
-
-/// Packs `region`, a tile of one part of a layout that was checked against `data`, into `tile`.
-fn gather(layout: &Layout, part: usize, data: &[u8], region: &Region, tile: &mut [u8]) {
-    let (item, part) = (usize::from(layout.header.dtype.size), &layout.parts[part]);
-    assert!(
-        part.reach() as usize * item <= data.len() && region.volume() as usize * item == tile.len()
-    );
-    let packed = Part::packed(region.clone(), 0);
-    // SAFETY: tiles lie inside their part and are not empty, the assertion bounds both blocks,
-    // and `tile` is borrowed exclusively.
-    unsafe { copy(region, item, (data.as_ptr(), part), (tile.as_mut_ptr(), &packed)) };
 }
 
 /// Hashes one box of a source in row-major order, whatever its strides.

@@ -2,14 +2,15 @@
 
 use std::{collections::BTreeMap, convert::Infallible, sync::Arc, time::Duration};
 
-use futures::future::join;
+use futures::{FutureExt, TryFutureExt};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
-use shardmill_store::{Bytes, Pool, Priority, Result, Store, log::Log, with_priority};
+use shardmill_store::{Bytes, Error, Pool, Priority, Result, Store, log::Log, with_priority};
+use tokio::sync::oneshot;
 
 use super::{
     Saved, Saving,
-    chunk::Incoming,
+    chunk::{Incoming, stopped},
     notes::{index_path, unless_overtaken, was_overtaken},
     pack::{Known, Packer},
     patience::Patience,
@@ -225,22 +226,27 @@ impl Writer {
             patience: &self.patience,
             pool: Pool::new(MIN_MEMORY as usize),
         };
-        let write = unless_overtaken(reporter, async move { packer.write(chunks).await });
-        let (index, claim) = join(write, self.claim(job, carried)).await;
-        let index = claim.and(index).map(|index| Index { values: job.values.clone(), ..index });
-        let index = index.map_err(|error| match self.ranks {
-            1 => error,
-            _ => error.context(format!("rank {}", self.rank)),
-        });
-        let known = index.as_ref().map(Known::of).unwrap_or_default();
+        let (list, listed) = oneshot::channel();
+        let write = unless_overtaken(reporter, async move { packer.write(chunks, list).await });
+        let written = write.map_err(|error| self.of_this_rank(error)).boxed().shared();
+        let mut known = Known::default();
+        let index = async {
+            if std::env::var_os("SHARDMILL_TRY_LATE").is_some() {
+                written.clone().await?;
+            }
+            let Ok(index) = listed.await else { return written.clone().await.and(Err(stopped())) };
+            known = Known::of(&index);
+            Ok(Index { values: job.values.clone(), ..index })
+        };
         let committed = if self.rank == 0 {
-            self.commit(job, index, carried, reporter).await
+            self.commit(job, index, written.clone(), carried, reporter).await
         } else {
-            match self.publish(attempt, index).await {
+            match self.publish(attempt, written.clone().await.and(index.await)).await {
                 Ok(()) => self.await_commit(attempt, carried, reporter).await,
                 failed => failed,
             }
         };
+        drop(written);
         if committed.as_ref().is_err_and(was_overtaken) {
             carried.known = earlier;
         }
@@ -253,6 +259,10 @@ impl Writer {
             Some(Parent { store: None, run: attempt.run.clone(), step, id: id.clone() });
         (carried.known, carried.loaded) = (known, None);
         Ok(Saved { id, step, bytes, bytes_written, seconds: reporter.saving.age().as_secs_f64() })
+    }
+
+    pub(super) fn of_this_rank(&self, error: Error) -> Error {
+        if self.ranks == 1 { error } else { error.context(format!("rank {}", self.rank)) }
     }
 
     /// The log, up to date.

@@ -1,9 +1,10 @@
 //! An acknowledged save loads bit for bit, and a partial one is never visible.
 
 use std::{
+    path::Path,
     sync::{
         Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
     },
     time::Duration,
 };
@@ -81,6 +82,27 @@ fn a_rank_that_fails_while_a_step_is_saved_again_leaves_the_old_one_whole() {
     }
     assert_eq!(alone(&store, &options()).load(Some(1)), Ok(Some(1)));
     assert_eq!(files(&store, &[".pack"]).len(), 3);
+}
+
+#[test]
+fn a_description_appears_only_after_the_packs_however_slow_they_are() {
+    let (_folder, store) = scratch();
+    let (real, packs) = (Arc::clone(&store), Arc::new(AtomicUsize::new(0)));
+    let seen = Arc::clone(&packs);
+    let slow = Faulty::wrap(&store, move |op, path| {
+        if *op == Op::Finish && path.ends_with("checkpoint.json") {
+            let folder = Path::new(real.location()).join(path).with_file_name("");
+            let names = folder.read_dir().unwrap().map(|entry| entry.unwrap().path());
+            seen.store(names.filter(|it| it.extension() == Some("pack".as_ref())).count(), Relaxed);
+        }
+        let late = *op == Op::Finish && path.ends_with(".pack") && path.contains("rank-00000");
+        late.then_some(Fault::Delay(Duration::from_millis(300)))
+    });
+    job(&slow, &options(), 2, |rank| rank.save(1).unwrap());
+    assert_eq!(
+        (packs.load(Relaxed), whole_steps(&store)),
+        (files(&store, &[".pack"]).len(), vec![1])
+    );
 }
 
 #[test]
