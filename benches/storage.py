@@ -26,6 +26,7 @@ from tests.faulty import Mount
 from .checkpoint import STATE
 from .harness import CACHE, ROOT, Row, note, scratch
 from .storage_data import link, litdata_python, prepare
+from .storage_job import in_background
 from .storage_plot import plot
 
 NAMES = {"shardmill": "Shardmill", "litdata": "LitData + DCP", "memmap": "memmap + torch.save"}
@@ -36,6 +37,7 @@ LINK = {"latency": 0.02, "bandwidth": BANDWIDTH}
 SLOW_READS = [{"effect": {"delay": 2}, "calls": ["read"], "share": 0.01}]
 # A step that starts this much late counts as delayed.
 DELAY = 0.05
+PAUSES_SHOWN = 30
 # A job that is this much later than it should be has hung.
 GRACE = 300
 Result = dict[str, Any]
@@ -75,13 +77,16 @@ def cases(part: str, scale: float, minutes: float) -> dict[str, Case]:
     outage = {minute / 2: {"outage": True}, 1.5 * minute: {"outage": False}}
     saves = [n * minute / 12 for n in (1, 9, 15)]
     spaced = [n * minute / 12 for n in (1, 7, 13)]
+    # No start and no snapshot meets another.
     return {
-        "outage": Case("shardmill", 1.6 * minute, saves, True, changes=outage, drain=2 * minute),
-        "save": Case(
-            "shardmill", 1.1 * minute, spaced, drain=minute, reads=False, after=minute / 6
+        "slow": Case("shardmill", 1.5 * minute, [], faults={"rules": SLOW_READS}),
+        "even": Case("shardmill", 1.5 * minute, [], after=minute / 12),
+        "outage": Case(
+            "shardmill", 1.6 * minute, saves, True, {}, outage, drain=2 * minute, after=minute / 6
         ),
-        "slow": Case("shardmill", 1.5 * minute, [], faults={"rules": SLOW_READS}, after=minute / 3),
-        "even": Case("shardmill", 1.5 * minute, [], after=minute / 2),
+        "save": Case(
+            "shardmill", 1.1 * minute, spaced, drain=minute, reads=False, after=minute / 2
+        ),
     }
 
 
@@ -108,9 +113,13 @@ def launch(case: Case, scale: float, stack: ExitStack) -> Callable[[], Result]:
         env={**os.environ, "OMP_NUM_THREADS": "1", "LITDATA_DISABLE_VERSION_CHECK": "1"},
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
+        # As under a launcher. Writing a warning to a file can wait for seconds on this busy disk.
+        stderr=subprocess.PIPE,
         bufsize=0,  # select cannot see into a buffer
         start_new_session=True,
     )
+
+    in_background(lambda: [note(line.decode().rstrip()) for line in job.stderr])
 
     @stack.callback
     def end() -> None:
@@ -161,6 +170,11 @@ def measure_part(part: str, chosen: dict[str, Case], scale: float, folder: Path)
         causes = {cause: round(lost(result, cause), 2) for cause in ("start", "data", "save")}
         saves = [(round(at), durable and round(durable - at, 1)) for at, durable in result["saves"]]
         note(f"  {name}: {share(result):.2f}% in steps, lost {causes}, saves (at, took) {saves}")
+        pauses = [
+            (why, round(at, 1), round(it, 3)) for why, at, it in result["losses"] if it > 0.01
+        ]
+        batch = statistics.median(it for why, _, it in result["losses"] if why == "data")
+        note(f"    a batch takes {1000 * batch:.2f} ms; pauses (at, for) {pauses[:PAUSES_SHOWN]}")
 
     length = max(case.after + case.seconds for case in chosen.values())
     note(f"{time.strftime('%X')} {ROUNDS.get(part, 'the other targets')}: about {length:.0f} s")
