@@ -5,7 +5,7 @@ use serde_json::json;
 use shardmill_ckpt::{Description, History, Options, Parent, Reference, Retention, Summary};
 use shardmill_store::{Error, ErrorKind, Result, log::Status};
 
-use crate::output::{Output, bytes, count, note, table};
+use crate::output::{Output, bytes, count, note, printable, table};
 
 #[derive(Subcommand)]
 pub(crate) enum Command {
@@ -265,11 +265,6 @@ pub(crate) fn name(run: &str, step: u64) -> String {
 fn time(seconds: u64) -> String {
     let time = i64::try_from(seconds).ok().and_then(|s| jiff::Timestamp::from_second(s).ok());
     time.map_or_else(|| seconds.to_string(), |time| time.to_string())
-}
-
-/// Stored text must not steer the terminal.
-pub(crate) fn printable(text: &str) -> String {
-    text.replace(char::is_control, "\u{fffd}")
 }
 
 fn shortened(text: &str) -> String {

@@ -8,8 +8,8 @@ use shardmill_ckpt::{
 use shardmill_store::Result;
 
 use crate::{
-    ckpt::{Which, name, printable},
-    output::{Output, bytes, count, table},
+    ckpt::{Which, name},
+    output::{Output, bytes, count, printable, table},
     progress::Meter,
 };
 

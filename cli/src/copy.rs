@@ -11,7 +11,7 @@ use shardmill_store::{
 };
 
 use crate::{
-    ckpt::printable,
+    output::printable,
     output::{Output, bytes, count},
     progress::Meter,
 };

@@ -1,6 +1,7 @@
 //! The `shardmill` command: arguments and printing. The binary and the wheel both call [`run`].
 
 mod ckpt;
+mod config;
 mod convert;
 mod copy;
 mod data;
@@ -10,11 +11,12 @@ mod info;
 mod ingest;
 mod output;
 mod progress;
+mod runs;
 mod train;
 
 use std::ffi::OsString;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use shardmill_ingest::Cluster;
 use shardmill_store::{Error, ErrorKind, Result};
 use shardmill_trainer::Backend;
@@ -72,11 +74,30 @@ enum Command {
     /// Measure a store, and say whether it is good enough for a run
     Doctor(doctor::Command),
     /// Train a model, going on from the run's latest checkpoint
-    Train(Box<shardmill_trainer::Options>),
+    Train(Box<train::Arguments>),
+    /// Say whether a run is running, finished, stopped or failed
+    Status {
+        /// The run's folder or URL
+        run: String,
+    },
+    /// Show where a run's time and its loss went, or compare two runs
+    Report(runs::ReportArguments),
+    /// Print the documents of a step, the rows with the highest loss first
+    Blame(runs::BlameArguments),
+    /// Compute a step again, to tell bad data from a bad device
+    Replay(runs::ReplayArguments),
 }
 
 /// Runs a command line, and gives its exit status: 0 done, 1 failed or damage found, 2 wrong usage.
 pub fn run(arguments: impl IntoIterator<Item = OsString>, host: &dyn Host) -> u8 {
+    let mut arguments = Vec::from_iter(arguments);
+    match config::flags(Arguments::command, &arguments) {
+        Ok(flags) => arguments.extend(flags),
+        Err(message) => {
+            output::note(&format!("error: {message}"));
+            return 2;
+        }
+    }
     let arguments = match Arguments::try_parse_from(arguments) {
         Ok(arguments) => arguments,
         Err(usage) => {
@@ -103,6 +124,10 @@ fn dispatch(command: Command, output: &Output, host: &dyn Host) -> Result<()> {
         Command::Ckpt(command) => ckpt::run(command, output),
         Command::Copy(command) => copy::run(&command, output),
         Command::Doctor(command) => doctor::run(&command, output),
-        Command::Train(options) => train::run(&options, output, host),
+        Command::Train(arguments) => train::run(&arguments.options, output, host),
+        Command::Status { run } => runs::status(&run, output),
+        Command::Report(arguments) => runs::report(&arguments, output),
+        Command::Blame(arguments) => runs::blame(&arguments, output),
+        Command::Replay(arguments) => runs::replay(&arguments, output, host),
     }
 }

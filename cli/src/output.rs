@@ -79,12 +79,23 @@ pub(crate) fn bytes(size: u64) -> String {
     indicatif::DecimalBytes(size).to_string()
 }
 
+/// Stored text must not steer the terminal.
+pub(crate) fn printable(text: &str) -> String {
+    text.replace(char::is_control, "\u{fffd}")
+}
+
 /// Rows of cells in aligned columns.
-pub(crate) fn table<const N: usize>(rows: &[[String; N]]) -> String {
-    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max();
-    let widths: [usize; N] = std::array::from_fn(|column| width(column).unwrap_or(0));
-    let line = |row: &[String; N]| {
-        let cells = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}"));
+pub(crate) fn table<R: AsRef<[String]>>(rows: &[R]) -> String {
+    let column = |at: usize| rows.iter().filter_map(move |row| row.as_ref().get(at));
+    // A formatter pads to no more than this.
+    let width = |at| column(at).map(|cell| cell.chars().count().min(u16::MAX.into())).max();
+    let widths = Vec::from_iter((0..).map_while(width));
+    let line = |row: &R| {
+        let cells = row
+            .as_ref()
+            .iter()
+            .zip(widths.iter().copied())
+            .map(|(cell, width)| format!("{cell:width$}"));
         cells.collect::<Vec<_>>().join("  ").trim_end().to_owned()
     };
     rows.iter().map(line).collect::<Vec<_>>().join("\n")

@@ -1,5 +1,6 @@
 //! `shardmill train`.
 
+use clap::Args;
 use shardmill_store::{Error, Result};
 use shardmill_trainer::{Event, Options, Start, StepReport, Totals};
 
@@ -8,17 +9,29 @@ use crate::{
     output::{Output, count, note},
 };
 
+#[derive(Args)]
+pub(crate) struct Arguments {
+    /// A TOML file whose keys are these flags, as in seq_len = 2048; flags given here win
+    #[arg(long, value_name = "FILE")]
+    config: Option<std::path::PathBuf>,
+    #[command(flatten)]
+    pub options: Options,
+}
+
+/// One rank speaks for all.
+pub(crate) fn tell_failure(error: &Error, speaks: bool, output: &Output) {
+    if speaks {
+        output.failure(error);
+    }
+    output.failure_is_told();
+}
+
 pub(crate) fn run(options: &Options, output: &Output, host: &dyn Host) -> Result<()> {
     let mut backend = host.backend()?;
     let speaks = backend.group()?.rank() == 0;
     shardmill_trainer::train(options, &mut *backend, |event| {
         match event {
-            Event::Failed(error) => {
-                if speaks {
-                    output.failure(error);
-                }
-                output.failure_is_told();
-            }
+            Event::Failed(error) => tell_failure(error, speaks, output),
             _ if !speaks => {}
             Event::Started(start) => note(&describe_start(options, start)),
             Event::Stepped(step) => {
@@ -55,9 +68,12 @@ fn describe_start(options: &Options, start: &Start) -> String {
 }
 
 fn describe_step(Options { steps, .. }: &Options, step: &StepReport) -> String {
+    let mfu = step.mfu.map_or(String::new(), |mfu| format!("  MFU {:.1}%", mfu * 100.0));
+    let losses =
+        step.validation.iter().map(|(name, it)| format!("\n  validation loss {it:7.4}  {name}"));
     format!(
         "step {:>width$}/{steps}  loss {:7.4}  grad norm {:6.3}  lr {:.2e}  {:>7} tokens/s  \
-         data wait {:.1} ms  save blocked {:.1} ms",
+         data wait {:.1} ms  save blocked {:.1} ms{mfu}{}",
         step.step,
         step.loss,
         step.grad_norm,
@@ -65,12 +81,16 @@ fn describe_step(Options { steps, .. }: &Options, step: &StepReport) -> String {
         count(step.tokens_per_second as u64),
         step.data_wait_seconds * 1e3,
         step.save_blocked_seconds * 1e3,
+        String::from_iter(losses),
         width = steps.to_string().len(),
     )
 }
 
 fn describe_end(options: &Options, totals: &Totals) -> String {
     let &Totals { steps, tokens, seconds, data_wait_seconds, save_blocked_seconds, .. } = totals;
+    if let Some(reason) = &totals.stopped {
+        return format!("Stopped at step {}, with nothing lost, by {reason}", totals.step);
+    }
     if steps == 0 {
         let Options { run_dir, steps, .. } = options;
         return format!("{run_dir} has already reached step {steps}; raise --steps to go on");
@@ -78,7 +98,7 @@ fn describe_end(options: &Options, totals: &Totals) -> String {
     format!(
         "Finished at step {} after {seconds:.1} s, at {} tokens a second; waited \
          {data_wait_seconds:.2} s for data and {save_blocked_seconds:.2} s for saves",
-        options.steps,
+        totals.step,
         count((tokens as f64 / seconds) as u64),
     )
 }

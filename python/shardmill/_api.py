@@ -8,6 +8,7 @@ from ._errors import ConflictError, DamagedError, Error, InvalidError, NotFoundE
 from ._ingest import ingest
 from ._loader import Loader
 from ._native import __version__
+from ._run.run import Run
 
 __all__ = [
     "Checkpointer",
@@ -19,6 +20,7 @@ __all__ = [
     "Loader",
     "NotFoundError",
     "PerRank",
+    "Run",
     "Saving",
     "Shard",
     "StorageError",

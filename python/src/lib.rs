@@ -10,7 +10,9 @@ mod ingest;
 mod loader;
 mod loader_batch;
 mod ray;
+mod run;
 mod train;
+mod witness;
 
 use pyo3::prelude::*;
 
@@ -29,5 +31,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(ingest::ingest, module)?)?;
     device::register(module)?;
     module.add_class::<loader::Loader>()?;
+    module.add_class::<run::Run>()?;
+    module.add_function(wrap_pyfunction!(run::request_stop, module)?)?;
     Ok(())
 }

@@ -22,7 +22,7 @@ pub(crate) struct Loader {
 }
 
 impl Loader {
-    fn locked<T>(
+    pub(crate) fn locked<T>(
         &self,
         work: impl FnOnce(&mut shardmill_loader::Loader) -> Result<T>,
     ) -> Result<T> {

@@ -9,12 +9,14 @@ use shardmill_ckpt::{Contents, Group, State, Wanted};
 use shardmill_loader::Batch;
 use shardmill_store::{Error, ErrorKind, Result};
 use shardmill_trainer::{
-    Architecture, Backend, Computed, Loan, Model, Options, Receiver, Step, Vocabulary,
+    Architecture, Backend, Breakdown, Computed, Loan, Model, Options, Receiver, Step, Vocabulary,
+    Witness,
 };
 
 use crate::{
     checkpoint::{Lent, group, wanted},
     loader_batch::batch_dict,
+    witness::witness,
 };
 
 pub(crate) struct PyTorch {
@@ -69,6 +71,14 @@ impl Backend for PyTorch {
         python(|py| self.ask(py, "distribute", ()))
     }
 
+    fn flops_per_token(&self) -> Result<Option<f64>> {
+        python(|py| self.ask(py, "flops_per_token", ()))
+    }
+
+    fn witness(&self) -> Result<Option<Arc<dyn Witness>>> {
+        python(witness).map(Some)
+    }
+
     fn receive(&mut self) -> Result<Box<dyn Receiver + '_>> {
         let place = self.place()?;
         Ok(Box::new(Loading(python(|py| self.backend.call_method1(py, "receive", place))?)))
@@ -76,6 +86,18 @@ impl Backend for PyTorch {
 
     fn step(&mut self, batch: Batch, step: &Step) -> Result<Computed> {
         python(|py| self.ask(py, "step", (batch_dict(py, batch)?, pythonize(py, step)?)))
+    }
+
+    fn breakdown(&mut self) -> Result<Breakdown> {
+        python(|py| self.ask(py, "breakdown", ()))
+    }
+
+    fn evaluate(&mut self, batch: Batch, micro_batch_size: u64) -> Result<f64> {
+        python(|py| self.ask(py, "evaluate", (batch_dict(py, batch)?, micro_batch_size)))
+    }
+
+    fn is_finite(&mut self) -> Result<bool> {
+        python(|py| self.ask(py, "is_finite", ()))
     }
 
     fn lend(&mut self) -> Result<Box<dyn Loan + '_>> {

@@ -5,15 +5,15 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use shardmill_ckpt::{Contents, Group, State, Wanted};
 use shardmill_loader::Batch;
-use shardmill_store::Result;
+use shardmill_store::{Error, Result};
 
-use crate::Options;
+use crate::{Options, Witness};
 
 /// One rank's model and optimizer. The loop calls these methods in the order in which they stand.
 ///
-/// Only [`distribute`](Self::distribute) and [`step`](Self::step) may wait for other ranks. An
-/// error there ends this rank at once, and the launcher must end the rest. An error anywhere else
-/// reaches all ranks.
+/// Only [`distribute`](Self::distribute), [`step`](Self::step) and [`evaluate`](Self::evaluate) may
+/// wait for other ranks. An error there ends this rank at once, and the launcher must end the rest.
+/// An error anywhere else reaches all ranks.
 pub trait Backend {
     /// The job's ranks. Those that split a layer among them are neighbours.
     fn group(&self) -> Result<Box<dyn Group>>;
@@ -27,11 +27,36 @@ pub trait Backend {
     /// Spreads the model among the ranks, and makes its optimizer.
     fn distribute(&mut self) -> Result<()>;
 
+    /// What training on one token takes, for MFU.
+    fn flops_per_token(&self) -> Result<Option<f64>> {
+        Ok(None)
+    }
+
+    /// What the watchdog can ask when a step hangs.
+    fn witness(&self) -> Result<Option<Arc<dyn Witness>>> {
+        Ok(None)
+    }
+
     /// Opens the model and the optimizer for a checkpoint to be loaded into them.
     fn receive(&mut self) -> Result<Box<dyn Receiver + '_>>;
 
     /// Takes one optimizer step on this rank's rows.
     fn step(&mut self, batch: Batch, step: &Step) -> Result<Computed>;
+
+    /// More about the last step.
+    fn breakdown(&mut self) -> Result<Breakdown> {
+        Ok(Breakdown::default())
+    }
+
+    /// The summed loss of this rank's rows, without dropout and without learning from them.
+    fn evaluate(&mut self, _batch: Batch, _micro_batch_size: u64) -> Result<f64> {
+        Err(Error::invalid("this back end cannot validate"))
+    }
+
+    /// Whether this rank's weights are free of NaN and infinity, and so worth saving.
+    fn is_finite(&mut self) -> Result<bool> {
+        Ok(true)
+    }
 
     /// Lends the model and the optimizer to a save.
     fn lend(&mut self) -> Result<Box<dyn Loan + '_>>;
@@ -111,4 +136,15 @@ pub struct Computed {
     pub loss: f64,
     /// Of the whole model's gradient, before clipping.
     pub grad_norm: f64,
+}
+
+/// What a back end may know of a step beyond its loss.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[non_exhaustive]
+pub struct Breakdown {
+    /// The loss of each of this rank's rows, summed likewise. A blame sorts by it.
+    pub rows: Vec<f32>,
+    /// The part of the step in which this rank cannot have waited for another. Stragglers are
+    /// found by it.
+    pub own_seconds: Option<f64>,
 }

@@ -1,5 +1,7 @@
 //! What a run tells its observer.
 
+use std::collections::BTreeMap;
+
 use serde::Serialize;
 use shardmill_ckpt::Saved;
 use shardmill_loader::SourceSummary;
@@ -16,7 +18,7 @@ pub enum Event<'a> {
     Stepped(&'a StepReport),
     /// A checkpoint is durable.
     Saved(&'a Saved),
-    /// The last step is done and durable.
+    /// The last step is done and durable, or the job has been [stopped](Totals::stopped).
     Finished(&'a Totals),
     /// All ranks stop with this error. None returns until every observer has been told, so one of
     /// them can report it for all.
@@ -63,12 +65,21 @@ pub struct StepReport {
     pub save_blocked_seconds: f64,
     /// The newest step that is known to be durable.
     pub saved_step: Option<u64>,
+    /// The model's FLOPs over the devices' peak, where both are known.
+    pub mfu: Option<f64>,
+    /// The loss on held-out data by source, if that was measured after this step.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub validation: BTreeMap<String, f64>,
 }
 
 /// The steps of one job, added up.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Totals {
+    /// The step at which it has ended.
+    pub step: u64,
+    /// What has stopped it before the run's last step.
+    pub stopped: Option<String>,
     /// None, if the run had already ended.
     pub steps: u64,
     /// Their inputs.

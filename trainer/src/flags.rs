@@ -1,13 +1,24 @@
-//! How the loader's settings are spelled on a command line.
+//! How settings are spelled on a command line.
 
 use std::{fmt::Display, str::FromStr};
 
 use serde::de::{DeserializeOwned, IntoDeserializer, value};
 use shardmill_loader::Schedule;
 
+/// The flag for a setting's key.
+pub(crate) fn flag(key: &str) -> String {
+    format!("--{}", key.replace('_', "-"))
+}
+
 /// A variant by the name that it has in Python and in files.
 pub(crate) fn named<T: DeserializeOwned>(text: &str) -> Result<T, value::Error> {
     T::deserialize(text.replace('-', "_").into_deserializer())
+}
+
+/// A number of steps. Whoever gives a time is told of the flag for that.
+pub(crate) fn save_every(text: &str) -> Result<u64, &'static str> {
+    let steps = text.parse().ok().filter(|&steps| steps > 0);
+    steps.ok_or("give a number of steps from 1, or else --save-minutes MINUTES|auto")
 }
 
 /// `VALUE`, or `VALUE,STEP:VALUE,...` for one that changes at those steps.

@@ -5,7 +5,10 @@ use serde::{Deserialize, Serialize};
 use shardmill_loader::{LoaderOptions, Objective, Packing, Schedule};
 use shardmill_store::{Error, Result, parse_bytes};
 
-use crate::flags::{named, schedule};
+use crate::{
+    Supervision,
+    flags::{named, save_every, schedule},
+};
 
 /// The settings of a run, which are also the flags of `shardmill train`.
 #[derive(Clone, Debug, PartialEq, Args, Serialize, Deserialize)]
@@ -32,7 +35,7 @@ pub struct Options {
     pub seed: u64,
     /// Save a checkpoint at every multiple of this step, and at the last step
     #[arg(long, value_name = "K", default_value_t = Self::default().save_every)]
-    #[arg(value_parser = value_parser!(u64).range(1..))]
+    #[arg(value_parser = save_every)]
     pub save_every: u64,
     /// Delete all but this many of the newest checkpoints [default: keep all]
     #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..))]
@@ -49,6 +52,9 @@ pub struct Options {
     /// The most bytes a second that each rank uploads of a checkpoint, such as 50MB
     #[arg(long, value_name = "RATE", value_parser = parse_bytes)]
     pub upload_limit: Option<u64>,
+    /// When the run has finished, write its model here, for transformers' from_pretrained
+    #[arg(long, value_name = "DIR")]
+    pub export: Option<String>,
 
     /// Each dataset's share of the rows; 0.8,1000:0.2 changes one at step 1000
     #[arg(long, value_name = "W", num_args = 1.., value_parser = schedule::<f64>)]
@@ -85,6 +91,18 @@ pub struct Options {
     #[arg(long, value_name = "SIZE", default_value = "16GiB", value_parser = parse_bytes)]
     #[arg(requires = "cache_dir", help_heading = "Data")]
     pub cache_size: u64,
+    /// Hold documents out of each dataset, and measure their loss at each multiple of this step
+    #[arg(long, value_name = "K", value_parser = value_parser!(u64).range(1..))]
+    #[arg(help_heading = "Data")]
+    pub validate_every: Option<u64>,
+    /// The share of the documents that is held out
+    #[arg(long, value_name = "SHARE", default_value_t = Self::default().validation_fraction)]
+    #[arg(requires = "validate_every", help_heading = "Data")]
+    pub validation_fraction: f64,
+    /// The most global batches of each dataset that are measured
+    #[arg(long, value_name = "N", default_value_t = Self::default().validation_batches)]
+    #[arg(requires = "validate_every", help_heading = "Data")]
+    pub validation_batches: u64,
 
     /// AdamW's peak learning rate [default: 0.003 for tiny, else 0.0003]
     #[arg(long, value_name = "RATE", help_heading = "Optimizer")]
@@ -134,6 +152,17 @@ pub struct Options {
     #[arg(long, value_name = "N", default_value_t = Self::default().tp)]
     #[arg(value_parser = value_parser!(u32).range(1..), help_heading = "Parallelism")]
     pub tp: u32,
+    /// Compute in bfloat16; weights, gradients and optimizer state stay in float32
+    #[arg(long, help_heading = "Parallelism")]
+    pub bf16: bool,
+    /// Save memory by computing each layer again in the backward pass
+    #[arg(long, help_heading = "Parallelism")]
+    pub activation_checkpointing: bool,
+
+    /// How the run is looked after.
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub supervision: Supervision,
 }
 
 /// The loader's own limit.
@@ -141,8 +170,9 @@ const MAX_STEPS: u64 = 1 << 40;
 
 impl Default for Options {
     fn default() -> Self {
-        let LoaderOptions { noise_density, mean_span_length, cache_size, .. } =
-            LoaderOptions::default();
+        let LoaderOptions {
+            noise_density, mean_span_length, cache_size, validation_fraction, ..
+        } = LoaderOptions::default();
         Self {
             data: Vec::new(),
             model: String::new(),
@@ -156,6 +186,7 @@ impl Default for Options {
             storage_timeout: None,
             local_dir: None,
             upload_limit: None,
+            export: None,
             weights: Vec::new(),
             seq_len: 256,
             global_batch_size: 8.into(),
@@ -166,6 +197,9 @@ impl Default for Options {
             mean_span_length,
             cache_dir: None,
             cache_size,
+            validate_every: None,
+            validation_fraction,
+            validation_batches: 8,
             lr: None,
             warmup_steps: None,
             decay: Decay::Cosine,
@@ -179,6 +213,9 @@ impl Default for Options {
             micro_batch_size: None,
             fsdp: false,
             tp: 1,
+            bf16: false,
+            activation_checkpointing: false,
+            supervision: Supervision::default(),
         }
     }
 }
@@ -223,6 +260,7 @@ impl Options {
             ("--data", datasets > 0),
             ("--model", !self.model.is_empty()),
             ("--run-dir", !self.run_dir.is_empty()),
+            ("--export", !self.export.as_ref().is_some_and(String::is_empty)),
             ("--mirror", !self.mirrors.iter().any(String::is_empty)),
         ];
         for (flag, given) in given {
@@ -239,6 +277,8 @@ impl Options {
             ("--save-every", self.save_every),
             ("--micro-batch-size", self.micro_batch_size.unwrap_or(1)),
             ("--tp", self.tp.into()),
+            ("--validate-every", self.validate_every.unwrap_or(1)),
+            ("--validation-batches", self.validation_batches),
         ];
         for (flag, count) in counts {
             require((1..=MAX_STEPS).contains(&count), || {
@@ -265,7 +305,7 @@ impl Options {
                 format!("{flag} must be 0 to 1, not {share}")
             })?;
         }
-        Ok(())
+        self.supervision.check(crate::flags::flag)
     }
 }
 

@@ -1,26 +1,57 @@
 //! How the ranks of a job keep in step, and stop together.
 
+use std::sync::Arc;
+
 use serde::{Serialize, de::DeserializeOwned};
 use shardmill_ckpt::Group;
 use shardmill_store::{Error, Result};
 
 /// Why a rank's loop has ended early.
-pub(crate) enum Stop {
+#[derive(Debug)]
+pub enum Stop {
     /// Every rank has this error.
     Together(Error),
     /// The others know nothing of it, and may be in a collective that this rank will never join.
     Alone(Error),
 }
 
+impl From<Stop> for Error {
+    fn from(stop: Stop) -> Self {
+        let (Stop::Together(error) | Stop::Alone(error)) = stop;
+        error
+    }
+}
+
+struct Handle(Arc<dyn Group>);
+
+impl Group for Handle {
+    fn rank(&self) -> usize {
+        self.0.rank()
+    }
+
+    fn size(&self) -> usize {
+        self.0.size()
+    }
+
+    fn all_gather(&self, data: Vec<u8>) -> Result<Vec<Vec<u8>>> {
+        self.0.all_gather(data)
+    }
+}
+
 pub(crate) struct Ranks {
-    group: Box<dyn Group>,
+    group: Arc<dyn Group>,
     /// How many neighbours share the same rows.
     peers: usize,
 }
 
 impl Ranks {
     pub fn new(group: Box<dyn Group>, peers: u32) -> Self {
-        Self { group, peers: peers.max(1) as usize }
+        Self { group: group.into(), peers: peers.max(1) as usize }
+    }
+
+    /// Another handle on the same ranks.
+    pub fn group(&self) -> Box<dyn Group> {
+        Box::new(Handle(Arc::clone(&self.group)))
     }
 
     pub fn rank(&self) -> usize {
@@ -54,6 +85,16 @@ impl Ranks {
         };
         let everywhere = all.iter().all(|result| result.as_ref().err() == Some(&error));
         Err(Stop::Together(if everywhere { error } else { error.context(format!("rank {rank}")) }))
+    }
+
+    /// What rank 0 alone finds, on all ranks.
+    pub fn first<T: Serialize + DeserializeOwned>(
+        &self,
+        find: impl FnOnce() -> Result<T>,
+    ) -> Result<T, Stop> {
+        let own = (self.rank() == 0).then(find);
+        let first = self.exchange(&own).map_err(Stop::Alone)?.into_iter().flatten().next();
+        first.unwrap_or_else(|| Err(Error::invalid("rank 0 is silent"))).map_err(Stop::Together)
     }
 
     /// This rank's value, if no rank failed.

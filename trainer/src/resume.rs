@@ -7,10 +7,7 @@ use serde_json::Value;
 use shardmill_ckpt::Checkpoint;
 use shardmill_store::{Error, Result};
 
-use crate::{
-    Model, Options,
-    saves::{CONFIG, OPTIONS},
-};
+use crate::{Model, Options, flags::flag, learner::CONFIG, run::SETTINGS};
 
 /// The built-in model, which is sized for the data and the rows.
 const TINY: &str = "tiny";
@@ -26,17 +23,30 @@ const DIFFERENCES_SHOWN: usize = 5;
 pub(crate) struct Earlier {
     options: Value,
     config: Value,
+    /// Where it is from, and the flag that says so.
+    place: String,
+    flag: &'static str,
 }
 
 impl Earlier {
-    pub fn read(checkpoint: &Checkpoint) -> Result<Self> {
+    /// Of the run's own checkpoint, or of the `base` that it begins with.
+    pub fn new(options: &Options, base: bool) -> Self {
+        let (flag, place) =
+            match (&options.supervision.init_from, &options.supervision.init_weights) {
+                (Some(place), _) if base => ("--init-from", place),
+                (_, Some(place)) if base => ("--init-weights", place),
+                _ => ("--run-dir", &options.run_dir),
+            };
+        Self { place: place.clone(), flag, ..Self::default() }
+    }
+
+    pub fn read(&mut self, checkpoint: &Checkpoint) -> Result<()> {
         let description = checkpoint.description();
-        let mut earlier = Self::default();
-        if description.files.contains_key(CONFIG) {
-            earlier.config = serde_json::from_slice(&checkpoint.file(CONFIG)?).unwrap_or_default();
-        }
-        earlier.options = description.metadata.get(OPTIONS).cloned().unwrap_or_default();
-        Ok(earlier)
+        let config = description.files.contains_key(CONFIG).then(|| checkpoint.file(CONFIG));
+        let config = config.transpose()?.unwrap_or_default();
+        self.config = serde_json::from_slice(&config).unwrap_or_default();
+        self.options = description.metadata.get(SETTINGS).cloned().unwrap_or_default();
+        Ok(())
     }
 
     /// Its model's name, unless that is this job's too.
@@ -46,7 +56,7 @@ impl Earlier {
 
     /// Fails if its model has another config than `model`.
     pub fn check(&self, options: &Options, model: &Model) -> Result<()> {
-        let (old, run_dir) = (&self.config, &options.run_dir);
+        let Self { config: old, place, flag, .. } = self;
         let new: Value = serde_json::from_str(&model.config).unwrap_or_default();
         if old.is_null() {
             return Ok(());
@@ -55,9 +65,9 @@ impl Earlier {
         let tiny = name == TINY && options.model == TINY;
         if tiny && old["vocab_size"] != new["vocab_size"] {
             return Err(Error::invalid(format!(
-                "{run_dir} holds a run of tiny with {} embeddings, and this job needs {}: tiny has \
+                "{place} holds a run of tiny with {} embeddings, and this job needs {}: tiny has \
                  one for each token of the data and for each special token of the objective, which \
-                 takes more on longer rows; give {}, or another --run-dir",
+                 takes more on longer rows; give {}, or another {flag}",
                 old["vocab_size"],
                 new["vocab_size"],
                 self.sizing(options)?
@@ -72,8 +82,8 @@ impl Earlier {
         }
         let shown = found.iter().take(DIFFERENCES_SHOWN).map(|(key, how)| format!("{key} {how}"));
         Err(Error::invalid(format!(
-            "{run_dir} holds a run of the model {name}, and {} has another config ({}{}); give \
-             the model as it was, or another --run-dir",
+            "{place} holds a run of the model {name}, and {} has another config ({}{}); give \
+             the model as it was, or another {flag}",
             options.model,
             Vec::from_iter(shown).join("; "),
             if found.len() > DIFFERENCES_SHOWN { "; and more" } else { "" }
@@ -85,10 +95,10 @@ impl Earlier {
         let now = options.to_json()?;
         let changed = SIZING.into_iter().filter(|key| self.options[*key] != now[*key]);
         let flags = Vec::from_iter(changed.map(|key| {
-            let flag = key.replace('_', "-");
+            let flag = flag(key);
             match &self.options[key] {
-                Value::Null => format!("no --{flag}"),
-                value => format!("--{flag} {}", value.to_string().trim_matches('"')),
+                Value::Null => format!("no {flag}"),
+                value => format!("{flag} {}", value.to_string().trim_matches('"')),
             }
         }));
         Ok(format!(
@@ -99,15 +109,15 @@ impl Earlier {
 
     /// A load's error, with the trainer's remedies in place of the arguments of `load`.
     pub fn explain(&self, error: Error, options: &Options) -> Error {
-        let (message, Options { run_dir, model, .. }) = (error.to_string(), options);
+        let (message, model, Self { place, flag, .. }) = (error.to_string(), &options.model, self);
         let Some((misfit, _)) = message.split_once("\nUse exclude=") else { return error };
         Error::invalid(match self.other_name(options) {
             Some(other) => format!(
-                "{run_dir} holds a run of the model {other}, whose weights do not fit {model}; \
-                 give that model, or another --run-dir"
+                "{place} holds a run of the model {other}, whose weights do not fit {model}; \
+                 give that model, or another {flag}"
             ),
             None => format!(
-                "{}\nGive the model that this run was saved from, or another --run-dir.",
+                "{}\nGive the model that this run was saved from, or another {flag}.",
                 misfit.replace(" (cast=True converts it)", "")
             ),
         })

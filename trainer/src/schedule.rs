@@ -7,6 +7,11 @@ use shardmill_store::checksum;
 
 use crate::{Decay, Options};
 
+/// The seed for a step's randomness on one share of the rows.
+pub(crate) fn seed_at(seed: u64, step: u64, data_rank: usize) -> u64 {
+    checksum(seed, [step, data_rank as u64].map(u64::to_le_bytes).as_flattened())
+}
+
 impl Options {
     /// The learning rate of a step, from 1.
     pub(crate) fn lr_at(&self, step: u64) -> f64 {
@@ -31,11 +36,11 @@ impl Options {
 
     /// Seeds a step's dropout. Ranks that share their rows share it too.
     pub(crate) fn seed_at(&self, step: u64, data_rank: usize) -> u64 {
-        checksum(self.seed, [step, data_rank as u64].map(u64::to_le_bytes).as_flattened())
+        seed_at(self.seed, step, data_rank)
     }
 
-    pub(crate) fn saves_at(&self, step: u64) -> bool {
-        step == self.steps || step.is_multiple_of(self.save_every)
+    pub(crate) fn validates_at(&self, step: u64) -> bool {
+        self.validate_every.is_some_and(|every| step == self.steps || step.is_multiple_of(every))
     }
 }
 

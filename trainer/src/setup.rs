@@ -3,12 +3,13 @@
 use std::path::Path;
 
 use serde_json::Map;
-use shardmill_loader::{Loader, LoaderOptions, Objective, Schedule, Source};
+use shardmill_loader::{Loader, LoaderOptions, Objective, Schedule, Source, Split};
 use shardmill_shards::Dataset;
 use shardmill_store::{Error, Result};
 
 use crate::{
     Architecture, Backend, Model, Options, Vocabulary,
+    flags::flag,
     options::require,
     ranks::{Ranks, Stop},
 };
@@ -94,7 +95,7 @@ fn check_same_everywhere(
     let [first, other] =
         [0, rank].map(|rank| serde_json::from_str::<Map<_, _>>(&all[rank]).unwrap_or_default());
     let differing = first.iter().filter(|(key, value)| other.get(*key) != Some(value));
-    let flags: Vec<_> = differing.map(|(key, _)| format!("--{}", key.replace('_', "-"))).collect();
+    let flags: Vec<_> = differing.map(|(key, _)| flag(key)).collect();
     Err(Stop::Together(Error::invalid(format!(
         "ranks 0 and {rank} differ in {}; give every node the same flags and the same data",
         flags.join(", ")
@@ -121,6 +122,8 @@ fn loader_options(
         seq_len: options.seq_len,
         global_batch_size: options.global_batch_size.clone(),
         seed: options.seed,
+        split: if options.validate_every.is_some() { Split::Train } else { Split::All },
+        validation_fraction: options.validation_fraction,
         rank: ranks.data_rank(),
         world_size: ranks.data_size(),
         packing: options.packing,
@@ -159,4 +162,14 @@ fn check_fit(options: &Options, architecture: &Architecture, loader: &Loader) ->
     require(*seq_len <= longest, || {
         format!("{model} has positions for {longest} tokens, not {seq_len}; lower --seq-len")
     })
+}
+
+/// The rows of a step.
+pub(crate) fn batch_size_at(options: &Options, step: u64) -> u64 {
+    match &options.global_batch_size {
+        Schedule::Fixed(size) => *size,
+        Schedule::Steps(sizes) => {
+            sizes.iter().filter(|(from, _)| *from <= step).max().map_or(1, |(_, size)| *size)
+        }
+    }
 }

@@ -69,7 +69,7 @@ class Checkpointer:
         self.location, self.run = os.fspath(location), run
         options = {
             "run": run,
-            "mirrors": _locations(mirrors),
+            "mirrors": locations(mirrors),
             "local_dir": None if local_dir is None else os.fspath(local_dir),
             "upload_limit": upload_limit,
             "keep_last": keep_last,
@@ -295,7 +295,7 @@ def _wait_unattended(native: _native.Checkpointer) -> None:
         logging.getLogger("shardmill").error("%s", error)
 
 
-def _locations(
+def locations(
     given: str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | None,
 ) -> list[str]:
     try:

@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 
 from .._batch import NO_LOSS, micro_batches, model_inputs
 from .._checkpoint import Loading, lend
+from .._run import models
+from .._run.pace import Pace
 from . import model
 from .parallel import Spread, choose_device, plan_splits
 
@@ -23,6 +25,8 @@ class Backend:
 
     def build(self, vocabulary: dict[str, Any]) -> dict[str, Any]:
         self._model = model.build(self._options, self._config, vocabulary)
+        if self._options.activation_checkpointing:
+            model.checkpoint_activations(self._options, self._model)
         self._splits = plan_splits(self._options, self._model)
         on_gpu = self._device.type == "cuda"
         return {
@@ -47,6 +51,13 @@ class Backend:
         )
         # DDP's wrapper tells a save that the replicas are equal, so that it need not compare them.
         self._state = {"model": self._spread.forward, "optimizer": self._optimizer}
+        self._pace = Pace([self._spread.forward], [self._optimizer])
+
+    def flops_per_token(self) -> float | None:
+        return models.flops_per_token([self._model], self._options.seq_len)
+
+    def is_finite(self) -> bool:
+        return models.is_finite([self._model])
 
     def receive(self, rank: int, world_size: int) -> Any:
         return Loading(self._state, rank, world_size)
@@ -55,24 +66,43 @@ class Backend:
         return lend(self._state, rank, world_size)
 
     def step(self, arrays: dict[str, NDArray[Any]], step: dict[str, Any]) -> dict[str, float]:
+        self._pace.begin()
         torch.manual_seed(step["seed"])
-        batch = {name: torch.from_numpy(array).to(self._device) for name, array in arrays.items()}
-        parts = micro_batches(batch, step["micro_batch_size"])
-        total = torch.zeros((), dtype=torch.float64, device=self._device)
+        parts, losses = self._parts(arrays, step["micro_batch_size"]), []
         for part in parts:
             with self._spread.accumulating(last=part is parts[-1]):
-                loss = self._summed_loss(part)
-                (loss * step["loss_scale"]).backward()
-            total += loss.detach()
+                rows = self._row_losses(part)
+                (rows.sum() * step["loss_scale"]).backward()
+            losses.append(rows.detach())
         norm = self._spread.finish_gradients(self._options.clip)
         for group in self._optimizer.param_groups:
             group["lr"] = step["lr"]
         self._optimizer.step()
         self._optimizer.zero_grad()
-        return {"loss": total.item(), "grad_norm": norm.item()}
+        self._rows = torch.cat(losses).tolist()
+        return {"loss": sum(self._rows), "grad_norm": norm.item()}
 
-    def _summed_loss(self, batch: dict[str, torch.Tensor]) -> torch.Tensor:
-        logits = self._spread.forward(**model_inputs(batch, self._model)).logits
-        return torch.nn.functional.cross_entropy(
-            logits.flatten(0, 1), batch["targets"].flatten(), ignore_index=NO_LOSS, reduction="sum"
+    def breakdown(self) -> dict[str, Any]:
+        return {"rows": self._rows, "own_seconds": self._pace.end()}
+
+    @torch.no_grad()
+    def evaluate(self, arrays: dict[str, NDArray[Any]], micro_batch_size: int) -> float:
+        self._model.eval()
+        losses = [self._row_losses(part) for part in self._parts(arrays, micro_batch_size)]
+        self._model.train()
+        self._spread.reshard()
+        return torch.cat(losses).double().sum().item()
+
+    def _parts(self, arrays: dict[str, NDArray[Any]], rows: int) -> list[dict[str, torch.Tensor]]:
+        batch = {name: torch.from_numpy(array).to(self._device) for name, array in arrays.items()}
+        return micro_batches(batch, rows)
+
+    def _row_losses(self, batch: dict[str, torch.Tensor]) -> torch.Tensor:
+        """The sum over each row's targets."""
+        with torch.autocast(self._device.type, torch.bfloat16, enabled=self._options.bf16):
+            logits = self._spread.forward(**model_inputs(batch, self._model)).logits
+        targets = batch["targets"]
+        losses = torch.nn.functional.cross_entropy(
+            logits.flatten(0, 1).float(), targets.flatten(), ignore_index=NO_LOSS, reduction="none"
         )
+        return losses.view_as(targets).sum(1)

@@ -89,6 +89,11 @@ def build(options: SimpleNamespace, config: Any, vocabulary: dict[str, Any]) -> 
     return model.train()
 
 
+def checkpoint_activations(options: SimpleNamespace, model: Any) -> None:
+    with _failing_as(f"cannot recompute the layers of {options.model}", "leave that flag out"):
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+
+
 def _family(config: Any) -> Any:
     if config.is_encoder_decoder:
         return transformers.AutoModelForSeq2SeqLM

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
@@ -115,6 +115,11 @@ class Spread:
         """Surrounds a micro-batch. FSDP reduces after each, or it would hold whole gradients."""
         copies = isinstance(self.forward, DistributedDataParallel)
         return self.forward.no_sync() if copies and not last else nullcontext()
+
+    def reshard(self) -> None:
+        """FSDP keeps the root's weights gathered after a forward pass that no backward follows."""
+        if isinstance(self.model, FSDPModule):
+            self.model.reshard()
 
     @torch.no_grad()
     def finish_gradients(self, clip: float) -> torch.Tensor:

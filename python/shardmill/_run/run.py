@@ -1,0 +1,291 @@
+"""A supervised training loop. `docs/runs.md` is the manual."""
+
+import json
+import logging
+import os
+import traceback
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping
+from contextlib import ExitStack, contextmanager
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, Literal, SupportsFloat
+
+from .. import _native
+from .._batch import Batch
+from .._checkpoint import cpu_group
+from .._checkpoint.checkpointer import locations
+from .._checkpoint.sizing import snapshot_bytes
+from .._errors import InvalidError
+from . import signals
+from .state import Callback, Held
+
+if TYPE_CHECKING:
+    from .pace import Pace
+
+Location = str | os.PathLike[str]
+# The loader's options that a resume may change.
+_COMPARED = ("sources", "seq_len", "global_batch_size", "objective", "document_masks")
+
+
+class Run:
+    """Gives a training loop its batches, and looks after it.
+
+    Making it loads the run's latest checkpoint into `state`. Between two batches it keeps the
+    ledger, saves, obeys signals and goes back on spikes. All ranks make one, and take the same
+    steps.
+
+    ```python
+    state = {"model": model, "optimizer": optimizer, "loader": loader}
+    with shardmill.Run("s3://bucket/run", state, steps=10_000) as run:
+        for batch in run:
+            loss, grad_norm = train_step(batch)
+            run.record(loss, grad_norm)
+    ```
+
+    Args:
+        location: The run's folder or URL.
+        state: As for a `Checkpointer`. One of its entries must be a `Loader`.
+        steps: The step at which the run ends. By default, where the data does.
+        save_every: Save at each multiple of this step.
+        save_minutes: Save by the clock instead. "auto", the default, weighs the cost of a save
+            against the rate of failures.
+        time_limit: Save and stop within this long from now: seconds, or text such as "3h50m".
+        hang_timeout: End the job when a rank hangs for this long. Without it, a rank is named
+            after five minutes and the job is left alone.
+        max_rewinds: On a spike or a NaN, go back and skip data, up to this often in the run.
+        skip_around: The steps that are skipped on each side of the spike.
+        spike_rise: A spike lies at least this share above the recent loss.
+        init_from: `RUN` or `RUN@STEP`, whose whole state a new run begins with.
+        init_weights: The same, but for its modules alone.
+        settings: Plain values such as the learning rate. A resume says which have changed.
+        callback: Called on rank 0 with a dict of each step's figures, up to two seconds late.
+        flops_per_token: For MFU. By default from the size of the modules in `state`.
+        peak_flops: One device's, for MFU. By default the dense bf16 peak of a known GPU.
+        overlap: Promises what `Checkpointer.overlap` does, for the optimizers in `state`.
+        replay: Compute this step again from the checkpoint before it, and write nothing.
+            `verdict` then tells whether each rank's loss has repeated.
+        mirrors: Other folders or URLs, which get a copy of each checkpoint.
+        checkpoints: `keep_last`, `keep_every`, `local_dir`, `upload_limit`, `codec`,
+            `memory_budget`, `timeout`, `storage_timeout` and `check_replicas`, as for a
+            `Checkpointer`.
+    """
+
+    def __init__(
+        self,
+        location: Location,
+        state: MutableMapping[Any, Any],
+        *,
+        steps: int | None = None,
+        save_every: int | None = None,
+        save_minutes: float | Literal["auto"] | None = None,
+        time_limit: float | str | None = None,
+        hang_timeout: float | str | None = None,
+        max_rewinds: int = 0,
+        skip_around: int = 100,
+        spike_rise: float = 0.1,
+        init_from: Location | None = None,
+        init_weights: Location | None = None,
+        settings: Mapping[str, Any] | None = None,
+        callback: Callback | None = None,
+        flops_per_token: float | None = None,
+        peak_flops: float | None = None,
+        overlap: bool = False,
+        replay: int | None = None,
+        mirrors: Location | Iterable[Location] = (),
+        **checkpoints: Any,
+    ) -> None:
+        if save_every is not None and save_minutes is not None:
+            raise InvalidError("give save_every or save_minutes, not both")
+        if "run" in checkpoints:
+            raise InvalidError("a Run has no branches; give another location, and init_from")
+        self.location = os.fspath(location)
+        ranks = cpu_group()
+        place = (ranks.rank, ranks.size) if ranks else (0, 1)
+        self._held = held = Held(state, place, callback)
+        loader = held.loader._arguments[0]
+        own = {name: loader[name] for name in _COMPARED} | {"steps": steps}
+        paths = {"init_from": init_from, "init_weights": init_weights}
+        plan: dict[str, Any] = {
+            "run_dir": self.location,
+            "steps": steps,
+            "save_every": save_every,
+            "supervision": {
+                "save_minutes": save_minutes,
+                "time_limit": time_limit,
+                "hang_timeout": hang_timeout,
+                "max_rewinds": max_rewinds,
+                "skip_around": skip_around,
+                "spike_rise": spike_rise,
+                "flops_per_token": flops_per_token,
+                "peak_flops": peak_flops,
+                **{name: _plain(path) for name, path in paths.items()},
+            },
+            "checkpoints": {name: _plain(value) for name, value in checkpoints.items()},
+            "weights": held.weights,
+            "settings": own | _settings(settings or {}),
+            "bytes": snapshot_bytes(state)[0],
+            "replay": None if replay is None else {"step": replay},
+        }
+        plan["checkpoints"]["mirrors"] = locations(mirrors)
+        self._pace: Pace | None = None
+        self._counts: tuple[Any, int] | None = None
+        self._is_recorded = False
+        with ExitStack() as undo:
+            undo.callback(signals.catch())
+            if held.modules:
+                from . import models
+
+                plan["device"] = models.device_name(held.modules)
+                plan["flops_per_token"] = models.flops_per_token(held.modules, loader["seq_len"])
+            listens = callback is not None and place[0] == 0
+            self._native = _native.Run(plan, ranks, held, held.loader._loader, listens)
+            self._hook(undo, overlap, compare_ranks=ranks is not None)
+            self._undo = undo.pop_all()
+        self._speaks = place[0] == 0
+
+    def _hook(self, undo: ExitStack, overlap: bool, compare_ranks: bool) -> None:
+        held, native = self._held, self._native
+        held.overlapped = held.optimizers if overlap else []
+        for optimizer in held.overlapped:
+            undo.callback(optimizer.register_step_pre_hook(lambda *_: native.wait_copied()).remove)
+        if compare_ranks and held.modules:
+            from .pace import Pace
+
+            self._pace = Pace(held.modules, held.optimizers)
+            undo.callback(self._pace.remove)
+
+    def __iter__(self) -> Iterator[Batch]:
+        return self
+
+    def __next__(self) -> Batch:
+        """Ends the step that is under way, and gives this rank's batch of the next."""
+        if self._counts and not self._is_recorded:
+            self.record()
+        self._counts, self._is_recorded = None, False
+        if self._native.next() is None:
+            self._release()
+            raise StopIteration
+        batch = next(self._held.loader)
+        rows, columns = batch["input_ids"].shape
+        self._counts = batch["loss_tokens"], rows * columns
+        self._native.computing()
+        if self._pace:
+            self._pace.begin()
+        return batch
+
+    def record(
+        self,
+        loss: SupportsFloat | None = None,
+        grad_norm: SupportsFloat | None = None,
+        *,
+        lr: SupportsFloat | None = None,
+        row_losses: Any = None,
+    ) -> None:
+        """Tells what the step has come to, once the optimizer has taken it.
+
+        Args:
+            loss: The mean over this rank's targets. A rank that computes none leaves it out.
+            grad_norm: Of the whole model's gradient.
+            lr: The learning rate.
+            row_losses: The sum over each of this rank's rows, by which `blame` sorts them. It
+                makes `loss` needless.
+        """
+        if self._counts is None:
+            raise InvalidError("no step is under way; call `record` inside the loop over the run")
+        targets, tokens = int(self._counts[0]), self._counts[1]
+        rows = [] if row_losses is None else _rows(row_losses)
+        mean = _number(loss)
+        # The mean over no targets is NaN, and no sign of trouble.
+        total = (mean * targets if targets else 0.0) if mean is not None else None
+        total = sum(rows) if total is None and rows else total
+        norm, own = _number(grad_norm), self._pace.end() if self._pace else None
+        self._native.record(total, targets, tokens, norm, _number(lr), own, rows)
+        self._is_recorded = True
+
+    @contextmanager
+    def validation(self) -> Iterator[dict[str, SupportsFloat]]:
+        """Surrounds validating, after `record`. Rank 0's losses, put into the dict, are kept."""
+        losses: dict[str, SupportsFloat] = {}
+        self._native.validating()
+        yield losses
+        self._native.validated({str(name): _number(loss) or 0.0 for name, loss in losses.items()})
+
+    @property
+    def step(self) -> int:
+        """The step under way, from 1, or else the last that the state has taken."""
+        return self._native.step()
+
+    @property
+    def seed(self) -> int:
+        """For that step's randomness, as in `torch.manual_seed(run.seed)`."""
+        return self._native.seed()
+
+    @property
+    def state(self) -> Literal["running", "finished", "stopped", "failed"]:
+        """How this job stands. It has "finished" only if the run has no more steps."""
+        return self._native.state()
+
+    @property
+    def verdict(self) -> dict[str, Any] | None:
+        """What `shardmill replay --json` would print, once a replay has ended."""
+        return self._native.verdict()
+
+    def close(self) -> None:
+        """Ends a loop that has been left early. If its step is recorded, that is saved."""
+        try:
+            if self._counts and not self._is_recorded and self.state == "running":
+                message = "the loop was left before step %d was recorded, so it is not saved"
+                logging.getLogger("shardmill").warning(message, self.step)
+                self._native.abandon("the end of its loop, in the middle of a step")
+            self._native.leave()
+        finally:
+            self._release()
+
+    def _release(self) -> None:
+        self._undo.close()
+        if self._speaks and (verdict := self.verdict):
+            self._speaks = False
+            logging.getLogger("shardmill").warning("%s", verdict["summary"])
+
+    def __enter__(self) -> "Run":
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        _traceback: TracebackType | None,
+    ) -> None:
+        if error is None:
+            return self.close()
+        try:
+            if isinstance(error, KeyboardInterrupt):
+                self._native.abandon("Ctrl-C")
+            else:
+                self._native.fail("".join(traceback.format_exception_only(error)).strip())
+        finally:
+            self._release()
+
+    def __repr__(self) -> str:
+        return f"<Run {self.location!r}>"
+
+
+def _plain(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """What JSON cannot hold, such as a path or a dtype, is compared as text."""
+    plain: dict[str, Any] = json.loads(json.dumps(dict(settings), default=str), parse_constant=str)
+    return plain
+
+
+def _number(value: Any) -> float | None:
+    if hasattr(value, "full_tensor"):
+        value = value.full_tensor()
+    return None if value is None else float(value.item() if hasattr(value, "item") else value)
+
+
+def _rows(losses: Any) -> list[float]:
+    if getattr(losses, "ndim", 1) != 1:
+        raise InvalidError(f"row_losses has one number a row, not the shape {tuple(losses.shape)}")
+    return list(losses.tolist() if hasattr(losses, "tolist") else losses)

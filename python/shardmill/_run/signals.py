@@ -1,0 +1,34 @@
+"""The signals with which a scheduler asks a job to save and stop."""
+
+import logging
+import signal
+import threading
+from collections.abc import Callable
+
+from .. import _native
+
+
+def catch() -> Callable[[], None]:
+    """Makes them stop the run after its step, and gives a function that undoes that.
+
+    A second one changes nothing, since under Slurm and torchrun each rank gets two.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        logging.getLogger("shardmill").warning("a Run outside the main thread gets no signals")
+        return lambda: None
+    before = {}
+    for number in signal.SIGTERM, signal.SIGUSR1:
+        before[number] = signal.signal(number, _request_stop)
+        # Not every library tries again when a signal interrupts its system call.
+        signal.siginterrupt(number, False)
+
+    def release() -> None:
+        while before:
+            number, handler = before.popitem()
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    return release
+
+
+def _request_stop(number: int, _frame: object) -> None:
+    _native.request_stop(signal.Signals(number).name)

@@ -1,0 +1,64 @@
+"""A user's state, as the native supervisor holds it."""
+
+import math
+import sys
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any
+
+from .._checkpoint import Loading, lend
+from .._errors import InvalidError
+from .._loader import Loader
+
+Callback = Callable[[dict[str, float]], object]
+
+
+class Held:
+    """`lend`, `receive`, `is_finite` and `stepped` serve `Trainee` in `trainer/`."""
+
+    def __init__(
+        self, state: MutableMapping[Any, Any], place: tuple[int, int], callback: Callback | None
+    ) -> None:
+        entries = state.items() if isinstance(state, Mapping) else ()
+        loaders = [value for _, value in entries if isinstance(value, Loader)]
+        if len(loaders) != 1:
+            raise InvalidError(
+                'the state must be a dict with one shardmill.Loader, such as {"model": model, '
+                f'"optimizer": optimizer, "loader": loader}}; this one has {len(loaders)}'
+            )
+        self._state, self._place, self._callback = state, place, callback
+        self.loader: Loader = loaders[0]
+        self.modules: list[Any] = []
+        self.optimizers: list[Any] = []
+        #: The keys that hold the modules.
+        self.weights: list[str] = []
+        self.overlapped: list[Any] = []
+        if torch := sys.modules.get("torch"):
+            from .._checkpoint.optimizers import standard
+
+            for key, value in entries:
+                parts = value if isinstance(value, list | tuple) else [value]
+                modules = [part for part in parts if isinstance(part, torch.nn.Module)]
+                self.modules += modules
+                self.weights += [str(key)] if modules else []
+                self.optimizers += filter(None, map(standard, parts))
+
+    def lend(self) -> Any:
+        return lend(self._state, *self._place, self.overlapped)
+
+    def receive(self) -> Loading:
+        return Loading(self._state, *self._place)
+
+    def is_finite(self) -> bool:
+        if not self.modules:
+            return True
+        from .models import is_finite
+
+        return is_finite(self.modules)
+
+    def stepped(self, figures: dict[str, Any]) -> None:
+        """Trackers take flat dicts of numbers."""
+        losses = figures.pop("validation", {})
+        figures |= {f"validation/{name}": loss for name, loss in losses.items()}
+        known = {name: n for name, n in figures.items() if n is not None and not math.isnan(n)}
+        if self._callback:
+            self._callback(known)

@@ -1,0 +1,29 @@
+"""What the watchdog asks of this process while its training thread hangs."""
+
+import faulthandler
+import functools
+import os
+import signal
+import sys
+import tempfile
+
+
+@functools.cache
+def _dumper(_process: int) -> tuple[int, str]:
+    descriptor, name = tempfile.mkstemp(prefix="shardmill-stacks-")
+    os.unlink(name)
+    number = signal.SIGRTMAX - 3 if hasattr(signal, "SIGRTMAX") else signal.SIGUSR2
+    faulthandler.register(number, descriptor, all_threads=True)
+    return int(number), f"/dev/fd/{descriptor}"
+
+
+def stack_dumper() -> tuple[int, str]:
+    """A signal that appends the stacks of all threads to a file, and that file."""
+    return _dumper(os.getpid())
+
+
+def collectives() -> int:
+    """How many collectives this rank has begun, in all of its process groups."""
+    dist = sys.modules.get("torch.distributed.distributed_c10d")
+    groups = list(dist._world.pg_map) if dist else []
+    return sum(group._get_sequence_number_for_group() for group in groups)

@@ -1,0 +1,306 @@
+//! What the ledger's files hold. `docs/format-ledger.md` is the specification.
+
+use std::{
+    collections::BTreeMap,
+    time::{SystemTime, UNIX_EPOCH},
+};
+
+use serde::{Deserialize, Serialize, Serializer};
+use serde_json::{Map, Value};
+use shardmill_store::sealed::Sealed;
+
+/// Milliseconds since 1970.
+pub(crate) fn now() -> u64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |time| time.as_millis() as u64)
+}
+
+/// JSON has no NaN, so a figure that is not finite is stored as null.
+pub(crate) fn figure(value: f64) -> Option<f32> {
+    Some(value as f32).filter(|value| value.is_finite())
+}
+
+/// One start of a run's processes, as it stood once it had resumed.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Job {
+    pub began: u64,
+    pub ranks: Vec<Seat>,
+    /// Rank 0's, as `/proc` knows it.
+    pub process: Option<Process>,
+    pub device: String,
+    /// Whether it is a job of `shardmill train`, whose options `settings` then are.
+    pub builtin: bool,
+    pub settings: Map<String, Value>,
+    /// How those differ from the ones that its checkpoint was trained with.
+    pub changes: Vec<String>,
+    pub last_step: Option<u64>,
+    pub flops_per_token: Option<f64>,
+    pub peak_flops: Option<f64>,
+    /// The loader's options and its state, which together give the batch of any step.
+    pub loader: Value,
+    pub position: Value,
+    pub base: Base,
+    pub standing: Standing,
+}
+
+/// Where a rank runs, and which part of each batch it takes.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Seat {
+    pub host: String,
+    pub rows: Part,
+    pub columns: Part,
+}
+
+/// Which of how many equal parts.
+pub(crate) type Part = (usize, usize);
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Process {
+    /// The kernel's boot and the namespace in which `id` has its meaning.
+    pub space: String,
+    pub id: u32,
+}
+
+/// The state from which training goes on.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Base {
+    pub step: u64,
+    /// Its checkpoint, if that is one of the run's own.
+    pub id: Option<String>,
+    /// When that was written.
+    pub time: u64,
+    /// The tokens that it has been trained on.
+    pub tokens: u64,
+}
+
+/// All that a status or the next job needs, so that only the last segment has to be read.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Standing {
+    pub time: u64,
+    pub step: u64,
+    pub durable_step: Option<u64>,
+    pub state: State,
+    pub reason: Option<String>,
+    /// Of the jobs before this one: how many failed, and for how long they all ran.
+    pub earlier_failures: u64,
+    pub earlier_seconds: f64,
+    /// The first and the last step that each rewind has skipped.
+    pub skips: Vec<(u64, u64)>,
+}
+
+/// How a run stands.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum State {
+    /// Its latest job is alive.
+    #[default]
+    Running,
+    /// Its last step is durable.
+    Finished,
+    /// It was asked to stop, or reached its time limit.
+    Stopped,
+    /// Its latest job ended in an error, or died.
+    Failed,
+}
+
+/// Why a job has failed, from whichever rank knew first.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Failure {
+    pub reason: String,
+}
+
+/// Microseconds in each [`Phase`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Times(pub [u64; 6]);
+
+/// What a rank is doing. Each moment of a job belongs to one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Phase {
+    /// Starting, or loading a checkpoint.
+    Start,
+    Data,
+    Compute,
+    Save,
+    Validation,
+    /// Supervising, calling back, or waiting for other ranks between steps.
+    Supervision,
+}
+
+impl Times {
+    pub fn of(&mut self, phase: Phase) -> &mut u64 {
+        &mut self.0[phase as usize]
+    }
+
+    pub fn seconds(&self, phase: Phase) -> f64 {
+        self.0[phase as usize] as f64 / 1e6
+    }
+
+    /// Of all phases but the start.
+    pub fn step_seconds(&self) -> f64 {
+        self.0[1..].iter().map(|&time| time as f64).sum::<f64>() / 1e6
+    }
+
+    pub fn add(&mut self, other: &Self) {
+        self.0.iter_mut().zip(other.0).for_each(|(own, more)| *own = own.saturating_add(more));
+    }
+}
+
+/// One step of the whole job. It is stored as an array.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+pub(crate) struct Row {
+    pub step: u64,
+    /// When it ended.
+    pub time: u64,
+    pub loss: Option<f32>,
+    pub grad_norm: Option<f32>,
+    pub lr: Option<f32>,
+    pub tokens: u64,
+    /// Since the step before it ended.
+    pub times: Times,
+}
+
+impl Serialize for Row {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let Self { step, time, loss, grad_norm, lr, tokens, times } = self;
+        (step, time, loss, grad_norm, lr, tokens, times).serialize(serializer)
+    }
+}
+
+/// One step on one rank. It is stored as an array.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+pub(crate) struct RankRow {
+    /// The sum over its targets.
+    pub loss: Option<f32>,
+    pub loss_tokens: u64,
+    pub grad_norm: Option<f32>,
+    pub tokens: u64,
+    /// Microseconds in which it cannot have been waiting for another rank.
+    pub own: u64,
+    pub times: Times,
+}
+
+impl Serialize for RankRow {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let Self { loss, loss_tokens, grad_norm, tokens, own, times } = self;
+        (loss, loss_tokens, grad_norm, tokens, own, times).serialize(serializer)
+    }
+}
+
+/// A rank's rows, added up.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct RankTotal {
+    pub steps: u64,
+    pub own: u64,
+    pub times: Times,
+}
+
+impl RankTotal {
+    pub fn add(&mut self, other: &Self) {
+        self.steps = self.steps.saturating_add(other.steps);
+        self.own = self.own.saturating_add(other.own);
+        self.times.add(&other.times);
+    }
+}
+
+/// Something that happened between two steps.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Note {
+    /// How many steps the job had taken.
+    pub after: u64,
+    pub time: u64,
+    #[serde(flatten)]
+    pub what: Happened,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub(crate) enum Happened {
+    /// The state was `taken` at that time, and was durable `seconds` later.
+    Saved {
+        step: u64,
+        id: String,
+        taken: u64,
+        seconds: f64,
+    },
+    /// `loss` is null if it, the gradient or the weights were not finite.
+    Spike {
+        step: u64,
+        loss: Option<f32>,
+        usual: Option<f32>,
+    },
+    Rewound {
+        base: Base,
+        skip: (u64, u64),
+    },
+    /// The rank took `seconds` a step longer than the typical one.
+    Straggler {
+        step: u64,
+        rank: usize,
+        seconds: f64,
+    },
+    Validated {
+        step: u64,
+        losses: BTreeMap<String, Option<f32>>,
+    },
+    /// Rank 0's calls to storage since the last such note: their median and 99th percentile.
+    Latency {
+        read: Option<(f32, f32)>,
+        write: Option<(f32, f32)>,
+    },
+    /// `times` are those since the last step.
+    Ended {
+        times: Times,
+    },
+    /// A kind from a later release.
+    #[serde(other)]
+    Unknown,
+}
+
+/// A stretch of a job.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Segment {
+    /// How many steps the job had taken before it.
+    pub first: u64,
+    pub steps: Vec<Row>,
+    pub notes: Vec<Note>,
+    pub ranks: Vec<RankTotal>,
+    /// The tokens that the model has been trained on, by dataset.
+    pub sources: BTreeMap<String, u64>,
+    pub standing: Standing,
+}
+
+/// What each rank did in a segment's steps. Only a blame and a replay read it.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Details {
+    pub steps: Vec<Detail>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Detail {
+    /// How many steps the job had taken before this one.
+    pub after: u64,
+    pub ranks: Vec<RankRow>,
+    /// The summed loss of each row of the global batch, if the loop gave them.
+    pub rows: Vec<Option<f32>>,
+}
+
+impl Sealed for Job {
+    const FORMAT: &'static str = "shardmill-job";
+    const VERSION: u32 = 1;
+}
+
+impl Sealed for Segment {
+    const FORMAT: &'static str = "shardmill-steps";
+    const VERSION: u32 = 1;
+}
+
+impl Sealed for Details {
+    const FORMAT: &'static str = "shardmill-ranks";
+    const VERSION: u32 = 1;
+}
+
+impl Sealed for Failure {
+    const FORMAT: &'static str = "shardmill-failure";
+    const VERSION: u32 = 1;
+}

@@ -1,0 +1,189 @@
+//! Reading a whole ledger, also while it is written.
+
+use std::{cmp::Reverse, ops::Range, sync::Arc};
+
+use futures::{StreamExt, TryStreamExt, stream};
+use shardmill_store::{Error, ErrorKind, Result, Store, block_on};
+
+use super::{
+    Detail, Details, FAILURE, FOLDER, Failure, JOB, Job, Note, RANKS, Row, STEPS, Segment,
+    Standing, fetch, folder, path, segment_path,
+};
+
+const JOBS_AT_ONCE: usize = 8;
+const READS_AT_ONCE: usize = 32;
+
+pub(crate) struct Ledger {
+    store: Arc<dyn Store>,
+    /// Oldest first, and never none.
+    pub jobs: Vec<Recorded>,
+}
+
+/// What there is of one job.
+pub(crate) struct Recorded {
+    pub number: u64,
+    pub job: Job,
+    pub segments: Vec<(Range<u64>, Segment)>,
+    pub failure: Option<String>,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum Item<'a> {
+    /// With the number of steps that the job had taken before it.
+    Step(u64, &'a Row),
+    Note(&'a Note),
+}
+
+impl Ledger {
+    pub fn read(run_dir: &str) -> Result<Self> {
+        let store = shardmill_store::open(run_dir)?;
+        let jobs: Vec<_> = block_on(async {
+            let jobs = stream::iter(job_numbers(&*store).await?);
+            let jobs = jobs.map(|number| Recorded::read(&*store, number, usize::MAX));
+            jobs.buffered(JOBS_AT_ONCE).try_filter_map(async |job| Ok(job)).try_collect().await
+        })?;
+        if jobs.is_empty() {
+            return Err(absent(&*store));
+        }
+        Ok(Self { store, jobs })
+    }
+
+    pub fn location(&self) -> &str {
+        self.store.location()
+    }
+
+    /// The last time that `step` was taken, in any job or in the one given: the job, and how many
+    /// steps it had taken before.
+    pub fn find(&self, step: u64, job: Option<u64>) -> Result<Option<(&Recorded, u64, &Row)>> {
+        if let Some(job) = job.filter(|&job| self.jobs.iter().all(|it| it.number != job)) {
+            let (location, last) = (self.location(), self.jobs.last().map_or(0, |it| it.number));
+            return Err(Error::invalid(format!("{location} has no job {job}; its last is {last}")));
+        }
+        let jobs = self.jobs.iter().rev().filter(|it| job.is_none_or(|job| job == it.number));
+        let mut segments = jobs.flat_map(|it| it.segments.iter().rev().map(move |s| (it, &s.1)));
+        Ok(segments.find_map(|(recorded, Segment { first, steps, .. })| {
+            let at = steps.iter().rposition(|row| row.step == step)?;
+            Some((recorded, first.saturating_add(at as u64), &steps[at]))
+        }))
+    }
+
+    /// What the ranks did in some of a job's steps, as far as that is recorded.
+    pub fn details(&self, recorded: &Recorded, steps: Range<u64>) -> Result<Vec<Detail>> {
+        let holding = recorded.segments.iter().filter(|(_, segment)| {
+            let end = segment.first.saturating_add(segment.steps.len() as u64);
+            segment.first.max(steps.start) < end.min(steps.end)
+        });
+        let read = async |(range, _): &(Range<u64>, Segment)| {
+            let path = segment_path(recorded.number, range, RANKS);
+            let details: Option<Details> = readable(fetch(&*self.store, &path).await)?;
+            let all = details.into_iter().flat_map(|details| details.steps);
+            Ok(Vec::from_iter(all.filter(|detail| steps.contains(&detail.after))))
+        };
+        block_on(stream::iter(holding).map(read).buffered(JOBS_AT_ONCE).try_concat())
+    }
+}
+
+impl Recorded {
+    /// Reads the job and up to `most` of its last files. `None` if the job's own file is lost.
+    pub(super) async fn read(store: &dyn Store, number: u64, most: usize) -> Result<Option<Self>> {
+        let Some(job) = readable(fetch(store, &path(number, JOB)).await)? else { return Ok(None) };
+        let mut tries = 0;
+        let (segments, failed) = loop {
+            let (files, _) = store.children(&folder(number)).await?;
+            let names = files.iter().filter_map(|file| file.path.rsplit('/').next());
+            let failed = names.clone().any(|name| name == FAILURE);
+            let ranges = cover(names);
+            let read = async |range: Range<u64>| {
+                (range.clone(), fetch::<Segment>(store, &segment_path(number, &range, STEPS)).await)
+            };
+            let wanted = ranges[ranges.len().saturating_sub(most)..].to_vec();
+            let segments: Vec<_> =
+                stream::iter(wanted).map(read).buffered(READS_AT_ONCE).collect().await;
+            // The writer has merged it meanwhile.
+            let gone = |error: &Error| error.kind() == ErrorKind::NotFound;
+            tries += 1;
+            if tries == 3 || !segments.iter().any(|(_, read)| read.as_ref().is_err_and(gone)) {
+                break (segments, failed);
+            }
+        };
+        let whole = |(range, read)| Ok(readable(read)?.map(|segment| (range, segment)));
+        let segments: Vec<_> = segments.into_iter().map(whole).collect::<Result<_>>()?;
+        let failure: Option<Failure> =
+            if failed { readable(fetch(store, &path(number, FAILURE)).await)? } else { None };
+        let (segments, failure) = (segments.into_iter().flatten(), failure.map(|it| it.reason));
+        Ok(Some(Self { number, job, segments: segments.collect(), failure }))
+    }
+
+    pub fn standing(&self) -> &Standing {
+        self.segments.last().map_or(&self.job.standing, |(_, segment)| &segment.standing)
+    }
+
+    /// Its steps and notes, in the order in which they happened.
+    pub fn items(&self) -> impl Iterator<Item = Item<'_>> {
+        self.segments.iter().flat_map(|(_, segment)| {
+            let (mut notes, mut taken) = (segment.notes.iter().peekable(), segment.first);
+            let mut steps = segment.steps.iter();
+            std::iter::from_fn(move || {
+                if let Some(note) = notes.next_if(|note| note.after <= taken || steps.len() == 0) {
+                    return Some(Item::Note(note));
+                }
+                let step = Item::Step(taken, steps.next()?);
+                taken = taken.saturating_add(1);
+                Some(step)
+            })
+        })
+    }
+}
+
+/// In rising order.
+pub(super) async fn job_numbers(store: &dyn Store) -> Result<Vec<u64>> {
+    let (_, folders) = store.children(FOLDER).await?;
+    let number = |folder: &String| folder.rsplit('/').next()?.parse::<u32>().ok().map(u64::from);
+    let mut numbers = Vec::from_iter(folders.iter().filter_map(number));
+    numbers.sort_unstable();
+    Ok(numbers)
+}
+
+pub(super) fn absent(store: &dyn Store) -> Error {
+    let message = format!(
+        "{} has no ledger; give the folder of a run that has started, as in --run-dir",
+        store.location()
+    );
+    Error::new(ErrorKind::NotFound, message)
+}
+
+/// A ledger with holes is still of use, and must never keep a run from going on.
+fn readable<T>(read: Result<T>) -> Result<Option<T>> {
+    match read {
+        Err(error) if matches!(error.kind(), ErrorKind::Damaged | ErrorKind::NotFound) => {
+            log::warn!("a part of the ledger is left out: {error}");
+            Ok(None)
+        }
+        read => read.map(Some),
+    }
+}
+
+/// The widest files that hold each segment once, in order.
+fn cover<'a>(names: impl Iterator<Item = &'a str>) -> Vec<Range<u64>> {
+    let range = |name: &str| {
+        let (start, end) = name.strip_suffix(STEPS)?.split_once('-')?;
+        Some(start.parse().ok()?..end.parse().ok()?)
+    };
+    let mut ranges: Vec<Range<u64>> = names.filter_map(range).collect();
+    ranges.sort_unstable_by_key(|range| (range.start, Reverse(range.end)));
+    ranges.dedup_by(|next, kept| next.start < kept.end);
+    ranges
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_merged_file_stands_for_the_parts_that_a_kill_left_behind() {
+        let names =
+            ["2-3", "0-1", "3-4", "0-3", "1-2", "6-7", "x-1"].map(|it| format!("{it}{STEPS}"));
+        let names = names.iter().map(String::as_str).chain([JOB, "4-5.ranks.json"]);
+        assert_eq!(cover(names), [0..3, 3..4, 6..7]);
+    }
+}

@@ -1,0 +1,118 @@
+//! How a run stands, from the last file of its last job.
+
+use std::fs;
+
+use serde::{Deserialize, Serialize};
+use shardmill_store::{Result, Store, block_on};
+
+use super::{
+    Recorded, Standing, State,
+    format::Process,
+    now,
+    read::{absent, job_numbers},
+};
+
+/// A job that has written nothing for longer is taken for dead. Storage may stall for less.
+const SILENCE_SECONDS: f64 = 300.0;
+
+/// How a run stands.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Status {
+    /// That of its latest job.
+    pub state: State,
+    /// Why it has stopped or failed.
+    pub reason: Option<String>,
+    /// That job's number, from 1.
+    pub job: u64,
+    /// How many ranks it has.
+    pub ranks: usize,
+    /// The last step on record.
+    pub step: u64,
+    /// The step at which the run ends, unless it is endless.
+    pub last_step: Option<u64>,
+    /// The newest step that is known to be durable.
+    pub durable_step: Option<u64>,
+    /// Since the job last wrote to the ledger.
+    pub silent_seconds: f64,
+}
+
+/// How the run in a folder or bucket stands.
+pub fn status(run_dir: &str) -> Result<Status> {
+    let store = shardmill_store::open(run_dir)?;
+    let (_, recorded) = block_on(last_job(&*store))?;
+    Ok(recorded.ok_or_else(|| absent(&*store))?.status())
+}
+
+/// The highest number that a job has taken, and the last job that can be read.
+async fn last_job(store: &dyn Store) -> Result<(u64, Option<Recorded>)> {
+    let numbers = job_numbers(store).await?;
+    let highest = numbers.last().copied().unwrap_or(0);
+    for &number in numbers.iter().rev() {
+        // One more file than is needed, in case the last is damaged.
+        if let Some(recorded) = Recorded::read(store, number, 2).await? {
+            return Ok((highest, Some(recorded)));
+        }
+    }
+    Ok((highest, None))
+}
+
+impl Recorded {
+    pub fn status(&self) -> Status {
+        let Standing { time, step, durable_step, state, reason, .. } = self.standing().clone();
+        let silent_seconds = now().saturating_sub(time) as f64 / 1e3;
+        let died = |how: &str| (State::Failed, Some(format!("{how}, so it was killed or crashed")));
+        let (state, reason) = match state {
+            State::Running | State::Failed if self.failure.is_some() => {
+                (State::Failed, self.failure.clone())
+            }
+            State::Running if self.job.process.as_ref().is_some_and(is_gone) => {
+                died("its process is gone without a word")
+            }
+            State::Running if silent_seconds > SILENCE_SECONDS => died("it has fallen silent"),
+            _ => (state, reason),
+        };
+        let (job, ranks, last_step) = (self.number, self.job.ranks.len(), self.job.last_step);
+        Status { state, reason, job, ranks, step, last_step, durable_step, silent_seconds }
+    }
+}
+
+/// What a new job takes over from those before it.
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct Latest {
+    /// The last one's, or 0.
+    pub number: u64,
+    /// With that job counted among the earlier ones.
+    pub standing: Standing,
+}
+
+impl Latest {
+    pub fn read(store: &dyn Store) -> Result<Self> {
+        let (number, recorded) = block_on(last_job(store))?;
+        let Some(recorded) = recorded else { return Ok(Self { number, ..Self::default() }) };
+        let mut standing = recorded.standing().clone();
+        standing.earlier_seconds += standing.time.saturating_sub(recorded.job.began) as f64 / 1e3;
+        let failed = matches!(standing.state, State::Running | State::Failed);
+        standing.earlier_failures = standing.earlier_failures.saturating_add(failed.into());
+        Ok(Self { number, standing })
+    }
+}
+
+pub(crate) fn this_process() -> Option<Process> {
+    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
+    let namespace = fs::read_link("/proc/self/ns/pid").ok()?;
+    let space = format!("{} {}", boot.trim(), namespace.display());
+    Some(Process { space, id: std::process::id() })
+}
+
+/// Whether the process was one of this machine's, and has ended.
+fn is_gone(process: &Process) -> bool {
+    let is_here = this_process().is_some_and(|own| own.space == process.space);
+    let Some(id) = libc::pid_t::try_from(process.id).ok().filter(|_| is_here) else { return false };
+    // SAFETY: the call takes no pointers, and with signal 0 it only looks for the process. Unlike
+    // `/proc`, it finds those of other users wherever they are hidden.
+    let missing = unsafe { libc::kill(id, 0) } != 0
+        && std::io::Error::last_os_error().raw_os_error() == Some(libc::ESRCH);
+    let stat = fs::read_to_string(format!("/proc/{id}/stat")).unwrap_or_default();
+    missing || stat.rsplit_once(") ").is_some_and(|(_, rest)| rest.starts_with('Z'))
+}

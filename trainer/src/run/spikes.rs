@@ -1,0 +1,87 @@
+//! Telling a spike from noise, and choosing what to skip.
+
+use serde::{Deserialize, Serialize};
+
+/// The losses from which the noise is judged.
+const MEMORY: usize = 64;
+/// The last of them, whose median is the usual loss. With fewer, nothing is a spike.
+const RECENT: usize = 16;
+/// In median changes from step to step. For Gaussian noise that is over nine standard deviations.
+const NOISES: f64 = 10.0;
+
+/// The recent losses. Checkpoints carry them, so a resumed run judges as an unbroken one does.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(transparent)]
+pub(super) struct Losses(Vec<f64>);
+
+impl Losses {
+    /// Adds a finite loss, and gives the usual one if this is a spike.
+    pub fn judge(&mut self, loss: f64, rise: f64) -> Option<f64> {
+        let verdict = self.0.len().checked_sub(RECENT).and_then(|from| {
+            let usual = median(self.0[from..].to_vec());
+            let noise = || median(self.0.windows(2).map(|two| (two[1] - two[0]).abs()).collect());
+            (loss - usual > rise * usual.abs() && loss - usual > NOISES * noise()).then_some(usual)
+        });
+        self.0.push(loss);
+        self.0.drain(..self.0.len().saturating_sub(MEMORY));
+        verdict
+    }
+}
+
+/// The lower one, of at least one value.
+pub(super) fn median(mut values: Vec<f64>) -> f64 {
+    let middle = (values.len() - 1) / 2;
+    *values.select_nth_unstable_by(middle, f64::total_cmp).1
+}
+
+/// The checkpoint to go back to, and the first and last step to skip: the newest one from before
+/// the skipped steps or, failing that, the oldest from before the spike.
+pub(super) fn way_back(saved: &[u64], spike: u64, around: u64) -> Option<(u64, (u64, u64))> {
+    let first = spike.saturating_sub(around);
+    let clear = saved.iter().filter(|&&step| step < first).max();
+    let &to = clear.or(saved.iter().filter(|&&step| step < spike).min())?;
+    Some((to, (first.max(to + 1), spike + around)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn spikes(losses: impl Iterator<Item = f64>) -> Vec<usize> {
+        let mut recent = Losses::default();
+        let judged = losses.enumerate().filter(|&(_, loss)| recent.judge(loss, 0.1).is_some());
+        judged.map(|(at, _)| at).collect()
+    }
+
+    /// From -1 to 1.
+    fn noise(at: usize) -> f64 {
+        shardmill_store::checksum(0, &at.to_le_bytes()) as f64 / 2f64.powi(63) - 1.0
+    }
+
+    #[test]
+    fn noise_is_no_spike_however_loud() {
+        for size in [0.001, 0.05, 1.0] {
+            let falling =
+                (0..20_000).map(|at| 2.0 + 9.0 / (1.0 + at as f64 / 9.0) + size * noise(at));
+            assert_eq!(spikes(falling), [0; 0]);
+        }
+    }
+
+    #[test]
+    fn a_jump_is_a_spike_also_while_the_loss_falls_and_until_it_has_become_usual() {
+        let falling = |at: usize| 1.0 + 4.0 * (-(at as f64) / 15.0).exp() + 0.02 * noise(at);
+        assert_eq!(spikes((0..99).map(|at| if at == 50 { 5.0 } else { falling(at) })), [50]);
+        let raised = spikes((0..400).map(|at| falling(at) + if at < 200 { 0.0 } else { 1.0 }));
+        assert_eq!(raised, Vec::from_iter(200..209));
+    }
+
+    #[test]
+    fn the_way_back_ends_before_what_is_skipped() {
+        let saved = [1, 100, 200, 300];
+        assert_eq!(way_back(&saved, 310, 5), Some((300, (305, 315))));
+        assert_eq!(way_back(&saved, 310, 10), Some((200, (300, 320))));
+        assert_eq!(way_back(&saved, 30, 100), Some((1, (2, 130))));
+        assert_eq!(way_back(&[200, 300], 310, 500), Some((200, (201, 810))));
+        assert_eq!(way_back(&[1], 1, 0), None);
+    }
+}

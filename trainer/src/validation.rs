@@ -1,0 +1,62 @@
+//! The loss on each dataset's held-out documents.
+
+use std::collections::BTreeMap;
+
+use shardmill_loader::{Loader, LoaderOptions, Source, Split};
+use shardmill_store::Result;
+
+use crate::{
+    Backend, Options,
+    ranks::{Ranks, Stop},
+    run::Run,
+    setup::batch_size_at,
+};
+
+/// A loader for each dataset, if the run validates.
+pub(crate) struct Validation(Vec<Loader>);
+
+impl Validation {
+    pub fn open(options: &Options, training: &Loader) -> Result<Self> {
+        let sources = options.data.iter().zip(training.datasets());
+        let open = |(location, dataset): (&String, &shardmill_shards::Dataset)| {
+            let settings = LoaderOptions {
+                sources: vec![Source::new(location, 1.0)],
+                split: Split::Validation,
+                epochs: Some(1),
+                // The one size that is sure to divide among these ranks.
+                global_batch_size: batch_size_at(options, u64::MAX).into(),
+                // The dataset reads through the training loader's cache already.
+                cache_size: 0,
+                ..training.options().clone()
+            };
+            Loader::new(settings, vec![dataset.clone()])
+        };
+        let loaders = sources.filter(|_| options.validate_every.is_some()).map(open);
+        loaders.collect::<Result<_>>().map(Self)
+    }
+
+    /// The mean over the same batches each time, by dataset.
+    pub fn losses(
+        &self,
+        options: &Options,
+        backend: &mut dyn Backend,
+        ranks: &Ranks,
+        run: &mut Run,
+    ) -> Result<BTreeMap<String, f64>, Stop> {
+        let mut losses = BTreeMap::new();
+        for (location, loader) in options.data.iter().zip(&self.0) {
+            let (mut sum, mut tokens) = (0.0, 0);
+            for step in 1..=options.validation_batches.min(loader.last_step().unwrap_or(0)) {
+                let batch = run.agree(loader.batch_at(step))?;
+                let rows = options.micro_batch_size.unwrap_or(batch.input_ids.shape()[0] as u64);
+                tokens += batch.loss_tokens;
+                sum += backend.evaluate(batch, rows).map_err(Stop::Alone)?;
+            }
+            let all = run.gather(Ok((sum, tokens)))?;
+            let add = |(sum, tokens): (f64, u64), own: &(f64, u64)| (sum + own.0, tokens + own.1);
+            let (sum, tokens) = ranks.once_a_share(&all).fold((0.0, 0), add);
+            losses.insert(location.clone(), sum / tokens as f64);
+        }
+        Ok(losses)
+    }
+}
