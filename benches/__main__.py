@@ -10,7 +10,7 @@ from pathlib import Path
 
 from .harness import CACHE, CORES, Row, note
 
-PARTS = ("ingest", "ingest_dedup", "loader", "checkpoint", "convert", "storage")
+PARTS = ("ingest", "ingest_dedup", "loader", "checkpoint", "convert", "supervision", "storage")
 
 
 def machine() -> str:

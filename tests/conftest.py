@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 import faulty
+import train_support
 from support import free_port
 
 MINIO = Path(__file__).parents[1] / ".cache/minio/bin/minio"
@@ -56,6 +57,14 @@ def bucket(tmp_path_factory):
     finally:
         server.kill()
         server.wait()
+
+
+@pytest.fixture(scope="session")
+def words(tmp_path_factory):
+    """Holds a small tokenizer, two texts, and the first of them as the dataset `data`."""
+    folder = train_support.write_texts(tmp_path_factory.mktemp("words"))
+    train_support.ingest(folder, folder / "data")
+    return folder
 
 
 @pytest.fixture

@@ -1,67 +1,31 @@
 """`shardmill train` as users run it: alone, under torchrun, killed, and on a bucket."""
 
 import json
-import random
 import shutil
 import sys
 from pathlib import Path
 
 import pytest
-import tokenizers
 import torch
 import transformers
 
-from support import run, shardmill, shardmill_json, torchrun
+from support import run, shardmill, torchrun
 from train_jobs import Job, refusal, train, train_until_killed
-
-WORDS = [f"w{number}" for number in range(1, 200)]
-ENDLESS = 10**9
-# With these no step depends on --steps, so a job that is to be killed need not be near its end.
-STEADY = ("--warmup-steps", 3, "--decay", "none")
-
-
-def write_text(path, words):
-    """Documents of many lengths, in which each word mostly decides the next."""
-    draw = random.Random(0)
-    with path.open("w") as file:
-        for _ in range(400):
-            at = draw.randrange(len(words))
-            places = [at := (at + draw.choice([1, 1, 1, 2])) % len(words) for _ in range(60)]
-            text = " ".join(words[place] for place in places[: draw.randrange(3, 60)])
-            print(json.dumps({"text": text}), file=file)
-    return path
+from train_support import (
+    ENDLESS,
+    STEADY,
+    assert_loss_falls,
+    assert_same_to_rounding,
+    figures,
+    flags,
+    ingest,
+    saved_steps,
+)
 
 
 @pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    """Holds `tokenizer.json`, and two texts that share no word."""
-    folder = tmp_path_factory.mktemp("train")
-    vocabulary = {word: number for number, word in enumerate(["<|endoftext|>", *WORDS])}
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, unk_token="w1"))
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    tokenizer.add_special_tokens(["<|endoftext|>"])
-    tokenizer.save(str(folder / "tokenizer.json"))
-    write_text(folder / "first.jsonl", WORDS[:30])
-    write_text(folder / "second.jsonl", WORDS[30:60])
-    return folder
-
-
-def ingest(folder, out, text="first.jsonl", tokenizer=None):
-    tokenizer = tokenizer or folder / "tokenizer.json"
-    shardmill("ingest", folder / text, "--tokenizer", tokenizer, "--out", out)
-    return out
-
-
-@pytest.fixture(scope="module")
-def data(folder):
-    return ingest(folder, folder / "data")
-
-
-def flags(data, run_dir, *more, model="tiny", steps=8, seq_len=32):
-    return [
-        *("--data", data, "--model", model, "--run-dir", run_dir, "--steps", steps),
-        *("--seq-len", seq_len, *more),
-    ]
+def data(words):
+    return words / "data"
 
 
 def small(kind, place, **changes):
@@ -70,25 +34,6 @@ def small(kind, place, **changes):
     ids = dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"], 0)
     transformers.AutoConfig.for_model(kind, **sizes | ids | changes).save_pretrained(place)
     return place
-
-
-def figures(lines, steps=None):
-    return [lines[step][name] for step in steps or lines for name in ("loss", "grad_norm")]
-
-
-def assert_same_to_rounding(lines, reference):
-    assert max(lines) == max(reference)
-    assert figures(lines) == pytest.approx(figures(reference, lines), rel=1e-4)
-
-
-def assert_loss_falls(lines, share):
-    losses = [line["loss"] for line in lines.values()]
-    assert sum(losses[-3:]) < share * sum(losses[:3]), losses
-
-
-def saved_steps(run_dir):
-    [listed] = shardmill_json("ckpt", "ls", f"{run_dir}/checkpoints")
-    return [checkpoint["step"] for checkpoint in listed]
 
 
 def killed_run(data, run_dir, *more, ranks=1):
@@ -152,8 +97,8 @@ def test_a_killed_run_goes_on_in_any_layout_to_rounding(data, tmp_path):
     assert_same_to_rounding(rest, whole)
 
 
-def test_the_same_holds_on_a_bucket_under_torchrun(folder, data, bucket, tmp_path):
-    remote = ingest(folder, f"{bucket}/train/data")
+def test_the_same_holds_on_a_bucket_under_torchrun(words, data, bucket, tmp_path):
+    remote = ingest(words, f"{bucket}/train/data")
     alone, sharded = f"{bucket}/train/alone", f"{bucket}/train/sharded"
     saved = {run_dir: killed_run(remote, run_dir) for run_dir in (alone, sharded)}
     steps = max(saved.values()) + 20
@@ -214,8 +159,8 @@ def test_an_encoder_decoder_resumes_sharded(data, tmp_path):
     assert_same_to_rounding(rest, whole)
 
 
-def test_a_mixture_follows_its_weights(folder, data, tmp_path):
-    second = ingest(folder, tmp_path / "second", "second.jsonl")
+def test_a_mixture_follows_its_weights(words, data, tmp_path):
+    second = ingest(words, tmp_path / "second", "second.jsonl")
     mixture = ["--data", second, "--weights", "1,31:0", "0,31:1", "--lr", 0.01]
     lines = train(flags(data, tmp_path / "run", *mixture, steps=31))
     assert lines[30]["loss"] < lines[1]["loss"] < lines[31]["loss"]
@@ -333,9 +278,9 @@ def test_a_run_whose_reader_has_gone_is_not_reported_as_done(data, tmp_path):
         assert "error: stopped at step 1: standard output was closed" in job.wait(1)
 
 
-def test_the_demo_runs_on_a_users_own_text(folder, tmp_path):
+def test_the_demo_runs_on_a_users_own_text(words, tmp_path):
     demo = Path(__file__).parents[1] / "examples/demo.py"
-    given = [folder / "first.jsonl", "--tokenizer", folder / "tokenizer.json", "--folder", tmp_path]
+    given = [words / "first.jsonl", "--tokenizer", words / "tokenizer.json", "--folder", tmp_path]
     assert "== What happened" in run([sys.executable, demo, *given]).stdout
 
 

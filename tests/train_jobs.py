@@ -1,4 +1,4 @@
-"""Jobs of `shardmill train` that start at once.
+"""Jobs of `shardmill train`, or of a script, that start at once.
 
 Importing torch and transformers takes longer than a small run. So each rank is a process forked
 from a server that has imported them, with the variables that torchrun would set.
@@ -7,6 +7,8 @@ from a server that has imported them, with the variables that torchrun would set
 import json
 import multiprocessing
 import os
+import runpy
+import sys
 import tempfile
 from contextlib import ExitStack
 
@@ -23,15 +25,18 @@ def rank_main(arguments, variables, stdout, stderr):
     os.environ.update(variables)
     os.dup2(stdout.fileno(), 1)
     os.dup2(os.open(stderr, os.O_WRONLY | os.O_APPEND), 2)
-    main(arguments)
+    if not arguments[0].endswith(".py"):
+        main(arguments)
+    sys.argv = arguments
+    runpy.run_path(arguments[0], run_name="__main__")
 
 
 class Job(ExitStack):
     """Iterating gives its steps as they are printed. Leaving it kills what is left."""
 
-    def __init__(self, flags, ranks=1):
+    def __init__(self, flags, ranks=1, program="train"):
         super().__init__()
-        arguments = ["train", *map(str, flags), "--json"]
+        arguments = [str(program), *map(str, flags), *["--json"] * isinstance(program, str)]
         self._stderr = self.enter_context(tempfile.NamedTemporaryFile("r"))  # noqa: SIM115
         reader, writer = FORKS.Pipe(duplex=False)
         shared = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
@@ -40,6 +45,7 @@ class Job(ExitStack):
         with reader, writer:
             for rank in range(ranks):
                 variables = shared | {"WORLD_SIZE": str(ranks), "RANK": str(rank)}
+                variables |= {"LOCAL_RANK": str(rank)}
                 given = (arguments, variables, writer, self._stderr.name)
                 self._ranks.append(FORKS.Process(target=rank_main, args=given))
                 self._ranks[-1].start()
@@ -52,18 +58,21 @@ class Job(ExitStack):
         for rank in self._ranks:
             rank.kill()
 
-    def wait(self, status):
-        """Checks the exit status of every rank, and gives what they wrote to stderr."""
+    def signal(self, rank, number):
+        os.kill(self._ranks[rank].pid, number)
+
+    def wait(self, *statuses):
+        """Checks the ranks' exit statuses, and gives what they wrote to stderr."""
         for rank in self._ranks:
             rank.join()
         messages = self._stderr.read()
-        assert {rank.exitcode for rank in self._ranks} == {status}, messages
+        assert {rank.exitcode for rank in self._ranks} == set(statuses), messages
         return messages
 
 
-def train(flags, ranks=1):
+def train(flags, ranks=1, program="train"):
     """The lines of a job that succeeds, by step."""
-    with Job(flags, ranks) as job:
+    with Job(flags, ranks, program) as job:
         lines = {line["step"]: line for line in job}
         job.wait(0)
     return lines
@@ -79,10 +88,10 @@ def refusal(flags, ranks=1):
     return error
 
 
-def train_until_killed(flags, ranks=1):
+def train_until_killed(flags, ranks=1, program="train"):
     """Kills a job with SIGKILL once it has acknowledged a save, and gives that step."""
-    with Job(flags, ranks) as job:
-        saved = next(filter(None, (line["saved_step"] for line in job)), None)
+    with Job(flags, ranks, program) as job:
+        saved = next(filter(None, (line.get("saved_step") for line in job)), None)
         job.kill()
         job.wait(-9)
     return saved

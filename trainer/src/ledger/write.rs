@@ -222,3 +222,43 @@ pub(crate) async fn record_failure(store: &dyn Store, job: u64, reason: String) 
         );
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::ledger::{Item, Ledger, folder};
+
+    #[test]
+    fn many_segments_become_few_files_with_the_same_steps_and_notes() {
+        let (_folder, store) = shardmill_testkit::scratch();
+        let writer = Writer::begin(&store, 1, &Job::default()).unwrap();
+        for step in 0..MERGED + 2 {
+            let detail = Detail { rows: vec![Some(step as f32)], ..Detail::default() };
+            writer.step(Row { step, ..Row::default() }, detail);
+            writer.note(Happened::Spike { step, loss: None, usual: None });
+            writer.flush();
+            while !writer.shared.open.lock().segment.notes.is_empty() {
+                std::thread::yield_now();
+            }
+        }
+        writer.close(State::Finished, None);
+        assert!(block_on(store.list(&folder(1))).unwrap().len() < 20);
+
+        let ledger = Ledger::read(store.location()).unwrap();
+        let step = |item| match item {
+            Item::Step(_, row) => row.step * 2,
+            Item::Note(Note { what: Happened::Spike { step, .. }, .. }) => step * 2 + 1,
+            Item::Note(_) => u64::MAX,
+        };
+        assert!(ledger.jobs[0].items().map(step).eq(0..2 * (MERGED + 2)));
+        let details = ledger.details(&ledger.jobs[0], MERGED - 1..MERGED + 1).unwrap();
+        assert!(details.iter().map(|it| it.rows[0]).eq([Some(99.0), Some(100.0)]));
+    }
+
+    #[test]
+    fn two_jobs_that_start_at_once_get_numbers_of_their_own() {
+        let (_folder, store) = shardmill_testkit::scratch();
+        let begin = |began| Writer::begin(&store, 1, &Job { began, ..Job::default() }).unwrap();
+        assert_eq!([1, 2].map(|began| begin(began).number()), [1, 2]);
+    }
+}

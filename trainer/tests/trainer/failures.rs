@@ -77,7 +77,14 @@ fn one_rank_that_cannot_save_stops_them_all() {
     let bench = Bench::new();
     let records = bench.run_on(2, Quirks { rank_that_cannot_lend: Some(1), ..Quirks::default() });
     assert_eq!(shared_error(&records), "rank 1: the tensors are gone");
-    assert_eq!((records[0].steps.len(), bench.saved_steps()), (5, vec![]));
+    // The trial after the first step finds it.
+    assert_eq!((records[0].steps.len(), bench.saved_steps()), (1, vec![]));
+
+    let mut bench = Bench::new();
+    bench.options.save_every = 1;
+    let records = bench.run_on(2, Quirks { rank_that_cannot_lend: Some(1), ..Quirks::default() });
+    assert_eq!(shared_error(&records), "rank 1: the tensors are gone");
+    assert_eq!((records[0].steps.len(), bench.saved_steps()), (1, vec![]));
 }
 
 #[test]
