@@ -42,7 +42,8 @@ class SupervisedTrainer(transformers.Trainer):
         run = shardmill.Run(state=state, steps=self.args.max_steps, **self._supervision)
         self._run = self._stack.enter_context(run)
         for batch in run:
-            self.state.global_step = run.step - 1
+            # After a rewind the Trainer would log nothing until it was back where it had been.
+            self.state.global_step = self._globalstep_last_logged = run.step - 1
             torch.manual_seed(run.seed)
             yield batch
         self.control.should_training_stop = True

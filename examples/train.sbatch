@@ -14,6 +14,8 @@ config=$1 run=$2
 
 before=$(shardmill status "$run" 2>/dev/null)
 
+# Or restarted ranks can find the addresses of the dead ones.
+export TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1
 # By default torchrun dies of SIGUSR1, and kills a rank that still saves 30 s after a signal.
 srun torchrun --nnodes "$SLURM_JOB_NUM_NODES" --nproc-per-node gpu --max-restarts 3 \
     --rdzv-backend c10d --rdzv-endpoint "$(hostname):29500" --rdzv-id "$SLURM_JOB_ID" \

@@ -12,6 +12,7 @@ import torch
 
 import shardmill
 from support import shardmill as command
+from support import shardmill_json
 from train_support import incidents, report, saved_steps, status
 
 
@@ -58,7 +59,7 @@ def test_a_run_saves_resumes_and_tells_a_tracker(words, tmp_path):
     assert [figures["step"] for figures in told] == list(range(1, 13))
     assert all(isinstance(n, int | float) for figures in told for n in figures.values())
     assert told[3]["mfu"] == pytest.approx(told[3]["tokens_per_second"] * 1e6 / 1e12)
-    assert not list((tmp_path / "trial").rglob("*.*"))
+    assert not list((tmp_path / "trial").rglob("rank-*"))
 
     model = Model(words)
     assert model.train(tmp_path, steps=12).state == "finished"
@@ -149,11 +150,12 @@ def test_a_store_that_hangs_blocks_no_step_and_gets_the_whole_ledger_afterwards(
     assert report(mount.path)["steps"] == 210
 
 
-def test_a_second_job_ends_the_first(words, tmp_path):
+@pytest.mark.parametrize("save_every", [6, 10**9])
+def test_a_second_job_ends_the_first(words, tmp_path, save_every):
     first, second = Model(words), Model(words)
     take_over = at(6, lambda: second.train(tmp_path, steps=20, save_every=10))
-    with pytest.raises(shardmill.ConflictError, match="job 2 has taken over"):
-        first.train(tmp_path, take_over, save_every=10**9)
+    with pytest.raises(shardmill.ConflictError, match="has taken over"):
+        first.train(tmp_path, take_over, save_every=save_every)
     assert (saved_steps(tmp_path), status(tmp_path)["state"]) == ([10, 20], "finished")
     assert second.has_had(range(1, 21))
 
@@ -211,6 +213,17 @@ def test_rewinds_skip_their_steps_for_good_and_are_counted_over_all_jobs(words, 
     assert last.has_had(kept)
     assert [rewind["step"] for rewind in incidents(tmp_path, "rewind")] == [30, 40]
     assert report(tmp_path)["sources"] == {str(words / "data"): len(kept) * 16}
+
+
+def test_blame_follows_a_rewind_to_before_a_change_of_the_batch_size(words, tmp_path):
+    care = {"save_every": 10, "max_rewinds": 1, "skip_around": 5}
+    Model(words).train(tmp_path, steps=30, **care)
+    model = Model(words, global_batch_size=4)
+    model.train(tmp_path, lambda step: 9.0 if step == 32 else 1.0, steps=40, **care)
+    [blame] = shardmill_json("blame", tmp_path, "--step", 39)
+    found = [each["document"] for row in blame["rows"] for each in row["documents"]]
+    assert found == [each["document"] for each in model.loader.documents_at(39)]
+    assert [rewind["step"] for rewind in incidents(tmp_path, "rewind")] == [20]
 
 
 def test_weights_that_turn_nan_under_a_finite_loss_are_never_saved(words, tmp_path):

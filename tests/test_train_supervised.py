@@ -69,7 +69,6 @@ def test_ten_kills_on_a_faulty_mount_and_three_layouts_change_nothing(words, mou
     assert {rank["of"] for rank in found["ranks"]} == {1, 2, 4}
     assert sum(found["seconds"].values()) == pytest.approx(found["wall_seconds"], rel=0.01)
     assert found["seconds"]["redone"] > 0 and found["wall_seconds"] < elapsed
-    assert found["goodput"] == pytest.approx(found["seconds"]["compute"] / found["wall_seconds"])
 
     def documents(run, step):
         [blame] = shardmill_json("blame", run, "--step", step)

@@ -8,7 +8,7 @@ from ._errors import ConflictError, DamagedError, Error, InvalidError, NotFoundE
 from ._ingest import ingest
 from ._loader import Loader
 from ._native import __version__
-from ._run.run import Run
+from ._run import Run
 
 __all__ = [
     "Checkpointer",

@@ -5,7 +5,7 @@ use shardmill_loader::{Document, Loader, LoaderOptions, NO_LOSS, Objective};
 use shardmill_store::{Error, Result};
 
 use crate::{
-    ledger::{Ledger, Recorded},
+    ledger::{Happened, Ledger, Recorded},
     options::require,
 };
 
@@ -73,9 +73,13 @@ pub(crate) fn blame_in(
         taken.map(|(_, after, _)| ledger.details(recorded, after..after.saturating_add(1)));
     let detail = details.transpose()?.unwrap_or_default().pop().unwrap_or_default();
 
-    let loader = reopen(recorded, moved).map_err(|error| {
-        error.context("cannot open the run's data (if it has moved, `blame --data` says where to)")
-    })?;
+    let loader = reopen(recorded, taken.map_or(u64::MAX, |(_, after, _)| after), moved).map_err(
+        |error| {
+            error.context(
+                "cannot open the run's data (if it has moved, `blame --data` says where to)",
+            )
+        },
+    )?;
     let (documents, batch) = (loader.documents_at(step)?, loader.batch_at(step)?);
     let ([rows, width], targets) = (batch.input_ids.shape(), batch.targets.shape()[1]);
     let describe = |documents: &[Document]| {
@@ -111,8 +115,16 @@ pub(crate) fn blame_in(
     Ok(Blame { step, job, loss, rows })
 }
 
-/// The job's loader, for whole batches.
-fn reopen(Recorded { job, .. }: &Recorded, moved: &[String]) -> Result<Loader> {
+/// The job's loader as it stood `after` so many of its steps, for whole batches.
+fn reopen(recorded: &Recorded, after: u64, moved: &[String]) -> Result<Loader> {
+    // A rewind to before the job's start applies the job's settings from there on.
+    let notes = recorded.segments.iter().flat_map(|(_, segment)| &segment.notes);
+    let rewound =
+        notes.rev().filter(|note| note.after <= after).find_map(|note| match &note.what {
+            Happened::Rewound { position, .. } => Some(position),
+            _ => None,
+        });
+    let job = &recorded.job;
     let mut options = LoaderOptions::deserialize(&job.loader)
         .map_err(|error| Error::invalid(format!("cannot read the loader's options: {error}")))?;
     let count = options.sources.len();
@@ -122,7 +134,9 @@ fn reopen(Recorded { job, .. }: &Recorded, moved: &[String]) -> Result<Loader> {
     let whole =
         LoaderOptions { rank, world_size, context_rank, context_size, cache_dir: None, ..options };
     let mut loader = Loader::open(whole)?;
-    loader.load_state(shardmill_loader::State::from_json(job.position.clone())?)?;
+    loader.load_state(shardmill_loader::State::from_json(
+        rewound.unwrap_or(&job.position).clone(),
+    )?)?;
     Ok(loader)
 }
 

@@ -12,8 +12,8 @@ use crate::{
 };
 
 /// An export replaces no file, and the end of a run is a bad time to learn that.
-pub(crate) fn check_room(options: &Options, resumed: u64) -> Result<()> {
-    let Some(folder) = options.export.as_ref().filter(|_| resumed < options.steps) else {
+pub(crate) fn check_room(options: &Options, has_steps: bool) -> Result<()> {
+    let Some(folder) = options.export.as_ref().filter(|_| has_steps) else {
         return Ok(());
     };
     let store = open_with_timeout(folder, options.storage_timeout)?;

@@ -81,7 +81,8 @@ fn job(
 
 fn steps(run: &mut Run, learner: &mut Learner<'_, '_>, ranks: &Ranks) -> Result<(), Stop> {
     let (options, resumed) = (learner.options, run.step());
-    ranks.first(|| export::check_room(options, resumed))?;
+    let has_steps = run.upcoming(learner)?.is_some();
+    ranks.first(|| export::check_room(options, has_steps))?;
     let validation = ranks.agree(Validation::open(options, &learner.loader))?;
     let sources = learner.loader.summary(Some(options.steps.max(resumed)));
     let start = Start { resumed, ranks: ranks.size(), model: learner.model.clone(), sources };
@@ -101,7 +102,6 @@ fn steps(run: &mut Run, learner: &mut Learner<'_, '_>, ranks: &Ranks) -> Result<
         };
 
         run.computing();
-        run.wait_copied().map_err(Stop::Alone)?;
         let computed = learner.backend.step(batch, &plan).map_err(Stop::Alone)?;
         let Breakdown { rows, own_seconds } = learner.backend.breakdown().map_err(Stop::Alone)?;
         let (loss, grad_norm, lr) = (Some(computed.loss), Some(computed.grad_norm), Some(plan.lr));

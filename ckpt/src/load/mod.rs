@@ -246,7 +246,7 @@ impl Checkpointer {
             }
         }
         for (at, store) in self.stores_at(holders)?.into_iter().enumerate() {
-            match log_rewind(store, to, &damaged, asked).await {
+            match log_rewind(store, to, &damaged, asked, self.saver.generation()).await {
                 Err(error) if !asked || at > 0 => {
                     log::warn!("the fallback to step {} is not recorded: {error}", to.step);
                 }
@@ -262,9 +262,14 @@ async fn log_rewind(
     to: &Parent,
     damaged: &[String],
     asked: bool,
+    generation: Option<u64>,
 ) -> Result<()> {
     let mut log = Log::open(store).await?;
     log.append(|state| {
+        if generation.is_some_and(|own| state.writers(&to.run).generation > own) {
+            let message = format!("another job has taken over run {:?}", to.run);
+            return Err(Error::new(ErrorKind::Conflict, message));
+        }
         let target = state.find(&to.id);
         let after = target.map_or(0, |record| record.number);
         let later: Vec<_> = state.live(&to.run).filter(|r| r.number > after).collect();

@@ -20,7 +20,7 @@ use super::{
 use crate::{
     Description,
     catalog::{Index, Merger},
-    description::{Attempt, DESCRIPTION},
+    description::DESCRIPTION,
 };
 
 /// The writing of this rank's packs, which ends once they are durable.
@@ -29,7 +29,16 @@ type Written<'a> = Shared<BoxFuture<'a, Result<()>>>;
 impl Writer {
     /// Fences earlier writers of the run, at the job's first save.
     pub(super) async fn claim(&self, save: &Job, carried: &mut Carried) -> Result<()> {
-        let Attempt { run, job, .. } = &save.attempt;
+        self.claim_for(&save.attempt.run, &save.attempt.job, save.follows.as_ref(), carried).await
+    }
+
+    pub(super) async fn claim_for(
+        &self,
+        run: &str,
+        job: &str,
+        follows: Option<&Claim>,
+        carried: &mut Carried,
+    ) -> Result<()> {
         if self.rank > 0 || carried.generation.is_some() && self.mirrors.is_empty() {
             return Ok(());
         }
@@ -46,9 +55,9 @@ impl Writer {
             }
             self.patience.pause(&mut tries, error).await?;
         }
-        if let Some(Claim { generation, job }) = save.follows.clone() {
+        if let Some(Claim { generation, job }) = follows.cloned() {
             // A mirror may not have heard of it yet, and must count generations as the run does.
-            let claim = Action::Claim { run: run.clone(), job, generation };
+            let claim = Action::Claim { run: run.into(), job, generation };
             let news = |state: &State| state.writers(run).generation < generation;
             log.append(|state| Ok(news(state).then(|| claim.clone()))).await?;
         }
@@ -57,21 +66,21 @@ impl Writer {
                 return Err(Error::invalid(format!("{location} holds a dataset; save elsewhere")));
             }
             let writers = state.writers(run);
-            if save.follows.as_ref().is_some_and(|last| ![&last.job, job].contains(&&writers.job)) {
+            if follows.is_some_and(|last| ![&*last.job, job].contains(&&*writers.job)) {
                 let message = format!("another job has taken over run {run:?}");
                 return Err(Error::new(ErrorKind::Conflict, message));
             }
             // An earlier try at this claim may have taken effect and reported failure.
-            generation = writers.generation + u64::from(writers.job != *job);
-            Ok((writers.job != *job).then(|| Action::Claim {
-                run: run.clone(),
-                job: job.clone(),
+            generation = writers.generation + u64::from(writers.job != job);
+            Ok((writers.job != job).then(|| Action::Claim {
+                run: run.into(),
+                job: job.into(),
                 generation,
             }))
         })
         .await?;
         carried.generation = Some(generation);
-        self.tally.lock().last_claim = Claim { generation, job: job.clone() };
+        self.tally.lock().last_claim = Claim { generation, job: job.into() };
         Ok(())
     }
 

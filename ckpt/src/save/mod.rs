@@ -240,6 +240,11 @@ impl Saver {
         self.writer.loaded(parent, verified, rewound);
     }
 
+    /// That of the job's claim, on rank 0 and once it has one. No save may be under way.
+    pub(crate) fn generation(&self) -> Option<u64> {
+        self.writer.carried.lock().generation
+    }
+
     /// Keeps the next save from reusing any stored tile.
     pub(crate) fn distrust(&self) {
         self.writer.distrust();
@@ -298,6 +303,19 @@ impl Checkpointer {
             );
         }
         Ok(saving)
+    }
+
+    /// Fences the run's earlier writers now, and not only at the first save, so that of two jobs
+    /// the one that started last goes on. This is local.
+    #[doc(hidden)]
+    pub fn claim(&mut self) -> Result<()> {
+        self.check_process()?;
+        self.saver.settle()?;
+        let Saver { writer, job, .. } = &self.saver;
+        let mut carried = std::mem::take(&mut *writer.carried.lock());
+        let claimed = block_on(writer.claim_for(&self.options.run, job, None, &mut carried));
+        *writer.carried.lock() = carried;
+        claimed
     }
 
     /// Gets the memory for a first snapshot of about `bytes` ready in the background, so that the

@@ -1,4 +1,5 @@
-"""`shardmill.Run`, and what it shares with `shardmill train`. The supervisor is in `trainer/`.
+"""`shardmill.Run`, and what it shares with `shardmill train`. The supervisor is in `trainer/`."""
 
-Nothing is imported here, so that the trainer can catch signals before it has loaded numpy.
-"""
+from .run import Run
+
+__all__ = ["Run"]

@@ -52,7 +52,8 @@ class Run:
         hang_timeout: End the job when a rank hangs for this long. Without it, a rank is named
             after five minutes and the job is left alone.
         max_rewinds: On a spike or a NaN, go back and skip data, up to this often in the run.
-        skip_around: The steps that are skipped on each side of the spike.
+        skip_around: The steps that are skipped on each side of the spike: 100, or 1% of a
+            shorter run.
         spike_rise: A spike lies at least this share above the recent loss.
         init_from: `RUN` or `RUN@STEP`, whose whole state a new run begins with.
         init_weights: The same, but for its modules alone.
@@ -80,7 +81,7 @@ class Run:
         time_limit: float | str | None = None,
         hang_timeout: float | str | None = None,
         max_rewinds: int = 0,
-        skip_around: int = 100,
+        skip_around: int | None = None,
         spike_rise: float = 0.1,
         init_from: Location | None = None,
         init_weights: Location | None = None,

@@ -8,14 +8,12 @@ import os
 from typing import Any
 
 from .._errors import InvalidError
-from .._run import signals
 
 
 def join() -> Any:
     """Joins the job that torchrun has started, if any, and gives the ranks' CPU group."""
     if not all(map(importlib.util.find_spec, ("torch", "transformers"))):
         raise InvalidError("training needs torch and transformers: pip install 'shardmill[train]'")
-    signals.catch()
     if os.environ.get("WORLD_SIZE", "1") == "1":
         return None
     from .._checkpoint import cpu_group

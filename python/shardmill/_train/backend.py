@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from .._batch import NO_LOSS, micro_batches, model_inputs
 from .._checkpoint import Loading, lend
-from .._run import models
+from .._run import models, signals
 from .._run.pace import Pace
 from . import model
 from .parallel import Spread, choose_device, plan_splits
@@ -52,6 +52,7 @@ class Backend:
         # DDP's wrapper tells a save that the replicas are equal, so that it need not compare them.
         self._state = {"model": self._spread.forward, "optimizer": self._optimizer}
         self._pace = Pace([self._spread.forward], [self._optimizer])
+        signals.catch()
 
     def flops_per_token(self) -> float | None:
         return models.flops_per_token([self._model], self._options.seq_len)

@@ -66,6 +66,8 @@ pub(crate) struct Base {
     pub step: u64,
     /// Its checkpoint, if that is one of the run's own.
     pub id: Option<String>,
+    /// Or else the checkpoint of another run that it was made from.
+    pub from: Option<String>,
     /// When that was written.
     pub time: u64,
     /// The tokens that it has been trained on.
@@ -229,9 +231,11 @@ pub(crate) enum Happened {
         loss: Option<f32>,
         usual: Option<f32>,
     },
+    /// `position` takes the place of the job's.
     Rewound {
         base: Base,
         skip: (u64, u64),
+        position: Value,
     },
     /// The rank took `seconds` a step longer than the typical one.
     Straggler {
@@ -248,9 +252,10 @@ pub(crate) enum Happened {
         read: Option<(f32, f32)>,
         write: Option<(f32, f32)>,
     },
-    /// `times` are those since the last step.
+    /// The time since the last step on record, and apart from it that of steps which were not.
     Ended {
         times: Times,
+        lost: Times,
     },
     /// A kind from a later release.
     #[serde(other)]

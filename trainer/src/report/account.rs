@@ -166,7 +166,7 @@ impl<'a> Account<'a> {
                 };
                 self.tell("spike", job, *step, *time, what).loss = *loss;
             }
-            Happened::Rewound { base, skip: (first, last) } => {
+            Happened::Rewound { base, skip: (first, last), .. } => {
                 self.go_back(base, *time);
                 let what = format!("The run goes back here, and skips steps {first} to {last}");
                 self.tell("rewind", job, base.step, *time, what);
@@ -189,9 +189,10 @@ impl<'a> Account<'a> {
                     points.extend(figure.map(|seconds| (moment, seconds.into())));
                 }
             }
-            Happened::Ended { times } => {
+            Happened::Ended { times, lost } => {
                 self.time = *time;
-                self.parts.starting += times.seconds(Phase::Start);
+                self.parts.starting += times.seconds(Phase::Start) + lost.seconds(Phase::Start);
+                self.parts.redone += lost.step_seconds();
                 self.spend(times);
             }
             Happened::Unknown => {}

@@ -117,12 +117,16 @@ impl Run {
         let Some(given) = care.init_from.as_ref().or(care.init_weights.as_ref()) else {
             return self.position(trainee).map(|()| Base::default());
         };
-        let init_from = Some(self.ranks.first(|| checkpoint_named(given))?);
-        let mut options = LoadOptions { init_from, ..LoadOptions::default() };
+        let reference = self.ranks.first(|| checkpoint_named(given))?;
+        let mut options =
+            LoadOptions { init_from: Some(reference.clone()), ..LoadOptions::default() };
         if care.init_weights.is_some() {
             (options.prefix, options.cast) = (self.plan.weights.clone(), true);
         }
-        Ok(self.load(trainee, &options, false)?.unwrap_or_default())
+        let base = self.load(trainee, &options, false)?.unwrap_or_default();
+        // This run's data may be another, with another usual loss.
+        self.progress.losses = <_>::default();
+        Ok(Base { from: Some(reference), ..base })
     }
 
     /// Loads a checkpoint, of the run's `own` or of another, and goes on from it.
@@ -146,7 +150,7 @@ impl Run {
         }
         let (id, time) =
             (own.then(|| description.id.clone()), description.time.saturating_mul(1000));
-        Ok(Some(Base { step: self.step, id, time, tokens: self.progress.tokens }))
+        Ok(Some(Base { step: self.step, id, from: None, time, tokens: self.progress.tokens }))
     }
 
     /// Takes the run's place from its loader, which learns of the skips that lie ahead.
@@ -199,6 +203,8 @@ impl Run {
             let (loader, position) = with_loader(trainee, |loader| Ok(describe(loader)))?;
             let ledger = Writer::begin(&self.store, number + 1, &Job { loader, position, ..job })?;
             ledger.update(|segment| segment.sources.clone_from(&self.progress.sources));
+            // In this order, a job that claims after a newer one still learns of it.
+            self.saves.checkpointer.claim()?;
             self.orders = Some(Orders::watch(&self.store, ledger.number())?);
             Ok(self.ledger.insert(ledger).number())
         })?;
@@ -251,20 +257,24 @@ fn take_seats(plan: &Plan, ranks: &Ranks, trainee: &mut dyn Trainee) -> Result<V
 /// The loader's options, as they hold in any working directory, and its state.
 fn describe(loader: &Loader) -> (Value, Value) {
     let mut options = loader.options().clone();
-    for source in options.sources.iter_mut().filter(|source| !source.location.contains("://")) {
-        if let Ok(path) = std::path::absolute(&source.location) {
-            source.location = path.to_string_lossy().into();
-        }
-    }
+    options.sources.iter_mut().for_each(|source| source.location = absolute(&source.location));
     (json!(options), json!(loader.state()))
 }
 
-/// A reference to a checkpoint, for a run's folder or a store, with or without a step.
+fn absolute(location: &str) -> String {
+    let path = std::path::absolute(location).ok().filter(|_| !location.contains("://"));
+    path.map_or(location.into(), |path| path.to_string_lossy().into())
+}
+
+/// A lasting reference to a checkpoint, for a run's folder or a store, with or without a step.
 fn checkpoint_named(given: &str) -> Result<String> {
-    let Reference { store, .. } = given.parse()?;
-    let (_, folders) = block_on(shardmill_store::open(&store)?.children(""))?;
-    let is_run = folders.iter().any(|folder| folder == "checkpoints");
-    Ok(if is_run { checkpoints_of(&store) + &given[store.len()..] } else { given.into() })
+    let mut named: Reference = given.parse()?;
+    let (_, folders) = block_on(shardmill_store::open(&named.store)?.children(""))?;
+    if folders.iter().any(|folder| folder == "checkpoints") {
+        named.store = checkpoints_of(&named.store);
+    }
+    let step = named.open()?.description().step;
+    Ok(format!("{}@{}:{step}", absolute(&named.store), named.run()))
 }
 
 /// The settings that are not what they were. An earlier release may not have had them all.

@@ -47,7 +47,7 @@ pub(crate) use self::{
 };
 use crate::{
     Event, Totals,
-    ledger::{Happened, Phase, Seat, State, Writer, now, record_failure},
+    ledger::{Happened, Phase, Seat, State, Times, Writer, now, record_failure},
     ranks::{Ranks, Stop},
     schedule::seed_at,
 };
@@ -181,7 +181,7 @@ impl Run {
     }
 
     /// The loader's next step, if the run has it.
-    fn upcoming(&self, trainee: &mut dyn Trainee) -> Result<Option<u64>, Stop> {
+    pub(crate) fn upcoming(&self, trainee: &mut dyn Trainee) -> Result<Option<u64>, Stop> {
         let position = |loader: &mut Loader| Ok((loader.step(), loader.next_step()));
         let (delivered, next) = with_loader(trainee, position).map_err(Stop::Alone)?;
         if delivered != self.step {
@@ -280,6 +280,8 @@ impl Run {
         if self.state != State::Running {
             return;
         }
+        let mut lost = if self.open.is_some() { self.clock.lap() } else { Times::default() };
+        self.entries.iter().for_each(|entry| lost.add(&entry.times));
         self.excuse(Phase::Save);
         if together || self.ranks.size() == 1 {
             if let Err(error) = self.saves.close() {
@@ -289,7 +291,7 @@ impl Run {
             self.saves.linger(Duration::from_secs(5));
         }
         drop(self.acknowledge(trainee));
-        self.end(state, Some(why));
+        self.end(state, Some(why), lost);
     }
 
     /// Enters a phase that only storage's own deadlines bound, until the next step.
@@ -298,11 +300,11 @@ impl Run {
         self.clock.pulse.lock().excused = true;
     }
 
-    fn end(&mut self, state: State, reason: Option<String>) {
+    fn end(&mut self, state: State, reason: Option<String>, lost: Times) {
         self.saves.end_trial();
         (self.state, self.open, self.orders, self.watchdog) = (state, None, None, None);
         if let Some(ledger) = self.ledger.take() {
-            ledger.note(Happened::Ended { times: self.clock.lap() });
+            ledger.note(Happened::Ended { times: self.clock.lap(), lost });
             ledger.close(state, reason);
         }
     }

@@ -29,9 +29,9 @@ pub struct Supervision {
     /// On a spike or a NaN, go back to a checkpoint and skip data, up to this often in the run
     #[arg(long, value_name = "N", default_value_t = Self::default().max_rewinds)]
     pub max_rewinds: u32,
-    /// Skip this many steps on each side of the spike
-    #[arg(long, value_name = "STEPS", default_value_t = Self::default().skip_around)]
-    pub skip_around: u64,
+    /// Skip this many steps on each side of the spike [default: 100, or 1% of a shorter run]
+    #[arg(long, value_name = "STEPS")]
+    pub skip_around: Option<u64>,
     /// A spike lies at least this share above the recent loss, and far outside its noise
     #[arg(long, value_name = "SHARE", default_value_t = Self::default().spike_rise)]
     pub spike_rise: f64,
@@ -56,7 +56,7 @@ impl Default for Supervision {
             time_limit: None,
             hang_timeout: None,
             max_rewinds: 0,
-            skip_around: 100,
+            skip_around: None,
             spike_rise: 0.1,
             init_from: None,
             init_weights: None,
@@ -87,7 +87,7 @@ impl Supervision {
                 format!("{} must be above 0 and at most {most:e}, not {size}", spell(name))
             })?;
         }
-        require(self.skip_around <= 1 << 32, || {
+        require(self.skip_around <= Some(1 << 32), || {
             format!("{} must be at most {}", spell("skip_around"), 1u64 << 32)
         })?;
         require(self.init_from.is_none() || self.init_weights.is_none(), || {

@@ -60,6 +60,8 @@ struct Script {
     from: u64,
     /// The checkpoint's, unless the replay begins where the run did.
     id: Option<String>,
+    /// What the run began with, if not from scratch.
+    base: Option<String>,
     skips: Vec<(u64, u64)>,
 }
 
@@ -115,6 +117,10 @@ impl Replaying {
             run.plan.checkpoints.run = "replay".into();
             let saves = Saves::open(&run.plan, run.ranks.group());
             run.saves = run.agree(saves)?;
+            let care = &mut run.plan.supervision;
+            // The other run may have trained on since.
+            let given = care.init_from.as_mut().or(care.init_weights.as_mut());
+            given.zip(script.base).into_iter().for_each(|(given, base)| *given = base);
             run.initialize(trainee)?;
         }
         run.replay = Some(this);
@@ -136,7 +142,7 @@ impl Replaying {
                 Item::Step(..) => {}
                 Item::Note(note) => match &note.what {
                     Happened::Rewound { .. } if note.after > last => break,
-                    Happened::Rewound { base, skip } => {
+                    Happened::Rewound { base, skip, .. } => {
                         (starts, rows) = (start(base), Vec::new());
                         skips.push(*skip);
                     }
@@ -168,7 +174,7 @@ impl Replaying {
         let paired = |(after, row): (u64, &Row)| (row.step, (*row, details.remove(&after)));
         self.steps = rows.into_iter().map(paired).collect();
         (self.job, self.seats) = (recorded.number, recorded.job.ranks.clone());
-        Ok(Script { from, id, skips })
+        Ok(Script { from, id, base: recorded.job.base.from.clone(), skips })
     }
 
     /// Keeps the first step that differs, or else the last.

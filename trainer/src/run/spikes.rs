@@ -8,6 +8,8 @@ const MEMORY: usize = 64;
 const RECENT: usize = 16;
 /// In median changes from step to step. For Gaussian noise that is over nine standard deviations.
 const NOISES: f64 = 10.0;
+/// PaLM went back about 100 steps, and skipped 200 to 500 batches.
+const SKIP_AROUND: u64 = 100;
 
 /// The recent losses. Checkpoints carry them, so a resumed run judges as an unbroken one does.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -35,12 +37,20 @@ pub(super) fn median(mut values: Vec<f64>) -> f64 {
 }
 
 /// The checkpoint to go back to, and the first and last step to skip: the newest one from before
-/// the skipped steps or, failing that, the oldest from before the spike.
-pub(super) fn way_back(saved: &[u64], spike: u64, around: u64) -> Option<(u64, (u64, u64))> {
+/// the skipped steps or, failing that, the oldest from before the spike. The run keeps its
+/// `last` step, unless that is the spike.
+pub(super) fn way_back(
+    saved: &[u64],
+    spike: u64,
+    around: Option<u64>,
+    last: Option<u64>,
+) -> Option<(u64, (u64, u64))> {
+    let last = last.unwrap_or(u64::MAX);
+    let around = around.unwrap_or(SKIP_AROUND.min(last / 100));
     let first = spike.saturating_sub(around);
     let clear = saved.iter().filter(|&&step| step < first).max();
     let &to = clear.or(saved.iter().filter(|&&step| step < spike).min())?;
-    Some((to, (first.max(to + 1), spike + around)))
+    Some((to, (first.max(to + 1), (spike + around).min(last.saturating_sub(1).max(spike)))))
 }
 
 #[cfg(test)]
@@ -78,6 +88,11 @@ mod tests {
     #[test]
     fn the_way_back_ends_before_what_is_skipped() {
         let saved = [1, 100, 200, 300];
+        assert_eq!(way_back(&saved, 310, None, None), Some((200, (210, 410))));
+        assert_eq!(way_back(&saved, 310, None, Some(400)), Some((300, (306, 314))));
+        assert_eq!(way_back(&saved, 310, Some(5), Some(312)), Some((300, (305, 311))));
+        assert_eq!(way_back(&saved, 310, Some(5), Some(310)), Some((300, (305, 310))));
+        let way_back = |saved, spike, around| way_back(saved, spike, Some(around), None);
         assert_eq!(way_back(&saved, 310, 5), Some((300, (305, 315))));
         assert_eq!(way_back(&saved, 310, 10), Some((200, (300, 320))));
         assert_eq!(way_back(&saved, 30, 100), Some((1, (2, 130))));

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use serde_json::{Map, json};
 use shardmill_ckpt::LoadOptions;
 use shardmill_loader::Loader;
-use shardmill_store::{Error, Latency, Result, log::Status};
+use shardmill_store::{Error, ErrorKind, Latency, Result, log::Status};
 
 use super::{
     Run, Trainee,
@@ -43,12 +43,16 @@ impl Run {
         let message = self.acknowledge(trainee).and_then(|()| self.message(leaving));
         let all = self.gather(message)?;
         let taken = combine(&self.seats, &all).map_err(Stop::Together)?;
+        self.entries.clear();
         self.round_steps = if self.plan.builtin { 1 } else { steps_in_a_round(&all, &taken) };
         let (has_stepped, mut alarm) = (!taken.is_empty(), None);
         for step in taken {
             // The steps after an alarm are lost with it.
             alarm = alarm.or_else(|| self.judge(&step));
             self.enter(step, alarm.is_none(), trainee);
+        }
+        if let Some(error) = self.trouble.take_if(|error| error.kind() == ErrorKind::Interrupted) {
+            return Err(Stop::Alone(error));
         }
         if self.gauged.0.elapsed() > GAUGE_PERIOD {
             self.gauge(trainee).map_err(Stop::Alone)?;
@@ -89,7 +93,7 @@ impl Run {
         let late = self.plan.supervision.time_limit.filter(is_late).map(|_| "its time limit");
         let ordered = orders.map(Orders::stop).transpose()?.flatten();
         Ok(Message {
-            entries: std::mem::take(&mut self.entries),
+            entries: self.entries.clone(),
             stop: ordered.or(requested_stop()).or(late.or(leaving).map(String::from)),
             is_time: orders.is_some() && !self.saves.is_busy() && self.cadence.is_due_by(age),
             is_asked: orders.is_some_and(Orders::save),
@@ -133,7 +137,7 @@ impl Run {
         let usual = usual.filter(|_| !was_spiking)?;
         self.note(Happened::Spike { step, loss: figure(loss), usual: figure(usual) });
         let what = format!("is a spike, with a loss of {loss:.4} where {usual:.4} is usual");
-        if self.skips.len() < care.max_rewinds as usize {
+        if self.skips.len() < care.max_rewinds as usize && self.saves.newest.is_some() {
             return Some(Alarm { step, what, is_ruined: false });
         }
         let run_dir = &self.plan.run_dir;
@@ -221,6 +225,10 @@ impl Run {
         let settings = (SETTINGS.into(), self.plan.settings.clone().into());
         let metadata = Map::from_iter([settings, (PROGRESS.into(), json!(self.progress))]);
         let started = self.saves.start(step, milestone, &metadata, trainee);
+        // A back end has no way to wait for that itself.
+        let is_builtin = self.plan.builtin;
+        let started =
+            started.and_then(|()| if is_builtin { self.saves.wait_copied() } else { Ok(()) });
         self.agree(started)?;
         self.clock.enter(Phase::Supervision);
         Ok(None)
@@ -262,7 +270,7 @@ impl Run {
             let live = history.list()?.into_iter().filter(|it| it.status == Status::Live);
             Ok(Vec::from_iter(live.filter(|it| it.run == MAIN).map(|it| it.step)))
         })?;
-        let Some((to, skip)) = way_back(&saved, *step, care.skip_around) else {
+        let Some((to, skip)) = way_back(&saved, *step, care.skip_around, self.last_step) else {
             if *is_ruined {
                 return Err(ruined("no checkpoint lies before it".into()));
             }
@@ -277,7 +285,8 @@ impl Run {
         let options = LoadOptions { step: Some(to), rewind: true, ..LoadOptions::default() };
         let base = self.load(trainee, &options, true)?;
         if let Some((ledger, base)) = self.ledger.as_ref().zip(base) {
-            ledger.note(Happened::Rewound { base, skip });
+            let position = with_loader(trainee, |loader| Ok(json!(loader.state())));
+            ledger.note(Happened::Rewound { base, skip, position: position.map_err(Stop::Alone)? });
             ledger.update(|segment| {
                 let standing = &mut segment.standing;
                 (standing.step, standing.durable_step) = (to, Some(to));
@@ -304,7 +313,11 @@ impl Run {
         totals.save_blocked_seconds += self.clock.so_far().seconds(Phase::Save);
         (totals.step, totals.seconds) = (self.step, self.clock.age() - self.ready);
         totals.stopped.clone_from(&stopped);
-        self.end(if stopped.is_some() { State::Stopped } else { State::Finished }, stopped);
+        self.end(
+            if stopped.is_some() { State::Stopped } else { State::Finished },
+            stopped,
+            <_>::default(),
+        );
         // A launcher may end rank 0 as soon as another has left, so none does before the record.
         let observed = trainee.observe(Event::Finished(&self.totals));
         self.agree(observed)

@@ -75,13 +75,15 @@ impl Watchdog {
         let (leash, released) = mpsc::channel();
         let watch = move || {
             let first = Duration::from_secs_f64(self.timeout.unwrap_or(DEFAULT_SECONDS));
-            let mut limit = first;
+            let (mut limit, mut watched) = (first, None);
             while released.recv_timeout(POLL) == Err(mpsc::RecvTimeoutError::Timeout) {
                 let pulse = *self.pulse.lock();
+                if watched.replace(pulse.since) != Some(pulse.since) {
+                    limit = first;
+                }
                 if !pulse.excused && pulse.since.elapsed() > limit {
                     self.bark(pulse, limit);
-                    // A job whose steps are just long hears of it ever more rarely.
-                    limit = if self.timeout.is_some() { first } else { limit * 2 };
+                    limit *= 2;
                 }
             }
         };
