@@ -16,10 +16,11 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 import shardmill
+from shardmill._train.parallel import start_group
 
 data, location, keywords = sys.argv[1], sys.argv[2], json.loads(sys.argv[3])
 fault, faulty, at = (keywords.pop(name, None) for name in ("fault", "rank", "at"))
-dist.init_process_group("gloo")
+start_group()
 fault = fault if dist.get_rank() == faulty else None
 
 loader = shardmill.Loader(data, seq_len=32, global_batch_size=12)

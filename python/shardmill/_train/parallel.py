@@ -44,7 +44,13 @@ def start_group() -> None:
     device = choose_device()
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    store, rank, size = next(dist.rendezvous("env://"))
+    # torchrun keeps its store over a restart, with the addresses of the dead ranks in it. Each node
+    # counts its own restarts, so with several only TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 helps.
+    if os.environ.get("GROUP_WORLD_SIZE") == "1":
+        store = dist.PrefixStore(f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size)
 
 
 def plan_splits(options: SimpleNamespace, model: Any) -> dict[str, str]:
