@@ -6,6 +6,7 @@ mod convert;
 mod copy;
 mod data;
 mod doctor;
+mod examples;
 mod exchange;
 mod info;
 mod ingest;
@@ -16,7 +17,7 @@ mod train;
 
 use std::ffi::OsString;
 
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use shardmill_ingest::Cluster;
 use shardmill_store::{Error, ErrorKind, Result};
 use shardmill_trainer::Backend;
@@ -86,19 +87,29 @@ enum Command {
     Blame(runs::BlameArguments),
     /// Compute a step again, to tell bad data from a bad device
     Replay(runs::ReplayArguments),
+    /// Print a script that completes commands and flags, as for: source <(shardmill completions bash)
+    Completions {
+        /// The shell that will run it
+        shell: clap_complete::Shell,
+    },
+}
+
+fn command() -> clap::Command {
+    examples::add(Arguments::command(), "")
 }
 
 /// Runs a command line, and gives its exit status: 0 done, 1 failed or damage found, 2 wrong usage.
 pub fn run(arguments: impl IntoIterator<Item = OsString>, host: &dyn Host) -> u8 {
     let mut arguments = Vec::from_iter(arguments);
-    match config::flags(Arguments::command, &arguments) {
+    match config::flags(command, &arguments) {
         Ok(flags) => arguments.extend(flags),
         Err(message) => {
             output::note(&format!("error: {message}"));
             return 2;
         }
     }
-    let arguments = match Arguments::try_parse_from(arguments) {
+    let matches = command().try_get_matches_from(arguments);
+    let arguments = match matches.and_then(|matches| Arguments::from_arg_matches(&matches)) {
         Ok(arguments) => arguments,
         Err(usage) => {
             drop(usage.print());
@@ -129,5 +140,11 @@ fn dispatch(command: Command, output: &Output, host: &dyn Host) -> Result<()> {
         Command::Report(arguments) => runs::report(&arguments, output),
         Command::Blame(arguments) => runs::blame(&arguments, output),
         Command::Replay(arguments) => runs::replay(&arguments, output, host),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut self::command(), "shardmill", &mut script);
+            let script = String::from_utf8_lossy(&script);
+            output.result(&script, || script.trim_end().into())
+        }
     }
 }
