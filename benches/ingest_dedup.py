@@ -16,7 +16,7 @@ from .harness import CORES, ROOT, SHARDMILL, TOKENIZER, Row, corpus, measure, pe
 from .ingest import DATATROVE
 from .ingest_ids import download
 
-REPEATS = 3
+REPEATS = 5
 PAIRS = 200
 NEAR, FAR = 0.85, 0.5
 # Every fifteenth English document, to keep datatrove's side short.

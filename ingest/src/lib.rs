@@ -97,7 +97,6 @@ fn complete(
     cluster: Option<&mut (dyn Cluster + '_)>,
     progress: impl FnMut(Progress),
 ) -> Result<Summary> {
-    trace("start");
     let mut request = Request::open(options, cluster.is_some() || options.finish)?;
     let report = &mut request.reporter(progress);
     let result = match request.recognize(report)? {
@@ -105,9 +104,7 @@ fn complete(
         None => Plan::new(&request).and_then(|plan| plan.complete(&request, cluster, report)),
     };
     if result.is_ok() {
-        trace("committed");
         work::sweep(&request.store);
-        trace("swept");
         return result;
     }
     let version = request.version();
@@ -131,15 +128,4 @@ fn overtaken<T>(request: &mut Request, result: &Result<T>) -> bool {
         work::sweep(&request.store);
     }
     overtaken
-}
-
-fn tried(name: &str) -> Option<usize> {
-    std::env::var(format!("SHARDMILL_TRY_{name}")).ok()?.parse().ok()
-}
-
-fn trace(what: &str) {
-    if tried("TRACE").is_some() {
-        let now = std::time::UNIX_EPOCH.elapsed().unwrap_or_default();
-        eprintln!("trace {:.3} {what}", now.as_secs_f64());
-    }
 }

@@ -128,8 +128,7 @@ pub(crate) fn in_order<T: Send + 'static>(
     mut take: impl FnMut(Event<T>) -> Result<()>,
 ) -> Result<()> {
     let (jobs, waiting) = crossbeam_channel::unbounded::<(Job, oneshot::Sender<T>)>();
-    let (order, mut slots) =
-        mpsc::channel(crate::tried("AHEAD").unwrap_or(threads * JOBS_A_THREAD + SPARE_JOBS));
+    let (order, mut slots) = mpsc::channel(threads * JOBS_A_THREAD + SPARE_JOBS);
     let (work, mut left) = (Arc::new(work), tasks.len());
     for _ in 0..threads {
         let (waiting, work) = (waiting.clone(), Arc::clone(&work));

@@ -39,9 +39,7 @@ impl Plan {
             (request, request.version());
         Draft::check_next(store, version)?;
         let mut reader = reader(options)?;
-        crate::trace("opened");
         let tokenizer = Tokenizer::load(&request.tokenizer, options)?;
-        crate::trace("loaded");
         request.check_tokenizer(&tokenizer.info)?;
         let task_bytes = options.task_bytes.map_or_else(|| plan::task_bytes(files), u64::from);
         let task_bytes = (!request.is_stream()).then_some(task_bytes);
@@ -76,13 +74,11 @@ impl Plan {
         mut cluster: Option<&mut (dyn Cluster + '_)>,
         report: Report,
     ) -> Result<Summary> {
-        crate::trace("planned");
         let mut receipts = match cluster.as_deref_mut() {
             _ if request.options.finish => array::receipts(&self, report)?,
             Some(cluster) => cluster::tokenize(cluster, &self.site, &mut self.tasks, report)?,
             None => tokenize::complete(&self.site, &self.tokenizer, self.tasks.clone(), report)?,
         };
-        crate::trace("tokenized");
         self.renumber(&mut receipts, report)?;
         let made = finish::judge(request, &self, &receipts)?;
         if let Some((same, dataset)) = request
@@ -97,12 +93,8 @@ impl Plan {
         let (mut course, site) = (self.course(receipts), self.site.clone());
         // The tokenizer's tables make room for those of the later steps, and are slow to free.
         Later::start(move || {
-            if crate::tried("KEEP").is_some() {
-                return std::mem::forget(self);
-            }
             drop(self);
             give_back_memory();
-            crate::trace("freed");
         })?;
         let total = made.counts.input_bytes;
         while let Some((step, stage, tasks)) = course.next(&site.context) {
@@ -110,7 +102,6 @@ impl Plan {
                 report(step, (u128::from(total) * done as u128 / of as u128) as u64, 0);
             };
             let receipts = rework(&site, stage, tasks, cluster.as_deref_mut(), &mut report)?;
-            crate::trace(&step.to_string());
             course.done.push((step, receipts));
         }
         finish::commit(request, &site, made, &course)

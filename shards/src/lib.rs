@@ -19,7 +19,6 @@
 //! ```
 
 mod batch;
-mod blocks;
 mod content;
 mod dataset;
 mod frame;

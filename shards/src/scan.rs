@@ -47,10 +47,9 @@ impl Dataset {
     ) -> Result<u64> {
         let mut origins = self.provenance(documents.clone())?.into_iter();
         let (ends, mut ranges) = (block_on(self.document_ends(documents))?, Vec::new());
-        let more: u32 = std::env::var("SHARDMILL_TRY_SCAN").map_or(0, |n| n.parse().unwrap_or(0));
         let mut rest = &ends[..];
         while !rest.is_empty() {
-            let count = rest.partition_point(|end| *end <= start + (BATCH_TOKENS << more)).max(1);
+            let count = rest.partition_point(|end| *end <= start + BATCH_TOKENS).max(1);
             ranges.push((start..rest[count - 1], count));
             (start, rest) = (rest[count - 1], &rest[count..]);
         }

@@ -8,9 +8,7 @@ use shardmill_store::{
     Error, FileWriter, Hash, Result, Store, checksum, compute, cpu_pool, unique_id,
 };
 
-use crate::{
-    Layout, Shard, Tokens, batch::Document, blocks::Blocks, content, frame, index, provenance,
-};
+use crate::{Layout, Shard, Tokens, batch::Document, content, frame, index, provenance};
 
 pub(crate) const HEADER_BYTES: u64 = 24;
 const MAGIC: &[u8; 8] = b"SHRDMILL";
@@ -36,7 +34,7 @@ type Group = (Vec<u8>, Vec<u64>);
 pub(crate) struct ShardWriter {
     layout: Layout,
     salt: u64,
-    file: Blocks,
+    file: FileWriter,
     provenance_file: FileWriter,
     provenance: provenance::Encoder,
     /// The tokens that are in no group yet.
@@ -59,8 +57,8 @@ impl ShardWriter {
     ) -> Result<Self> {
         // 53 bits, which every reader of JSON keeps exactly.
         let salt = checksum(0, unique_id().as_bytes()) >> 11;
-        let mut file = Blocks::open(store, path).await?;
-        file.append(header(salt)).await?;
+        let mut file = FileWriter::open(store, path, 0).await?;
+        file.append(header(salt).into()).await?;
         Ok(Self {
             layout,
             salt,
@@ -137,7 +135,7 @@ impl ShardWriter {
         {
             let ((data, ends), start) = (group.await, self.file.size());
             self.frame_offsets.extend(ends.iter().map(|end| start + end));
-            self.file.append(data).await?;
+            self.file.append(data.into()).await?;
         }
         Ok(())
     }
@@ -149,7 +147,7 @@ impl ShardWriter {
         }
         self.drain(0).await?;
         for array in [&self.document_ends, &self.frame_offsets] {
-            self.file.append(index::encode(array, self.salt, self.file.size())).await?;
+            self.file.append(index::encode(array, self.salt, self.file.size()).into()).await?;
         }
         let (documents, tokens) = (self.document_ends.len() as u64, self.tokens());
         self.provenance_file.append(self.provenance.finish().map_err(unencodable)?).await?;

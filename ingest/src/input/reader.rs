@@ -82,10 +82,9 @@ impl Reader {
     ) -> Result<Read> {
         let (mut job, mut hasher, mut behind) = (Job::default(), Hasher::default(), 0);
         let (mut parts, mut opened) = (parts.iter(), VecDeque::<Arc<Source>>::new());
-        let files_ahead = crate::tried("FILES").unwrap_or(FILES_AHEAD);
         let (mut ahead, mut next_row) = (0, None);
         loop {
-            while opened.len() < files_ahead
+            while opened.len() < FILES_AHEAD
                 && (opened.len() < 2 || ahead < BYTES_AHEAD)
                 && let Some(part) = parts.next()
             {

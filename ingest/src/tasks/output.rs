@@ -19,7 +19,7 @@ use crate::{
     encode::Encoder,
     fields::Wanted,
     input::Job,
-    pipeline::End,
+    pipeline::{End, Later},
     record::{self, Record, Reject},
     tokenizer::Tokenizer,
 };
@@ -138,18 +138,21 @@ impl Output {
                 (name, Receipt { input_hash: seen.hash, rows: seen.rows, ..receipt })
             }
         };
+        // The keys are sorted while the shards are synced.
+        let store = Arc::clone(&site.store);
+        let write =
+            |keys: Keys| Later::start(move || keys.write(&*store, format!("{folder}/keys")));
+        let (pile, shards) = (keys.map(write).transpose()?, series.finish());
+        let pile = pile.map(|pile| pile.wait()?).transpose();
         let receipt = Receipt {
             stamp,
             before,
-            shards: series.finish()?,
-            pile: keys
-                .map(|keys| keys.write(&*site.store, format!("{folder}/keys")))
-                .transpose()?,
+            shards: shards?,
+            pile: pile?,
             rejects: rejects.finish()?,
             dropped: dropped.finish()?,
             ..receipt
         };
-        crate::trace("task durable");
         site.save(name, &receipt)?;
         Ok(receipt)
     }

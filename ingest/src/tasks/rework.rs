@@ -53,10 +53,7 @@ impl Task {
             Err(error) if error.kind() == ErrorKind::Damaged => self.attempt(site, stage),
             result => result,
         }?;
-        crate::trace("reworked");
-        if crate::tried("NO_TRIM").is_none() {
-            give_back_memory();
-        }
+        give_back_memory();
         site.save(self.name, &receipt)?;
         Ok(receipt)
     }
@@ -77,7 +74,6 @@ impl Task {
             }
             Work::Match(partitions) => {
                 let verdicts = duplicates::find(store, piles, partitions.clone(), &numbering)?;
-                crate::trace("matched");
                 let path = format!("{folder}/verdicts");
                 receipt.pile = Some(Pile::write(&**store, path, verdicts, Vec::new())?);
             }
@@ -131,7 +127,6 @@ fn sift(
         dropped.append(&lines)?;
         series.write(&batch)
     })?;
-    crate::trace("scanned");
     let pile = scatter.map(|scatter| scatter.write(&*site.store, format!("{folder}/shuffled")));
     let (pile, shards, dropped) = (pile.transpose()?, series.finish()?, dropped.finish()?);
     Ok(Receipt { counts, shards, pile, dropped, ..Receipt::default() })

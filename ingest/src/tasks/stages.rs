@@ -86,10 +86,7 @@ impl Course {
     /// Ranges that each hold about a task's size of the piles.
     fn partitions(&self, stage: &Stage) -> impl Iterator<Item = Range<usize>> + use<> {
         let bytes: u64 = stage.piles.iter().map(|pile| pile.footer.start).sum();
-        let count = bytes
-            .div_ceil(self.task_bytes)
-            .clamp(crate::tried("PARTS").unwrap_or(1) as u64, PARTITIONS as u64)
-            as usize;
+        let count = bytes.div_ceil(self.task_bytes).clamp(1, PARTITIONS as u64) as usize;
         (0..count).map(move |place| place * PARTITIONS / count..(place + 1) * PARTITIONS / count)
     }
 }

@@ -193,7 +193,6 @@ fn run(
         }
         Ok(())
     });
-    crate::trace("last job");
     // The task before a bad record is finished work too.
     let last = closing.map(|last| last.wait()?).transpose();
     result?;

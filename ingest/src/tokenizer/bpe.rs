@@ -1,5 +1,5 @@
 //! The fast engine for a BPE model, put together from its parts. The engine's own reader would
-//! need the file written out and parsed once more, and cannot size the cache of words.
+//! need the file written out and parsed once more, and would add a table of words behind ours.
 
 use std::collections::BTreeMap;
 
@@ -41,7 +41,7 @@ pub(super) fn suits(file: &Value) -> bool {
 }
 
 /// `file` is in the engine's form.
-pub(super) fn assemble(mut file: Value, slots: usize) -> tokenizers::Result<PipelineTokenizer> {
+pub(super) fn assemble(mut file: Value) -> tokenizers::Result<PipelineTokenizer> {
     let added: Option<Vec<Added>> = serde_json::from_value(file["added_tokens"].take())?;
     let vocab = file["model"]["vocab"].take();
     let model = Model { vocab, ..serde_json::from_value(file["model"].take())? };
@@ -73,7 +73,7 @@ pub(super) fn assemble(mut file: Value, slots: usize) -> tokenizers::Result<Pipe
         byte_fallback: model.byte_fallback.unwrap_or_default(),
         ignore_merges: model.ignore_merges.unwrap_or_default(),
         dropout: None,
-        cache_capacity: slots,
+        cache_capacity: 0,
     })?;
     Ok(PipelineTokenizer::from_parts(
         added_vocabulary,

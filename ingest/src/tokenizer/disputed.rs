@@ -37,10 +37,23 @@ pub(super) fn within(text: &str) -> bool {
         DISPUTED.get(c as usize / 64).is_some_and(|bits| bits >> (c as u32 % 64) & 1 == 1)
     };
     let holds = |(block, at): (&[u8], usize)| {
-        let whole = || text.floor_char_boundary(at)..text.floor_char_boundary(at + BLOCK);
-        !block.is_ascii() && text[whole()].chars().any(disputed)
+        let whole = || &text[text.floor_char_boundary(at)..text.floor_char_boundary(at + BLOCK)];
+        !block.is_ascii() && may_hold(whole().as_bytes()) && whole().chars().any(disputed)
     };
     text.as_bytes().chunks(BLOCK).zip((0..).step_by(BLOCK)).any(holds)
+}
+
+/// Whether a character starts as a disputed one does, as Chinese and Japanese ones do not. Without
+/// a branch, it looks at many bytes at once.
+fn may_hold(bytes: &[u8]) -> bool {
+    bytes.iter().zip(bytes.get(1..).unwrap_or_default()).fold(false, |any, (&first, &second)| {
+        any | (first == 0xD8)
+            | (first.wrapping_sub(0xDF) < 3)
+            | (first == 0xE2) & (second == 0xB9)
+            | (first == 0xE3) & (second == 0x8B)
+            | (first == 0xEA)
+            | (first == 0xF0)
+    })
 }
 
 #[test]

@@ -8,11 +8,11 @@ use std::{
 use serde_json::Value;
 use tokenizers::Tokenizer as Reference;
 use tokenizers_fast::pipeline::{
-    Model, PipelineModelScratch, PipelineToken, PipelineTokenizer, PreTokenizer,
-    PreTokenizerScratch, Segment, Span, SpecialSegmentIterator, normalize_all,
+    Model, PipelineModelScratch, PipelineToken, PipelineTokenizer, Segment, SpecialSegmentIterator,
+    normalize_all,
 };
 
-use super::{Ids, bpe, guarded, prepare, words::Words};
+use super::{Ids, bpe, guarded, prepare, split::Splitter, words::Words};
 
 /// Both engines must agree on these, and on each added token, or the fast one is not used.
 const PROBES: [&str; 4] = [
@@ -21,7 +21,8 @@ const PROBES: [&str; 4] = [
     "Ünï e\u{301} ﬁ Ａ straße İ привет مرحبا हिन्दी 漢字かなカナ 한글 🙂\u{a0}\u{3000}x",
     " ",
 ];
-const WORD_LINES: usize = 1 << 17;
+/// 4 MiB a thread. More gains nothing, as nearly all words that it lacks are new.
+const WORD_LINES: usize = 1 << 16;
 
 pub(super) struct Fast {
     engine: PipelineTokenizer,
@@ -30,14 +31,12 @@ pub(super) struct Fast {
     parse_special_tokens: bool,
     /// Ids from here on stand for bytes that the real vocabulary lacks.
     placeholders: Option<u32>,
-    own: Option<usize>,
 }
 
 /// What one thread keeps from text to text.
 struct Scratch {
     words: Words,
-    spans: Vec<Span>,
-    split: PreTokenizerScratch,
+    splitter: Splitter,
     model: PipelineModelScratch,
 }
 
@@ -46,18 +45,15 @@ impl Fast {
         static LOADED: AtomicU64 = AtomicU64::new(0);
         tk_convert::canonicalize_value(&mut file)?;
         let placeholders = prepare::fill_in_bytes(&mut file);
-        crate::trace("canonical");
-        let engine = if let Some(slots) = crate::tried("CACHE").filter(|_| bpe::suits(&file)) {
-            bpe::assemble(file, slots)?
+        let engine = if bpe::suits(&file) {
+            bpe::assemble(file)?
         } else {
             let text = serde_json::to_string(&file)?;
             drop(file);
             tokenizers_fast::from_json(&text)?
         };
-        crate::trace("fast");
-        let own = crate::tried("WORDS").map_or(Some(WORD_LINES), |n| (n > 0).then_some(1 << n));
         let number = LOADED.fetch_add(1, Relaxed);
-        Ok(Self { engine, number, parse_special_tokens, placeholders, own })
+        Ok(Self { engine, number, parse_special_tokens, placeholders })
     }
 
     /// Itself, if it gives the ids of `reference` for the probes.
@@ -82,8 +78,7 @@ impl Fast {
         thread_local!(static SCRATCH: RefCell<Option<(u64, Scratch)>> = const { RefCell::new(None) });
         SCRATCH.with_borrow_mut(|held| {
             if held.as_ref().is_none_or(|(number, _)| *number != self.number) {
-                *held =
-                    self.scratch(self.own.unwrap_or(1)).ok().map(|scratch| (self.number, scratch));
+                *held = self.scratch(WORD_LINES).ok().map(|scratch| (self.number, scratch));
             }
             held.as_mut().is_some_and(|(_, scratch)| self.encode_with(scratch, text, ids))
         })
@@ -91,7 +86,7 @@ impl Fast {
 
     fn scratch(&self, lines: usize) -> shardmill_store::Result<Scratch> {
         let (words, model) = (Words::new(lines)?, self.engine.get_model().init_scratch());
-        Ok(Scratch { words, spans: Vec::new(), split: PreTokenizerScratch::default(), model })
+        Ok(Scratch { words, splitter: Splitter::default(), model })
     }
 
     fn encode_with(&self, scratch: &mut Scratch, text: &str, ids: &mut Ids) -> bool {
@@ -107,16 +102,11 @@ impl Fast {
 
     /// The steps of the engine's `encode_into`: added tokens, normalizing, more added tokens, words.
     fn run(&self, scratch: &mut Scratch, text: &str, ids: &mut Ids) -> tokenizers::Result<()> {
-        let (Scratch { words, spans, split, model }, engine) = (scratch, &self.engine);
+        let (Scratch { words, splitter, model }, engine) = (scratch, &self.engine);
         self.between_added_tokens(text, false, ids, |text, offset, ids| {
             let text = normalize_all(engine.get_normalizers(), text, offset)?;
             self.between_added_tokens(&text, true, ids, |text, _, ids| {
-                u32::try_from(text.len())?;
-                spans.clear();
-                engine.get_pre_tokenizer().pre_tokenize(text, split, spans)?;
-                if self.own.is_none() {
-                    return engine.get_model().tokenize_spans(text, spans, model, ids);
-                }
+                let spans = splitter.words(engine.get_pre_tokenizer(), text)?;
                 let new = |word: &str, ids: &mut Ids| {
                     engine.get_model().tokenize_pipeline(word, model, ids)
                 };

@@ -8,6 +8,7 @@ mod files;
 mod pieces;
 mod prepare;
 mod special;
+mod split;
 mod words;
 
 use std::{
@@ -44,7 +45,6 @@ pub(crate) struct Tokenizer {
 impl Tokenizer {
     pub(crate) fn load(files: &Files, options: &Options) -> Result<Self> {
         let (mut file, hidden) = (files.json(files::TOKENIZER)?, unique_id());
-        crate::trace("parsed");
         let is_chat = Shape::of(options) != Shape::Text;
         prepare::keep_to_the_text(&mut file);
         let unknown = prepare::unknown_id(&file);
@@ -61,18 +61,15 @@ impl Tokenizer {
         };
         let cuttable = !file["pre_tokenizer"].to_string().contains("FixedLength");
         let text = serde_json::to_string(&file).map_err(|error| invalid(error.to_string()))?;
-        crate::trace("prepared");
         // The fast engine takes as long to load as all the rest.
         thread::scope(|scope| {
             let fast = scope.spawn(|| guarded(|| Fast::load(file, parse)));
             let mut reference = guarded(move || text.parse::<Reference>()).map_err(invalid)?;
-            crate::trace("reference");
             reference.set_encode_special_tokens(!parse);
             let chat =
                 is_chat.then(|| chat::load(&reference, &hidden, files, options)).transpose()?;
             let templated = chat.as_ref().is_some_and(Chat::has_template);
             let (mut info, eos, bos) = describe(&reference, &hidden, files, options, templated)?;
-            crate::trace("described");
             let fast = fast.join().unwrap_or_else(|_| Err("its thread failed".into()));
             let fast = fast.map_err(|cause| format!("the fast one refuses it ({cause})"));
             let fast = fast.and_then(|fast| fast.checked(&reference)).inspect_err(|cause| {

@@ -75,12 +75,13 @@ fn hide(file: &mut Value, prefix: &str, is_special: impl Fn(&Value) -> bool) {
         _ => {}
     }
     if let Some(Value::Array(merges)) = file.pointer_mut("/model/merges") {
-        let mut joined = String::new();
+        let (mut joined, shortest) = (String::new(), special.iter().map(String::len).min());
         merges.retain(|merge| {
             let pair = merge
                 .as_str()
                 .map_or(merge[0].as_str().zip(merge[1].as_str()), |merge| merge.split_once(' '));
-            pair.is_none_or(|(left, right)| {
+            let is_long = |(a, b): &(&str, &str)| shortest.is_some_and(|n| a.len() + b.len() >= n);
+            pair.filter(is_long).is_none_or(|(left, right)| {
                 joined.clear();
                 joined.extend([left, right]);
                 ![left, right, &joined].iter().any(|token| special.contains(*token))

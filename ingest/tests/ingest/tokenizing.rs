@@ -159,3 +159,26 @@ fn a_chat_template_that_would_not_end_is_stopped() {
         refused(&options, cause);
     }
 }
+
+#[test]
+fn digits_that_are_split_off_first_give_the_ids_of_the_reference() {
+    let mut file = byte_tokenizer();
+    for (id, token) in (256..).zip(["12", "Ġa", "Ġ1", "aa"]) {
+        file["model"]["vocab"][token] = id.into();
+    }
+    file["model"]["merges"] = json!([["1", "2"], ["Ġ", "a"], ["Ġ", "1"], ["a", "a"]]);
+    file["added_tokens"] = json!([]);
+    let (bytes, mut rng) = (file["pre_tokenizer"].take(), Rng::with_seed(0));
+    let text: String = (0..5000).map(|_| rng.choice(['1', '2', 'a', ' ', '½']).unwrap()).collect();
+    for each in [true, false] {
+        let digits = json!({"type": "Digits", "individual_digits": each});
+        file["pre_tokenizer"] = json!({"type": "Sequence", "pretokenizers": [digits, bytes]});
+        let desk = desk_with(&file);
+        let mut options = desk.file("in.txt", &text);
+        options.eos = Some("none".into());
+        let reference: tokenizers::Tokenizer = file.to_string().parse().unwrap();
+        let (summary, found) = ids(&options);
+        assert!(found[0] == reference.encode_fast(&*text, false).unwrap().get_ids(), "{each}");
+        assert_eq!(summary.counts.slow_documents, 0);
+    }
+}

@@ -1,5 +1,7 @@
 //! One JSON record to its wanted fields, without building the rest of it.
 
+mod usual;
+
 use std::{borrow::Cow, fmt};
 
 use serde::{
@@ -18,7 +20,8 @@ pub(crate) fn parse(line: &str, wanted: &Wanted) -> Result<Found, String> {
     // The text is nearly all of a record, so it is unescaped in the same pass that finds its end.
     let direct = wanted.shape == Shape::Text && !wanted.values.contains(&wanted.text);
     let direct = direct.then_some(&*wanted.text);
-    if let Ok(object) = Object::parse(line, direct) {
+    let usual = direct.and_then(|direct| usual::object(line, direct));
+    if let Some(object) = usual.or_else(|| Object::parse(line, direct).ok()) {
         return object.found(wanted);
     }
     let line = without_non_finite_numbers(line);
