@@ -28,21 +28,23 @@ pub(crate) fn cut(
 ) -> Result<Vec<Vec<Part>>> {
     let Some(bytes) = bytes else { return Ok(vec![files.to_vec()]) };
     let (mut tasks, mut room) = (Vec::<Vec<Part>>::new(), 0);
-    for part in reader.divide(files.to_vec(), bytes)? {
-        match (&part.span, tasks.last_mut()) {
-            (Span::Lines { bytes: range, .. }, _) => {
-                if range.start == 0 {
-                    tasks.extend(ranges(&part, bytes).map(|part| vec![part]));
+    for file in files {
+        for part in reader.divide(file, bytes)? {
+            match (&part.span, tasks.last_mut()) {
+                (Span::Lines { bytes: range, .. }, _) => {
+                    if range.start == 0 {
+                        tasks.extend(ranges(&part, bytes).map(|part| vec![part]));
+                    }
+                    room = 0;
                 }
-                room = 0;
-            }
-            (_, Some(task)) if room > part.bytes() / 2 => {
-                room = room.saturating_sub(part.bytes() + FILE_BYTES);
-                task.push(part);
-            }
-            _ => {
-                room = bytes.saturating_sub(part.bytes() + FILE_BYTES);
-                tasks.push(vec![part]);
+                (_, Some(task)) if room > part.bytes() / 2 => {
+                    room = room.saturating_sub(part.bytes() + FILE_BYTES);
+                    task.push(part);
+                }
+                _ => {
+                    room = bytes.saturating_sub(part.bytes() + FILE_BYTES);
+                    tasks.push(vec![part]);
+                }
             }
         }
     }
@@ -68,6 +70,16 @@ pub(crate) fn first_row(task: &mut [Part]) -> Option<&mut Option<u64>> {
         [Part { span: Span::Lines { row, .. }, .. }] => Some(row),
         _ => None,
     }
+}
+
+/// The tasks, of which only the ranges of lines stay, to be numbered. A copy of them all would be
+/// large where the files are many.
+pub(crate) fn hand_out(tasks: &mut [Vec<Part>]) -> Vec<Vec<Part>> {
+    let hand = |task: &mut Vec<Part>| match first_row(task) {
+        Some(_) => task.clone(),
+        None => std::mem::take(task),
+    };
+    tasks.iter_mut().map(hand).collect()
 }
 
 /// Numbers the ranges of lines, from the `rows` that each task was found to have.

@@ -77,7 +77,10 @@ impl Plan {
         let mut receipts = match cluster.as_deref_mut() {
             _ if request.options.finish => array::receipts(&self, report)?,
             Some(cluster) => cluster::tokenize(cluster, &self.site, &mut self.tasks, report)?,
-            None => tokenize::complete(&self.site, &self.tokenizer, self.tasks.clone(), report)?,
+            None => {
+                let tasks = plan::hand_out(&mut self.tasks);
+                tokenize::complete(&self.site, &self.tokenizer, tasks, report)?
+            }
         };
         self.renumber(&mut receipts, report)?;
         let made = finish::judge(request, &self, &receipts)?;

@@ -40,25 +40,21 @@ impl Reader {
         Self { wanted, quotes: !options.no_quotes, stream, stores: Stores::default(), last: None }
     }
 
-    /// Cuts each file of more than `bytes` into parts of about that size, where its format allows.
+    /// Cuts a file of more than `bytes` into parts of about that size, where its format allows.
     /// That takes one or two reads of such a file, and none of any other.
-    pub(crate) fn divide(&mut self, files: Vec<Part>, bytes: u64) -> Result<Vec<Part>> {
-        let mut parts = Vec::with_capacity(files.len());
-        for file in files {
-            let spans = match file.format {
-                _ if file.span != Span::Whole || file.size <= bytes => Vec::new(),
-                Format::Parquet => parquet::divide(&self.open(&file)?, bytes)?,
-                Format::Json | Format::Jsonl | Format::Lines => {
-                    lines::divide(&self.open(&file)?, bytes)?
-                }
-                _ => Vec::new(),
-            };
-            match spans.len() {
-                0 | 1 => parts.push(file),
-                _ => parts.extend(spans.into_iter().map(|span| Part { span, ..file.clone() })),
+    pub(crate) fn divide(&mut self, file: &Part, bytes: u64) -> Result<Vec<Part>> {
+        let spans = match file.format {
+            _ if file.span != Span::Whole || file.size <= bytes => Vec::new(),
+            Format::Parquet => parquet::divide(&self.open(file)?, bytes)?,
+            Format::Json | Format::Jsonl | Format::Lines => {
+                lines::divide(&self.open(file)?, bytes)?
             }
-        }
-        Ok(parts)
+            _ => Vec::new(),
+        };
+        Ok(match spans.len() {
+            0 | 1 => vec![file.clone()],
+            _ => spans.into_iter().map(|span| Part { span, ..file.clone() }).collect(),
+        })
     }
 
     /// Gives each range of lines its `row`, at the cost of reading those files once.
