@@ -190,10 +190,9 @@ impl Cache {
     fn start(&self, rows: &Arc<Rows>, numbers: Range<u64>, bytes: u64, turn: Turn) -> Pending {
         self.ahead.begin(turn, bytes);
         let (rows, width) = (Arc::clone(rows), self.width);
-        let (ahead, permits) = (Arc::clone(&self.ahead), Arc::clone(&self.permits));
-        let read =
-            Read { rows, numbers, width, turn, bytes, ahead, permits, frames: self.frames.clone() };
-        Task::spawn(read.run()).boxed().shared()
+        let (ahead, frames) = (Arc::clone(&self.ahead), self.frames.clone());
+        let read = Read { rows, numbers, width, turn, bytes, ahead, frames };
+        Task::spawn(read.queued(&self.permits)).boxed().shared()
     }
 }
 

@@ -6,9 +6,11 @@ use std::{
     time::Duration,
 };
 
+use futures::FutureExt;
 use shardmill_store::{ErrorKind, Priority, Result};
 use tokio::{
     sync::Semaphore,
+    task::coop::unconstrained,
     time::{sleep, timeout},
 };
 
@@ -32,17 +34,26 @@ pub(super) struct Read {
     /// What it is charged for until it has arrived.
     pub bytes: u64,
     pub ahead: Arc<Ahead>,
-    /// They are granted in the order of asking, which is the order of need.
-    pub permits: Arc<Semaphore>,
     pub frames: Option<Arc<Frames>>,
 }
 
 impl Read {
-    pub async fn run(self) -> Result<Arc<Held>> {
+    /// It takes its place in the queue for `permits` at once, since tasks start in no fixed order
+    /// and reads must go in the order of need.
+    pub fn queued(
+        self,
+        permits: &Arc<Semaphore>,
+    ) -> impl Future<Output = Result<Arc<Held>>> + use<> {
+        let mut asking = Box::pin(unconstrained(Arc::clone(permits).acquire_owned()));
+        let granted = (&mut asking).now_or_never();
+        self.run(async move { if let Some(permit) = granted { permit } else { asking.await } })
+    }
+
+    async fn run(self, permit: impl Future) -> Result<Arc<Held>> {
         let first_token = OnceLock::new();
         let held = tokio::select! {
             biased;
-            held = self.persist(&first_token) => held?,
+            held = self.persist(permit, &first_token) => held?,
             never = self.report_wait(&first_token) => match never {},
         };
         let stored = held.stored_bytes().unwrap_or(self.bytes);
@@ -51,18 +62,9 @@ impl Read {
     }
 
     /// A failure counts only once the caller waits for this read. Until then it is tried again.
-    async fn persist(&self, first_token: &OnceLock<u64>) -> Result<Held> {
+    async fn persist(&self, permit: impl Future, first_token: &OnceLock<u64>) -> Result<Held> {
         let Self { rows, numbers, width, turn, ahead, .. } = self;
-        // Tasks start only about in order, so later reads that keep failing may hold every permit.
-        let overdue = async {
-            sleep(PAUSES[1]).await;
-            ahead.due(*turn).await;
-        };
-        let _permit = tokio::select! {
-            biased;
-            permit = self.permits.acquire() => permit.ok(),
-            () = overdue => None,
-        };
+        let _permit = permit.await;
         let mut pauses = PAUSES.into_iter();
         loop {
             let attempt = async {
