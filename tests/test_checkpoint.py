@@ -1,5 +1,6 @@
 """Saving, loading, recovery and the `ckpt` commands, as one process uses them."""
 
+import gc
 import json
 import pickle
 import random
@@ -44,6 +45,19 @@ def test_an_empty_store_gives_none_unless_a_checkpoint_is_required(tmp_path):
     with pytest.raises(NotFoundError, match="holds no checkpoint"):
         checkpoints.load(template(), required=True)
     assert not (tmp_path / "new").exists()
+
+
+def test_a_save_leaves_the_garbage_collector_as_it_was(tmp_path):
+    checkpoints = Checkpointer(tmp_path)
+    gc.disable()
+    try:
+        checkpoints.save(1, template()).wait()
+        assert not gc.isenabled()
+    finally:
+        gc.enable()
+    with pytest.raises(InvalidError, match="empty"):
+        checkpoints.save(2, {})
+    assert gc.isenabled()
 
 
 @pytest.mark.parametrize("overlapped", [False, True])

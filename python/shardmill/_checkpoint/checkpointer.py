@@ -1,5 +1,6 @@
 """Saving and loading a run's state."""
 
+import gc
 import json
 import logging
 import operator
@@ -118,7 +119,15 @@ class Checkpointer:
             contents = {name: _contents(name, file) for name, file in attached.items()}
             return _step(step), lent, _metadata(metadata), contents
 
-        saving = self._open().save(prepare, bool(milestone))
+        # The walk's many objects all die with the call. Meanwhile they would set off collections,
+        # of which a full one takes ten times as long as the walk.
+        collects = gc.isenabled()
+        gc.disable()
+        try:
+            saving = self._open().save(prepare, bool(milestone))
+        finally:
+            if collects:
+                gc.enable()
         self._copying[:] = [saving]
         return Saving(saving, time.perf_counter() - start)
 
