@@ -70,8 +70,7 @@ pub(super) fn hashed(plan: &Arc<Plan>, chunks: Vec<Pending>) -> Vec<Incoming> {
                 let hashes = slots.map(|slot| Hash::of(&data.buffer[slot.bytes.clone()])).collect();
                 Copied { hashes, body: Body::Fresh(data) }
             };
-            let soon = number == 0 && std::env::var_os("SHARDMILL_TRY_LATE").is_none();
-            Ok(if soon { hash_tiles() } else { compute(hash_tiles).await })
+            Ok(if number == 0 { hash_tiles() } else { compute(hash_tiles).await })
         }
         .boxed()
     };

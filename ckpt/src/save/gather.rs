@@ -36,9 +36,7 @@ mod skylake {
     const AHEAD: usize = 4096;
 
     pub(super) fn is_here() -> bool {
-        static OFF: std::sync::LazyLock<bool> =
-            std::sync::LazyLock::new(|| std::env::var_os("SHARDMILL_TRY_STREAM").is_some());
-        !*OFF && is_x86_feature_detected!("avx512f") && !is_x86_feature_detected!("avx512vbmi")
+        is_x86_feature_detected!("avx512f") && !is_x86_feature_detected!("avx512vbmi")
     }
 
     /// Packs a box that is one stack of long rows, and says whether it was.

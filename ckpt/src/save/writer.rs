@@ -231,9 +231,6 @@ impl Writer {
         let written = write.map_err(|error| self.of_this_rank(error)).boxed().shared();
         let mut known = Known::default();
         let index = async {
-            if std::env::var_os("SHARDMILL_TRY_LATE").is_some() {
-                written.clone().await?;
-            }
             let Ok(index) = listed.await else { return written.clone().await.and(Err(stopped())) };
             known = Known::of(&index);
             Ok(Index { values: job.values.clone(), ..index })

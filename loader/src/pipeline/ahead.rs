@@ -188,9 +188,6 @@ impl Ahead {
 
     /// Notices for a slow caller that it has taken batches. This never ends.
     pub async fn watch(&self) -> Result<()> {
-        if std::env::var_os("SHARDMILL_TRY_WAKE").is_some() {
-            return Ok(());
-        }
         loop {
             self.slow_step.notified().await;
             let (mut seen, mut idle) = (0, 0);

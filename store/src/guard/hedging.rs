@@ -45,11 +45,7 @@ impl Default for Hedging {
     fn default() -> Self {
         let mut classes: [Class; SIZES.len()] = Default::default();
         classes[0].delay = Some(UNINFORMED);
-        Self(Mutex::new(State {
-            credit: FIRST_CREDIT,
-            reads: std::env::var_os("SHARDMILL_TRY_OLD_HEDGE").map_or(0, |_| FIRST_READS),
-            classes,
-        }))
+        Self(Mutex::new(State { credit: FIRST_CREDIT, reads: 0, classes }))
     }
 }
 
