@@ -8,48 +8,55 @@ import socket
 import statistics
 import sys
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import shardmill
 
-from .harness import SHARDMILL, TOKENIZER, Row, corpus, measure, note, scratch
+from .harness import CACHE, SHARDMILL, TOKENIZER, Row, corpus, measure, note, scratch
 
-STEP_SECONDS, STEPS, LONG_RUN = 0.1, 120, 1_000_000
+STEP_SECONDS, STEPS, WARM_UP, LONG_RUN = 0.1, 220, 20, 1_000_000
 
 
 def timed(data: str, run_dir: str) -> None:
-    """On each rank: a tiny model's step and a sleep, without a Run and with one."""
+    """On each rank: half-steps with a Run and without one, in turns, so both meet the same noise."""
     import torch
     import torch.distributed as dist
 
     dist.init_process_group("gloo")
-    model = torch.nn.Linear(8, 1)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
+    torch.manual_seed(0)
 
-    def awake(batches: Iterable[Any], record: Callable[..., None]) -> float:
-        """The mean seconds a step outside the sleep, once the first steps are over."""
-        times, woke = [], time.perf_counter()
-        for _ in zip(range(STEPS), batches, strict=False):
-            dozed = time.perf_counter()
-            time.sleep(STEP_SECONDS)
-            times.append(dozed - woke)
-            woke = time.perf_counter()
-            loss = model(torch.ones(8)).sum()
-            loss.backward()
-            optimizer.step()
-            record(loss, loss)
-        return statistics.mean(times[10:])
+    def trainee() -> dict[str, Any]:
+        model, loader = torch.nn.Linear(8, 1), shardmill.Loader(data, 2048, 32)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
+        return {"model": model, "optimizer": optimizer, "loader": loader}
 
-    bare = awake(shardmill.Loader(data, 2048, 32), lambda *_: None)
-    state = {"model": model, "optimizer": optimizer, "loader": shardmill.Loader(data, 2048, 32)}
-    dist.barrier()
+    def awake(state: dict[str, Any], batches: Iterator[Any], record: Callable[..., None]) -> float:
+        """Sleeps and meets the other ranks, as a step does, and gives the time of all the rest."""
+        time.sleep(STEP_SECONDS / 2)
+        dist.barrier()
+        woke = time.perf_counter()
+        loss = state["model"](torch.ones(8)).sum()
+        loss.backward()
+        state["optimizer"].step()
+        record(loss, loss)
+        next(batches)
+        return time.perf_counter() - woke
+
+    bare, state = trainee(), trainee()
+    awake(bare, bare["loader"], lambda *_: None)
     began = time.perf_counter()
     with shardmill.Run(run_dir, state, callback=lambda _: None) as run:
-        supervised = awake(run, run.record)
+        next(run)
+        costs = [
+            awake(state, run, run.record) - awake(bare, bare["loader"], lambda *_: None)
+            for _ in range(STEPS)
+        ]
+        run.record()
     if dist.get_rank() == 0:
-        print(json.dumps({"cost": supervised - bare, "wall": time.perf_counter() - began}))
+        cost = statistics.mean(costs[WARM_UP:])
+        print(json.dumps({"cost": cost, "wall": time.perf_counter() - began}))
     dist.destroy_process_group()
 
 
@@ -69,9 +76,10 @@ def long_run(data: Path, run_dir: Path) -> None:
 
 def run() -> list[Row]:
     rows = []
-    with scratch("supervision") as folder:
-        data = folder / "data"
+    data, long = CACHE / "supervision/data", CACHE / "supervision/long"
+    if not (data / "log").exists():
         measure(*SHARDMILL, "ingest", corpus()[0], "--tokenizer", TOKENIZER, "--out", data)
+    with scratch("supervision") as folder:
         for ranks in 1, 2:
             with socket.create_server(("127.0.0.1", 0)) as server:
                 port = server.getsockname()[1]
@@ -85,10 +93,12 @@ def run() -> list[Row]:
                 Row(f"Supervision, {ranks} rank(s)", "% of 100 ms", 100 * cost, limit=0.5),
                 Row("The ledger's parts against the job's own clock", "% off", 100 * gap, limit=1),
             ]
-        note(f"Taking {LONG_RUN:,} steps")
-        long_run(data, folder / "long")
+        if not (long / "done").exists():
+            note(f"Taking {LONG_RUN:,} steps")
+            long_run(data, long)
+            (long / "done").touch()
         page = folder / "page.html"
-        report = measure(*SHARDMILL, "report", folder / "long", "--html", page, "--json")
+        report = measure(*SHARDMILL, "report", long, "--html", page, "--json")
         name = f"A report on {report.json()['steps']:,} steps"
         rows.append(Row(name, "s", report.seconds, limit=5))
         rows.append(Row("Its page", "MB", os.path.getsize(page) / 1e6, limit=5))

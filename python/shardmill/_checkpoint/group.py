@@ -2,13 +2,15 @@
 
 import sys
 import weakref
+from collections import deque
 from datetime import timedelta
 from typing import Any
 
 from .._errors import InvalidError
 
-# Most messages fit in the first round, which also carries the lengths.
-_SLOT = 128
+# Most messages fit in the first round, which also carries the lengths. It is as long as the last
+# few were, within these limits.
+_SLOT, _LONGEST_SLOT = 128, 4096
 _LENGTH = 8
 # A rank may wait for another's whole read of a checkpoint from a slow store.
 _TIMEOUT = timedelta(hours=6)
@@ -31,13 +33,17 @@ class Ranks:
         if self.rank < 0:
             raise InvalidError("this rank is not a member of `group`")
         self._group = group
+        self._lengths = deque([_SLOT], maxlen=4)
 
     def all_gather(self, data: bytes) -> list[bytes]:
         framed = len(data).to_bytes(_LENGTH, "little") + data
-        heads = self._gather(framed[:_SLOT], _SLOT)
+        slot = max(self._lengths)
+        heads = self._gather(framed[:slot], slot)
         ends = [_LENGTH + int.from_bytes(head[:_LENGTH], "little") for head in heads]
-        rest = max(ends) - _SLOT
-        tails = self._gather(framed[_SLOT:], rest) if rest > 0 else [b""] * self.size
+        roomy = max(ends) + _SLOT
+        self._lengths.append(roomy if roomy <= _LONGEST_SLOT else _SLOT)
+        rest = max(ends) - slot
+        tails = self._gather(framed[slot:], rest) if rest > 0 else [b""] * self.size
         return [(a + b)[_LENGTH:end] for a, b, end in zip(heads, tails, ends, strict=True)]
 
     def _gather(self, data: bytes, size: int) -> list[bytes]:

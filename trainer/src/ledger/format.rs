@@ -255,6 +255,7 @@ pub(crate) enum Happened {
     /// The time since the last step on record, and apart from it that of steps which were not.
     Ended {
         times: Times,
+        #[serde(default)]
         lost: Times,
     },
     /// A kind from a later release.

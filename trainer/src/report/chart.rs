@@ -56,9 +56,9 @@ impl Scale {
         ((value - self.low) / (self.high - self.low)).clamp(0.0, 1.0)
     }
 
-    /// Round values, about five of them.
+    /// Round values, three to eight of them.
     fn ticks(&self) -> impl Iterator<Item = f64> {
-        let rough = (self.high - self.low) / 6.0;
+        let rough = (self.high - self.low) / 8.0;
         let power = 10f64.powf(rough.log10().floor());
         let step = [1.0, 2.0, 5.0].map(|it| it * power).into_iter().find(|step| *step >= rough);
         let step = step.unwrap_or(10.0 * power).max(if self.is_log { 1.0 } else { 0.0 });

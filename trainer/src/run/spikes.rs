@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 const MEMORY: usize = 64;
 /// The last of them, whose median is the usual loss. With fewer, nothing is a spike.
 const RECENT: usize = 16;
-/// In median changes from step to step. For Gaussian noise that is over nine standard deviations.
-const NOISES: f64 = 10.0;
+/// In median changes from step to step. For Gaussian noise that is 5.7 standard deviations.
+const NOISES: f64 = 6.0;
 /// PaLM went back about 100 steps, and skipped 200 to 500 batches.
 const SKIP_AROUND: u64 = 100;
 
