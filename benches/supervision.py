@@ -20,7 +20,7 @@ STEP_SECONDS, STEPS, WARM_UP, LONG_RUN = 0.1, 220, 20, 1_000_000
 
 
 def timed(data: str, run_dir: str) -> None:
-    """On each rank: half-steps with a Run and without one, in turns, so both meet the same noise."""
+    """On each rank: half-steps with a Run and without, in turns, so both meet the same noise."""
     import torch
     import torch.distributed as dist
 

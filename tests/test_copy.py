@@ -7,10 +7,12 @@ import subprocess
 import sys
 import time
 
+import numpy as np
+import pyarrow.fs
 import pytest
 import tokenizers
 
-from shardmill import Dataset
+from shardmill import Checkpointer, Dataset
 from support import shardmill, shardmill_json
 
 
@@ -91,3 +93,19 @@ def test_doctor_cleans_up_after_ctrl_c(tmp_path):
         doctor.send_signal(signal.SIGINT)
         assert "interrupted" in doctor.stderr.read()
     assert (doctor.returncode, os.listdir(tmp_path)) == (1, [])
+
+
+def test_a_copy_by_a_tool_that_marks_its_folders_opens(words, bucket, tmp_path):
+    state = {"weight": np.arange(9)}
+    with Checkpointer(tmp_path / "store") as checkpoints:
+        checkpoints.save(1, state)
+    keys = {"access_key": "testkey", "secret_key": "testsecret", "region": "us-east-1"}
+    s3 = pyarrow.fs.S3FileSystem(endpoint_override=os.environ["AWS_ENDPOINT_URL"], **keys)
+    for folder in words / "data", tmp_path / "store":
+        s3.create_dir(f"test/marked/{folder.name}")
+        pyarrow.fs.copy_files(str(folder), f"test/marked/{folder.name}", destination_filesystem=s3)
+    shardmill("data", "verify", f"{bucket}/marked/data")
+    with Checkpointer(f"{bucket}/marked/store", keep_last=1) as checkpoints:
+        assert checkpoints.load(state) == 1
+        checkpoints.save(2, {"weight": np.zeros(9)})
+    assert Checkpointer(f"{bucket}/marked/store").steps() == [2]

@@ -54,8 +54,9 @@ impl Log {
     pub async fn open(store: Arc<dyn Store>) -> Result<Self> {
         let files = store.list(FOLDER).await?;
         let numbered = |suffix: &'static str| {
-            let number =
-                move |path: &str| path[FOLDER.len() + 1..].strip_suffix(suffix)?.parse().ok();
+            let number = move |path: &str| {
+                path.strip_prefix(FOLDER)?.strip_prefix('/')?.strip_suffix(suffix)?.parse().ok()
+            };
             files.iter().filter_map(move |file| number(&file.path))
         };
         let mut state = State::default();

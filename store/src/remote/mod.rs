@@ -6,7 +6,12 @@ mod gcs;
 mod s3;
 mod upload;
 
-use std::{collections::BTreeMap, ops::Range, str::FromStr, sync::Arc};
+use std::{
+    collections::{BTreeMap, HashSet},
+    ops::Range,
+    str::FromStr,
+    sync::Arc,
+};
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -267,6 +272,14 @@ impl Store for Remote {
             Some(Listed { path, size: object.size, modified: object.last_modified.into() })
         });
         let mut files: Vec<_> = listed.collect();
+        // Some tools and consoles mark each folder with an empty object, whose name loses its slash.
+        let above = |path: &str| {
+            Vec::from_iter(path.match_indices('/').map(|(at, _)| path[..at].to_owned()))
+        };
+        let marked = files.iter().any(|file| file.size == 0);
+        let parents = files.iter().filter(|_| marked).flat_map(|file| above(&file.path));
+        let folders: HashSet<String> = parents.chain([folder.into()]).collect();
+        files.retain(|file| file.size > 0 || !folders.contains(&file.path));
         files.sort_unstable_by(|a, b| a.path.cmp(&b.path));
         Ok(files)
     }
@@ -285,7 +298,7 @@ impl Store for Remote {
                 client.list_paginated(prefix.as_deref(), next.clone()).await.map_err(refusal)?;
             Attempt::beat();
             files.extend(page.result.objects.iter().filter_map(|object| {
-                let path = within(object.location.as_ref())?;
+                let path = within(object.location.as_ref()).filter(|path| path != folder)?;
                 Some(Listed { path, size: object.size, modified: object.last_modified.into() })
             }));
             folders
