@@ -15,8 +15,8 @@ def text(x: float, y: float, words: str, anchor: str = "middle", colour: str = "
 
 def line(points: list[tuple[float, float]], colour: str, width: float) -> str:
     # Most losses are too small to move the line.
-    rounded = [(round(x), round(y)) for x, y in points]
-    path = " ".join(f"{x},{y}" for x, y in dict.fromkeys(rounded))
+    rounded = [(round(2 * x) / 2, round(2 * y) / 2) for x, y in points]
+    path = " ".join(f"{x:g},{y:g}" for x, y in dict.fromkeys(rounded))
     return f'<polyline points="{path}" fill="none" stroke="{colour}" stroke-width="{width}"/>'
 
 
@@ -42,8 +42,10 @@ def panel(left: float, label: str, results: dict[str, Any]) -> list[str]:
         for _, at, length in result["losses"]:
             points += [(x(at), y(lost)), (x(at + length), y(lost := lost + length))]
         parts.append(line(points, colour, 2))
+        level = bottom + 12 + 9 * n
         for at, end in result["saves"]:
-            level = bottom + 12 + 9 * n
+            # Under a backlog the bars overlap, so a gap marks each start.
+            parts.append(line([(x(at) - 2, level), (x(at), level)], "white", 5))
             parts.append(line([(x(at), level), (x(end or seconds), level)], colour, 5))
         share = f"{100 * result['in_steps'] / result['seconds']:.2f}% of the time in steps"
         parts.append(text(left, bottom + 76 + 17 * n, f"{name}: {share}", "start", colour))
