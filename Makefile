@@ -2,12 +2,14 @@
 
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
-UV := $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python
+UV := $(BIN)/uv pip install --quiet --python $(BIN)/python
 CARGO_TEST := RUSTC_WRAPPER=$(CURDIR)/tests/quick_rustc cargo test --release --locked --workspace
 
 # cargo and maturin must agree on the interpreter, or each rebuilds what the other built.
 export PYO3_PYTHON := $(BIN)/python
 export PATH := $(BIN):$(PATH)
+# Without cached bytecode, each of the tests' many processes would take four times as long to start.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: build wheel demo test lint bench minio azurite faults soak gpu-check ptx
 
