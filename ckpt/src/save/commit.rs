@@ -84,8 +84,8 @@ impl Writer {
         Ok(())
     }
 
-    /// The `index` may come before the packs are `written`. What needs only the index is then done
-    /// while their last bytes are on their way.
+    /// The `index` may come before the packs are `written`. A rank on its own then does what
+    /// needs only the index while their last bytes are on their way.
     pub(super) async fn commit(
         &self,
         job: &Job,
@@ -98,12 +98,17 @@ impl Writer {
         let described = async {
             self.claim(job, carried).await.map_err(|error| self.of_this_rank(error))?;
             let describe = async {
+                // Other ranks tell only of durable packs, so they are not late before ours are.
+                if self.ranks > 1 {
+                    written.clone().await?;
+                }
                 let merger = self.merge(attempt, index.await?, reporter).await?;
                 self.describe(job, merger, &written, carried).await
             };
             try_join!(written.clone(), describe).map(|((), described)| described)
         };
-        // A failed attempt is cleared only once nothing here writes to it.
+        // A failed attempt is cleared only once its packs are no longer written. A small file that
+        // lands after that is left to the next prune, or an overtaken save would wait for it.
         let (commit, parent) = match join(described, written.clone()).await.0 {
             Ok(described) => described,
             Err(error) => return Err(self.abandon(attempt, error).await),
