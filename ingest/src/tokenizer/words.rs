@@ -73,8 +73,8 @@ impl Words {
                     let count = number(16) as usize;
                     if count <= SLOT_IDS {
                         // Writing all and taking some back needs no branch on the count.
-                        let end = ids.len() + count;
-                        ids.extend_from_slice(&[20, 24, 28].map(|at| number(at).into()));
+                        let (end, id) = (ids.len() + count, |at| PipelineToken::from(number(at)));
+                        ids.extend_from_slice(&[id(20), id(24), id(28)]);
                         ids.truncate(end);
                         continue;
                     }
@@ -106,9 +106,12 @@ impl Words {
     }
 }
 
+/// Not by `array::from_fn`, which may stay a call that copies byte by byte.
 #[inline(always)]
 fn field<const N: usize>(slot: &Slot, at: usize) -> [u8; N] {
-    std::array::from_fn(|byte| slot[at + byte])
+    let mut field = [0; N];
+    field.copy_from_slice(&slot[at..at + N]);
+    field
 }
 
 #[inline(always)]
