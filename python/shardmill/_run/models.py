@@ -9,7 +9,8 @@ import torch
 
 def flops_per_token(modules: Sequence[torch.nn.Module], seq_len: int) -> float | None:
     """As PaLM counts them: six for each weight that is multiplied, and attention's own."""
-    weights, attention = {}, {}
+    weights: dict[int, int] = {}
+    attention = {}
     for part in (part for module in modules for part in module.modules()):
         if not isinstance(part, torch.nn.Embedding):
             weights |= {id(weight): weight.numel() for weight in _weights([part], recurse=False)}
