@@ -1,6 +1,7 @@
 """Real parts for the tests: the command, torchrun and an S3 server, all on loopback."""
 
 import os
+import signal
 import socket
 import subprocess
 import time
@@ -16,6 +17,8 @@ from support import free_port
 
 MINIO = Path(__file__).parents[1] / ".cache/minio/bin/minio"
 
+# A shell starts a background job with Ctrl-C ignored, which its tests would wait for in vain.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 for name in [name for name in os.environ if name.startswith("AWS_") and name != "AWS_CA_BUNDLE"]:
     del os.environ[name]
 os.environ.update(
