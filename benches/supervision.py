@@ -9,6 +9,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -60,6 +61,43 @@ def timed(data: str, run_dir: str) -> None:
     dist.destroy_process_group()
 
 
+def timed_trainer(data: str, run_dir: str) -> None:
+    """On each rank: `shardmill train` with a sleep for a step, and all its time between steps."""
+    import torch.distributed as dist
+
+    from shardmill.__main__ import main
+    from shardmill._train.backend import Backend
+
+    edges: list[float] = []
+
+    def step(backend: Backend, arrays: dict[str, Any], _: object) -> dict[str, float]:
+        edges.append(time.perf_counter())
+        time.sleep(STEP_SECONDS)
+        backend._rows = [1.0] * len(arrays["targets"])
+        if dist.is_initialized():
+            dist.barrier()
+        edges.append(time.perf_counter())
+        return {"loss": 1.0, "grad_norm": 1.0}
+
+    Backend.step = step
+    flags = ["--data", data, "--model", "tiny", "--run-dir", run_dir, "--steps", STEPS]
+    flags += ["--seq-len", 2048, "--global-batch-size", 32, "--save-every", STEPS]
+    with suppress(SystemExit):
+        main(["train", *map(str, flags)])
+    if os.environ["RANK"] == "0":
+        gaps = [start - end for end, start in zip(edges[1::2], edges[2::2], strict=False)]
+        print(json.dumps({"cost": statistics.mean(gaps[WARM_UP:])}))
+
+
+def on_ranks(ranks: int, job: Callable[[str, str], None], data: Path, run_dir: Path) -> Any:
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", ranks]
+    torchrun += ["--master-addr", "127.0.0.1", "--local-addr", "127.0.0.1", "--master-port", port]
+    arguments = ["-m", __name__, job.__name__, data, run_dir]
+    return measure(*torchrun, *arguments, env={"GLOO_SOCKET_IFNAME": "lo"}).json()
+
+
 def long_run(data: Path, run_dir: Path) -> None:
     """A real ledger of empty steps, with made-up losses, in ten jobs."""
     draw = random.Random(0)
@@ -81,17 +119,16 @@ def run() -> list[Row]:
         measure(*SHARDMILL, "ingest", corpus()[0], "--tokenizer", TOKENIZER, "--out", data)
     with scratch("supervision") as folder:
         for ranks in 1, 2:
-            with socket.create_server(("127.0.0.1", 0)) as server:
-                port = server.getsockname()[1]
-            torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", ranks]
-            torchrun += ["--master-addr", "127.0.0.1", "--local-addr", "127.0.0.1"]
-            job = ["--master-port", port, "-m", __name__, data, folder / str(ranks)]
-            found = measure(*torchrun, *job, env={"GLOO_SOCKET_IFNAME": "lo"}).json()
+            found = on_ranks(ranks, timed, data, folder / str(ranks))
+            loop = on_ranks(ranks, timed_trainer, data, folder / f"train-{ranks}")["cost"]
             parts = measure(*SHARDMILL, "report", folder / str(ranks), "--json").json()["seconds"]
             cost, gap = found["cost"] / STEP_SECONDS, abs(sum(parts.values()) / found["wall"] - 1)
             rows += [
                 Row(f"Supervision, {ranks} rank(s)", "% of 100 ms", 100 * cost, limit=0.5),
                 Row("The ledger's parts against the job's own clock", "% off", 100 * gap, limit=1),
+                Row(
+                    "The trainer's whole loop", "% of 100 ms", 100 * loop / STEP_SECONDS, limit=0.5
+                ),
             ]
         if not (long / "done").exists():
             note(f"Taking {LONG_RUN:,} steps")
@@ -107,4 +144,4 @@ def run() -> list[Row]:
 
 
 if __name__ == "__main__":
-    timed(*sys.argv[1:])
+    globals()[sys.argv[1]](*sys.argv[2:])

@@ -163,6 +163,14 @@ impl Loader {
         self.check_process().is_ok() && self.pipeline.as_ref().is_some_and(Pipeline::is_ready)
     }
 
+    /// The step and [`Batch::loss_tokens`] of each coming batch that is made, and so cannot fail.
+    #[doc(hidden)]
+    pub fn loss_tokens_ahead(&mut self) -> Vec<(u64, u64)> {
+        let is_ours = self.check_process().is_ok();
+        let ready = self.pipeline.iter_mut().filter(|_| is_ours).flat_map(Pipeline::ready);
+        ready.map(|batch| (batch.step, batch.loss_tokens)).collect()
+    }
+
     /// Where it stands: after the last batch delivered, however many more are ready.
     pub fn state(&self) -> State {
         let resumed_at = Some(self.order.resumed_at()).filter(|at| at.step > self.state.step);

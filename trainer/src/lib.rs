@@ -12,6 +12,7 @@ mod backend;
 mod blame;
 mod event;
 mod export;
+mod feed;
 mod flags;
 mod learner;
 mod ledger;

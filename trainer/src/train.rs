@@ -8,6 +8,7 @@ use shardmill_store::{Error, Result};
 
 use crate::{
     Backend, Breakdown, Event, Model, Options, Replay, Start, State, Step, Verdict, export,
+    feed::Feed,
     learner::{Learner, Observer, attachments},
     options::require,
     ranks::{Ranks, Stop},
@@ -88,12 +89,10 @@ fn steps(run: &mut Run, learner: &mut Learner<'_, '_>, ranks: &Ranks) -> Result<
     let start = Start { resumed, ranks: ranks.size(), model: learner.model.clone(), sources };
     ranks.agree(learner.observe(Event::Started(&start)))?;
 
+    let mut feed = Feed::default();
     while let Some(step) = run.next(learner)? {
-        let batch = learner.loader.next().unwrap_or(Err(Error::invalid("the data has ended")));
-        let counts = run.gather(batch.as_ref().map(|it| it.loss_tokens).map_err(Error::clone))?;
-        let batch = batch.map_err(Stop::Together)?;
+        let (batch, all_loss_tokens) = feed.next(step, &mut learner.loader, run, ranks)?;
         let (tokens, loss_tokens) = (batch.input_ids.len() as u64, batch.loss_tokens);
-        let all_loss_tokens: u64 = ranks.once_a_share(&counts).sum();
         let plan = Step {
             lr: options.lr_at(step),
             seed: options.seed_at(step, ranks.data_rank()),

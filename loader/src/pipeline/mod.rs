@@ -8,6 +8,7 @@ mod pace;
 mod read;
 
 use std::{
+    collections::VecDeque,
     pin::Pin,
     sync::Arc,
     task::{Context, Poll},
@@ -109,6 +110,8 @@ impl Maker {
 /// The batches after a state's step. Dropping it stops all of its work.
 pub(crate) struct Pipeline {
     batches: mpsc::UnboundedReceiver<Result<Option<Batch>>>,
+    /// Those that have been looked at, and come first.
+    seen: VecDeque<Result<Option<Batch>>>,
     ahead: Arc<Ahead>,
     /// When the caller went away with its last batch.
     left: Option<Instant>,
@@ -167,11 +170,17 @@ impl Pipeline {
         };
         let watch = async move { watcher.watch().await };
         let _stages = [Task::spawn(plan), Task::spawn(build), Task::spawn(watch)];
-        Self { batches, ahead, left: None, _stages }
+        Self { batches, seen: VecDeque::new(), ahead, left: None, _stages }
     }
 
     pub fn is_ready(&self) -> bool {
-        !self.batches.is_empty()
+        !(self.seen.is_empty() && self.batches.is_empty())
+    }
+
+    /// The batches that are ready, in order.
+    pub fn ready(&mut self) -> impl Iterator<Item = &Batch> {
+        self.seen.extend(std::iter::from_fn(|| self.batches.try_recv().ok()));
+        self.seen.iter().map_while(|batch| batch.as_ref().ok()?.as_ref())
     }
 
     /// The next batch, if it is ready.
@@ -179,10 +188,10 @@ impl Pipeline {
         if let Some(left) = self.left.take() {
             self.ahead.stepped(left.elapsed());
         }
-        self.batches.try_recv().ok().inspect(|_| self.taken())
+        self.seen.pop_front().or_else(|| self.batches.try_recv().ok()).inspect(|_| self.taken())
     }
 
-    /// Waits for the next batch. An interrupted wait loses nothing.
+    /// Waits for the next batch, when none is ready. An interrupted wait loses nothing.
     pub fn next(&mut self) -> Result<Option<Batch>> {
         self.ahead.ask();
         block_on(async { self.batches.recv().await.ok_or_else(stopped)? }).inspect(|_| self.taken())

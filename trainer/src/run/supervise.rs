@@ -44,7 +44,7 @@ impl Run {
         let all = self.gather(message)?;
         let taken = combine(&self.seats, &all).map_err(Stop::Together)?;
         self.entries.clear();
-        self.round_steps = if self.plan.builtin { 1 } else { steps_in_a_round(&all, &taken) };
+        self.round_steps = steps_in_a_round(&all, &taken);
         let (has_stepped, mut alarm) = (!taken.is_empty(), None);
         for step in taken {
             // The steps after an alarm are lost with it.
