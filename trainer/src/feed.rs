@@ -31,7 +31,8 @@ impl Feed {
             return Ok((batch.map_err(Stop::Alone)?, count));
         }
         let own = |batch: &Batch| [vec![(step, batch.loss_tokens)], loader.loss_tokens_ahead()];
-        let all = run.gather(batch.as_ref().map(own).map(|it| it.concat()).map_err(Error::clone))?;
+        let all =
+            run.gather(batch.as_ref().map(own).map(|it| it.concat()).map_err(Error::clone))?;
         let shared = all.iter().map(Vec::len).min().unwrap_or(0);
         let count = |at: usize| ranks.once_a_share(&all).map(|own| own[at].1).sum();
         self.counted = (1..shared).map(|at| (all[0][at].0, count(at))).collect();
