@@ -16,6 +16,8 @@ use crate::{
 const MIN_UPLOAD_LIMIT: u64 = 10_000;
 
 /// A [`Checkpointer`]'s settings. They must be the same on all ranks.
+///
+/// Releases add fields, so end a literal with `..Default::default()`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Options {
@@ -173,6 +175,7 @@ impl Checkpointer {
     }
 
     /// Gives the same to other threads, also while this one is inside a call.
+    #[doc(hidden)]
     pub fn monitor(&self) -> Monitor {
         self.saver.monitor()
     }

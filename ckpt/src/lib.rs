@@ -59,6 +59,6 @@ pub use load::{Contents, LoadOptions, Memory, Target, Wanted};
 pub use mirror::MirrorStats;
 pub use prune::Pruned;
 pub use retention::Retention;
-pub use save::{
-    Data, Monitor, Replicas, Saved, Saving, Share, Source, Stage, State, Stats, Ticket,
-};
+#[doc(hidden)]
+pub use save::Monitor;
+pub use save::{Data, Replicas, Saved, Saving, Share, Source, Stage, State, Stats, Ticket};

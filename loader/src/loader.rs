@@ -154,6 +154,7 @@ impl Loader {
     }
 
     /// The first step after that which is not skipped. It may lie past the end of a finite run.
+    #[doc(hidden)]
     pub fn next_step(&self) -> u64 {
         self.state.step_after(self.state.step)
     }

@@ -14,6 +14,8 @@ pub(crate) const MAX_WEIGHTS: usize = 1 << 22;
 const MAX_RANK_TOKENS: u64 = 1 << 28;
 
 /// The settings of a [`Loader`](crate::Loader). `docs/loader.md` describes each at length.
+///
+/// Releases add fields, so end a literal with `..Default::default()`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct LoaderOptions {

@@ -86,6 +86,7 @@ impl Batch {
     }
 
     /// Adds a document from the [`Entry::ids`] and [`Entry::flips`] of another batch's.
+    #[doc(hidden)]
     pub fn push_stored(&mut self, ids: &[u8], flips: &[usize], origin: Origin) -> Result<()> {
         let (start, length) = (self.tokens.len(), ids.len() / self.tokens.width);
         if ids.len() != length.max(1) * self.tokens.width
@@ -114,11 +115,13 @@ impl Batch {
     }
 
     /// Its documents, in order.
+    #[doc(hidden)]
     pub fn iter(&self) -> impl Iterator<Item = Entry<'_>> {
         self.documents.iter().map(|document| document.entry(&self.tokens))
     }
 
     /// Leaves out the documents that `keep` refuses. It sees each once, in order.
+    #[doc(hidden)]
     pub fn retain(&mut self, mut keep: impl FnMut(Entry) -> bool) {
         self.documents.retain(|document| keep(document.entry(&self.tokens)));
     }

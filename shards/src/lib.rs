@@ -36,16 +36,21 @@ mod verify;
 mod version;
 mod writer;
 
-pub use batch::{Batch, Entry};
+pub use batch::Batch;
 pub use dataset::Dataset;
 pub use frame::Codec;
 pub use manifest::{Manifest, Shard, TokenizerInfo};
 pub use provenance::Origin;
-#[doc(hidden)]
-pub use raw::{Marks, RawFrame};
 pub use read::Fetched;
-pub use series::Series;
 pub use survey::{Group, Survey};
 pub use tokens::Tokens;
-pub use version::Draft;
 pub use writer::{Layout, Writer};
+
+// Whatever is hidden from the documentation serves Shardmill's own crates, and may change.
+#[doc(hidden)]
+pub use {
+    batch::Entry,
+    raw::{Marks, RawFrame},
+    series::Series,
+    version::Draft,
+};

@@ -73,6 +73,7 @@ impl Dataset {
 
     /// Fetches frames that are to be held for a while, and does so again until they pass their
     /// checksums, as [`Self::read`] does.
+    #[doc(hidden)]
     pub async fn fetch_checked(&self, tokens: Range<u64>) -> Result<Fetched> {
         reread(|| async {
             let mut fetched = self.fetch(tokens.clone()).await?;
@@ -82,6 +83,7 @@ impl Dataset {
     }
 
     /// The full name of the shard that holds a token, for messages.
+    #[doc(hidden)]
     pub fn url_of(&self, token: u64) -> Option<String> {
         let number = self.0.token_starts.partition_point(|&start| start <= token) - 1;
         self.manifest().shards.get(number).map(|shard| self.store().url(&shard.file.path))

@@ -15,6 +15,7 @@ const READS_IN_FLIGHT: usize = 8;
 
 impl Dataset {
     /// Durable shards as a dataset of version 0, whether or not a commit names them.
+    #[doc(hidden)]
     pub fn of_shards(
         store: Arc<dyn Store>,
         tokenizer: TokenizerInfo,
@@ -27,6 +28,7 @@ impl Dataset {
     }
 
     /// Gives `take` every document, with its mask and its origin, in order and in bounded memory.
+    #[doc(hidden)]
     pub fn scan(&self, mut take: impl FnMut(Batch) -> Result<()>) -> Result<()> {
         let mut start = 0;
         for shard in self.0.document_starts.windows(2) {

@@ -148,6 +148,7 @@ fn check_next(state: &State, number: u64, location: &str) -> Result<()> {
 
 impl Dataset {
     /// The newest version in its store that has one of these content hashes.
+    #[doc(hidden)]
     pub fn version_with(&self, content_hashes: &[Hash]) -> Result<Option<Self>> {
         let log = block_on(Log::open(Arc::clone(self.store())))?;
         for number in log.state().live(RUN).rev().map(|record| record.commit.counter) {

@@ -72,6 +72,7 @@ impl FileWriter {
 
     /// [`Self::open`], for a caller that can write the file again. A write that hangs then fails as
     /// [`ErrorKind::Unavailable`] long before its deadline, since a new file may well get through.
+    #[doc(hidden)]
     pub async fn open_impatient(store: &dyn Store, path: &str, expected: u64) -> Result<Self> {
         Terms { impatient: true, ..Terms::default() }.apply(Self::open(store, path, expected)).await
     }
@@ -98,6 +99,7 @@ impl FileWriter {
 
     /// [`Self::finish`] in two halves: the work, and the file that it will give if it succeeds.
     /// That is known while the last bytes are still on their way.
+    #[doc(hidden)]
     pub fn finishing(
         self,
     ) -> (impl Future<Output = Result<()>> + Send, impl Future<Output = Result<FileRef>> + Send)

@@ -45,11 +45,18 @@ pub use file::{FileRef, FileWriter, check_path, get, put, read_exact, verify};
 pub use guard::{DEFAULT_TIMEOUT, Priority, Retrying, with_priority, with_timeout};
 pub use hash::{Hash, Hasher, checksum, unique_id};
 pub use limit::{RateLimit, parse_bytes};
-pub use local::{Engine, Local, Lock, inspect};
+pub use local::{Engine, Local};
 pub use remote::Remote;
-pub use reread::{reread, twice};
+pub use reread::twice;
 pub use runtime::{block_on, compute, cpu_pool, interruptible, spawn};
 pub use stats::{Latency, OperationStats, StoreStats};
+
+// Whatever is hidden from the documentation serves Shardmill's own crates, and may change.
+#[doc(hidden)]
+pub use {
+    local::{Lock, inspect},
+    reread::reread,
+};
 
 /// A place that holds files. Paths are relative, with `/` between their parts.
 #[async_trait]

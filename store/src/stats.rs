@@ -123,6 +123,7 @@ pub struct Latency(Option<Histogram<u64>>);
 
 impl Latency {
     /// Counts one duration.
+    #[doc(hidden)]
     pub fn record(&mut self, duration: Duration) {
         if self.0.is_none() {
             self.0 = Histogram::new(1).ok();

@@ -34,7 +34,9 @@ pub use blame::{Blame, BlamedDocument, BlamedRow, blame};
 pub use event::{Event, Start, StepReport, Totals};
 pub use ledger::{State, Status, status};
 pub use options::{Decay, Options};
-pub use report::{Report, Table};
+pub use report::Report;
+#[doc(hidden)]
+pub use report::Table;
 pub use run::{Compared, Minutes, Replay, Supervision, Verdict, Witness, request_stop};
 pub use train::{replay, train};
 

@@ -132,6 +132,7 @@ impl Drop for Mirrors {
 impl Checkpointer {
     /// Adds a mirror that is open already, as [`Options::mirrors`] does by its location. All ranks
     /// add the same ones in the same order, before they save or load.
+    #[doc(hidden)]
     pub fn add_mirror(&mut self, store: Arc<dyn Store>) -> Result<()> {
         self.mirrors.add(store)
     }

@@ -72,7 +72,7 @@ impl DiskCache {
     }
 
     /// `store`, with reads of `files` cached. They are known by their hashes, so copies in other
-    /// stores share the cache. A [`reread`](crate::reread) passes it by, and corrects it.
+    /// stores share the cache. A read that is repeated after damage passes it by, and corrects it.
     pub async fn wrap(&self, store: Arc<dyn Store>, files: &[&FileRef]) -> Arc<dyn Store> {
         let (mut known, mut set, mut blocks) = (HashMap::new(), Hasher::default(), 0);
         for &FileRef { path, size, hash } in files {

@@ -90,6 +90,7 @@ impl Retrying {
 
     /// Seeds the jitter of its pauses, so that a run of faults can be replayed.
     #[must_use]
+    #[doc(hidden)]
     pub fn seed(self, seed: u64) -> Self {
         Self { seed: Some(seed), ..self }
     }

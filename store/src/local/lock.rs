@@ -19,6 +19,7 @@ pub struct Lock {
 
 impl Local {
     /// Makes an empty file under a name that no other process uses, and locks it.
+    #[doc(hidden)]
     pub async fn lock(&self, path: &str) -> Result<Lock> {
         self.call("lock", path, |full| {
             full.parent().map_or(Ok(()), fs::create_dir_all)?;
@@ -29,6 +30,7 @@ impl Local {
     }
 
     /// Whether anyone holds the [`Lock`] on a file.
+    #[doc(hidden)]
     pub async fn is_locked(&self, path: &str) -> Result<bool> {
         self.call("lock", path, |full| {
             // A shared lock, so that two who ask at once do not take each other for the holder.
@@ -42,6 +44,7 @@ impl Local {
     }
 
     /// The free bytes and all bytes of the filesystem that holds a file.
+    #[doc(hidden)]
     pub async fn room(&self, path: &str) -> Result<(u64, u64)> {
         self.call("measure the disk of", path, |full| room(&full)).await
     }

@@ -112,6 +112,7 @@ impl Log {
 
     /// As [`refresh`](Self::refresh), but if the log has been deleted since it was read, starts
     /// again with whatever has taken its place, and gives `true`.
+    #[doc(hidden)]
     pub async fn refresh_or_reopen(&mut self) -> Result<bool> {
         let last = self.state.entries;
         let same = last == 0

@@ -85,11 +85,13 @@ impl State {
     }
 
     /// The run's last commit, whatever has become of it since.
+    #[doc(hidden)]
     pub fn newest(&self, run: &str) -> Option<&Record> {
         self.commits.iter().rfind(|record| record.commit.run == run)
     }
 
     /// Whether both logs have commits of the run, and no job of it is known to both.
+    #[doc(hidden)]
     pub fn is_stranger_to(&self, other: &Self, run: &str) -> bool {
         self.newest(run).and(other.newest(run)).is_some()
             && self.jobs(run).is_disjoint(&other.jobs(run))

@@ -39,6 +39,7 @@ pub async fn probe(
 }
 
 /// [`probe`], which also lets `visit` read a small file of the store, for a share of the time.
+#[doc(hidden)]
 pub async fn probe_with(
     location: &str,
     limit: Duration,

@@ -38,6 +38,7 @@ impl Table {
 
 impl Report {
     /// Its tables, each of at most `most` rows.
+    #[doc(hidden)]
     pub fn tables(&self, most: usize) -> Vec<Table> {
         let compared = self.comparison.as_ref().map(|comparison| self.compared(comparison));
         let all =
