@@ -32,7 +32,7 @@ import torch  # noqa: E402
 
 from shardmill import _cuda  # noqa: E402
 from shardmill.gpu_check import __main__ as gpu_check  # noqa: E402
-from shardmill.gpu_check import bench  # noqa: E402
+from shardmill.gpu_check import _bench as bench  # noqa: E402
 
 warnings = []
 handler = logging.Handler(logging.WARNING)

@@ -15,8 +15,10 @@ try:
 except ImportError:
     sys.exit('torch is missing: pip install "shardmill[train]"')
 
-from . import checks, speed, training
-from .bench import Bench, make_datasets
+from . import _checks as checks
+from . import _speed as speed
+from . import _training as training
+from ._bench import Bench, make_datasets
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

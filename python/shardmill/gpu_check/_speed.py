@@ -14,8 +14,8 @@ import torch
 
 from .. import Checkpointer, Loader
 from .._batch import Batch
-from . import rates
-from .bench import Bench, expect
+from . import _rates as rates
+from ._bench import Bench, expect
 
 ROUNDS = 3
 Row = dict[str, Any]

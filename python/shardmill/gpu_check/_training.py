@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from .. import Checkpointer, Loader
-from .bench import VOCABULARY, Bench, expect
+from ._bench import VOCABULARY, Bench, expect
 
 STEPS, SAVE_EVERY, KILL_AT = 16, 4, 12
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 
-from .bench import Bench
+from ._bench import Bench
 
 FULL_BYTES = 16 * 10**9
 SMALL_BYTES = 4 << 20

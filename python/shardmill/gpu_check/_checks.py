@@ -10,7 +10,7 @@ import torch
 
 from .. import Checkpointer, Loader, Shard
 from .._batch import Batch
-from .bench import DATASETS, Bench, expect
+from ._bench import DATASETS, Bench, expect
 
 
 def _modes() -> Iterator[dict[str, Any]]:
