@@ -1,6 +1,6 @@
 //! Which documents were in a step.
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 use shardmill_loader::{Document, Loader, LoaderOptions, NO_LOSS, Objective};
 use shardmill_store::{Error, Result};
 
@@ -125,8 +125,7 @@ fn reopen(recorded: &Recorded, after: u64, moved: &[String]) -> Result<Loader> {
             _ => None,
         });
     let job = &recorded.job;
-    let mut options = LoaderOptions::deserialize(&job.loader)
-        .map_err(|error| Error::invalid(format!("cannot read the loader's options: {error}")))?;
+    let mut options = job.loader_options()?;
     let count = options.sources.len();
     require(moved.is_empty() || moved.len() == count, || format!("it has {count} dataset(s)"))?;
     options.sources.iter_mut().zip(moved).for_each(|(source, to)| source.location.clone_from(to));

@@ -3,7 +3,6 @@
 use std::time::Instant;
 
 use serde::Deserialize;
-use shardmill_loader::LoaderOptions;
 use shardmill_store::{Error, Result};
 
 use crate::{
@@ -172,11 +171,15 @@ fn recorded(run_dir: &str, replay: &Replay, ranks: usize) -> Result<Options> {
              shardmill.Run(..., replay={step})"
         )
     })?;
-    let unreadable =
-        |error| Error::invalid(format!("cannot read the settings of {run_dir}: {error}"));
+    let loader = job.loader_options()?;
+    // A setting that this release does not know may change what the step computes.
+    let unreadable = |error| {
+        Error::invalid(format!(
+            "cannot read the settings of {run_dir}: {error}; replay it with the release that ran it"
+        ))
+    };
     let mut options =
         Options::deserialize(serde_json::Value::from(job.settings)).map_err(unreadable)?;
-    let loader = LoaderOptions::deserialize(job.loader).map_err(unreadable)?;
     options.data = loader.sources.into_iter().map(|source| source.location).collect();
     (options.run_dir, options.export) = (run_dir.into(), None);
     // On fewer ranks, no more rows at once than fitted then.

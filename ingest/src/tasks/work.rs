@@ -41,7 +41,8 @@ impl Site {
     pub(crate) fn receipts(&self, tasks: &[Hash]) -> Result<Vec<Option<Receipt>>> {
         let load = async |task| -> Result<_> {
             let path = self.receipt_path(task);
-            let mut receipt = Receipt::unseal(&self.store.read(&path, 0..MAX_BYTES).await?, &path)?;
+            let data = self.store.read(&path, 0..MAX_BYTES).await?;
+            let mut receipt = Receipt::unseal(&data, &self.store.url(&path))?;
             if self.lacking(&receipt).await?.is_some() {
                 return Ok(None);
             }

@@ -21,6 +21,10 @@ class _NotPlain(Exception):
     pass
 
 
+class _UnknownTag(Exception):
+    pass
+
+
 def encode(key: str, value: object, inline: bool = False) -> str | None:
     """The value as text, or None if it holds a tensor or any other object. With `inline`, tensors,
     arrays and `BytesIO`s become part of the text, as they are part of one pickle under DCP."""
@@ -33,6 +37,10 @@ def encode(key: str, value: object, inline: bool = False) -> str | None:
 def decode(key: str, text: str) -> Any:
     try:
         return json.loads(text, object_hook=_untagged)
+    except _UnknownTag as tag:
+        raise InvalidError(
+            f"the value of {key} is stored as {tag}, which a later release wrote; upgrade Shardmill"
+        ) from None
     except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError) as error:
         raise InvalidError(f"cannot read the stored value of {key}: {error!r}") from None
 
@@ -133,4 +141,8 @@ def _untagged(entries: dict[str, Any]) -> Any:
     tag = next(iter(entries), "")
     if tag in ("$device", "$dtype", "$size", "$tensor"):
         return _from_torch(tag, entries[tag])
-    return _READERS[tag](entries[tag]) if tag.startswith("$") else entries
+    if not tag.startswith("$"):
+        return entries
+    if tag not in _READERS:
+        raise _UnknownTag(repr(tag[:40]))
+    return _READERS[tag](entries[tag])

@@ -6,8 +6,9 @@ use std::{
 };
 
 use serde::{Deserialize, Serialize, Serializer};
-use serde_json::{Map, Value};
-use shardmill_store::sealed::Sealed;
+use serde_json::{Map, Value, json};
+use shardmill_loader::{LoaderOptions, Source};
+use shardmill_store::{Error, sealed::Sealed};
 
 /// Milliseconds since 1970.
 pub(crate) fn now() -> u64 {
@@ -40,6 +41,23 @@ pub(crate) struct Job {
     pub position: Value,
     pub base: Base,
     pub standing: Standing,
+}
+
+impl Job {
+    /// Leaves out the options that a later release has added, which a user's input may not hold.
+    pub fn loader_options(&self) -> Result<LoaderOptions, Error> {
+        let keep_known = |stored: &mut Value, known: &Value| {
+            if let Some(stored) = stored.as_object_mut() {
+                stored.retain(|name, _| known.get(name).is_some());
+            }
+        };
+        let (mut options, source) = (self.loader.clone(), json!(Source::new("", 1.0)));
+        keep_known(&mut options, &json!(LoaderOptions::default()));
+        let sources = options.get_mut("sources").and_then(Value::as_array_mut);
+        sources.into_iter().flatten().for_each(|stored| keep_known(stored, &source));
+        LoaderOptions::deserialize(options)
+            .map_err(|error| Error::invalid(format!("cannot read the loader's options: {error}")))
+    }
 }
 
 /// Where a rank runs, and which part of each batch it takes.

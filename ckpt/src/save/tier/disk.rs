@@ -50,6 +50,8 @@ pub(super) struct Owner {
 #[derive(Clone, Copy, Default)]
 pub(super) struct Marks {
     pub whole: bool,
+    /// Its part is in a version that this release does not read.
+    pub foreign: bool,
     pub durable: bool,
 }
 
@@ -136,6 +138,7 @@ impl Disk {
                 let marks = owner.saves.entry(format!("{ROOT}/{name}/{counter}")).or_default();
                 // A part of any version, so that releases can share a disk too.
                 marks.whole |= file.starts_with("part-");
+                marks.foreign |= file.starts_with("part-") && file != PART;
                 marks.durable |= file == DURABLE;
             }
         }

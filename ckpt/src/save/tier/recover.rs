@@ -243,6 +243,12 @@ impl Spool {
         for owner in owners.values().filter(|owner| owner.same_place) {
             for (folder, marks) in owner.saves.iter().filter(|(_, marks)| marks.whole) {
                 let stranded = !owner.alive && !marks.durable;
+                if stranded && marks.foreign {
+                    let url = self.disk.store.url(folder);
+                    log::warn!(
+                        "{url} is passed over: only the release that wrote it can commit that save"
+                    );
+                }
                 match self.disk.read_part(folder).await {
                     Ok(part) => found.push(Found { folder: folder.clone(), part, stranded }),
                     Err(error) if error.kind() == ErrorKind::NotFound => {}
