@@ -18,7 +18,7 @@ use std::{
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use crate::{Hash, checksum};
+use crate::{Hash, checksum, local::filesystem::Room};
 
 /// A page, so that a write never has to read first.
 const SLOT: usize = 4096;
@@ -224,11 +224,5 @@ fn lock(file: &File, kind: libc::c_short, addresses: Range<u64>) -> bool {
 }
 
 fn is_nearly_full(file: &File) -> bool {
-    // SAFETY: zeros are a valid `statvfs`, and the descriptor is open.
-    let (failed, info) = unsafe {
-        let mut info: libc::statvfs = std::mem::zeroed();
-        (libc::fstatvfs(file.as_raw_fd(), &mut info) != 0, info)
-    };
-    let bytes = |blocks: libc::fsblkcnt_t| u128::from(blocks) * u128::from(info.f_frsize);
-    !failed && bytes(info.f_bavail) < (bytes(info.f_blocks) / 20).min(SPARE_BYTES.into())
+    Room::around(file).is_ok_and(|room| room.free < (room.all / 20).min(SPARE_BYTES))
 }

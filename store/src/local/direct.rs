@@ -41,7 +41,7 @@ impl Direct {
         // A repeat avoids the ring, in case the ring is what hangs.
         let ring = engine == Engine::Auto
             && !crate::guard::Attempt::is_repeat()
-            && super::open::is_on_this_machine(&file);
+            && super::filesystem::is_on_this_machine(&file);
         let ring = ring.then(super::uring::Ring::get).flatten();
         Some(Self { file: Arc::new(Open::new(file, threads)), ring })
     }
@@ -87,11 +87,8 @@ impl Direct {
     /// Reserves the file's blocks: writes that extend a file run one at a time. Only a hint.
     pub(super) fn reserve(&self, size: u64) {
         #[cfg(target_os = "linux")]
-        if let Ok(size) = size.try_into() {
-            use std::os::fd::AsRawFd;
-            // SAFETY: `fallocate` takes no pointers, and the descriptor is open.
-            unsafe { libc::fallocate(self.file.as_raw_fd(), 0, 0, size) };
-        }
+        let _hint =
+            rustix::fs::fallocate(&**self.file, rustix::fs::FallocateFlags::empty(), 0, size);
     }
 }
 

@@ -1,15 +1,14 @@
 //! What a filesystem can do, found by trying. Each call may block for ever, on a detached thread.
 
 use std::{
-    ffi::CString,
     fs, io,
-    os::unix::ffi::OsStrExt,
     path::{Path, PathBuf},
 };
 
 use super::{
     Engine,
     direct::{Direct, Transfer},
+    filesystem::Room,
     threads::{Threads, blocking},
 };
 use crate::{ALIGN, Pool};
@@ -31,18 +30,9 @@ pub(crate) async fn remove(folder: PathBuf, made: Vec<PathBuf>) -> io::Result<()
 }
 
 /// The bytes that this user may still write, unless the filesystem does not say.
-#[allow(clippy::useless_conversion, reason = "the fields are narrower on some systems")]
 pub(crate) async fn free_bytes(folder: PathBuf) -> Option<u64> {
-    blocking(move || {
-        let folder = CString::new(folder.as_os_str().as_bytes()).ok()?;
-        // SAFETY: zeros are a valid `statvfs`, and the call writes only into it.
-        let info = unsafe {
-            let mut info: libc::statvfs = std::mem::zeroed();
-            (libc::statvfs(folder.as_ptr(), &raw mut info) == 0).then_some(info)?
-        };
-        (info.f_blocks > 0).then(|| u64::from(info.f_bavail).saturating_mul(info.f_frsize.into()))
-    })
-    .await
+    let room = blocking(move || Room::at(&folder)).await.ok()?;
+    (room.all > 0).then_some(room.free)
 }
 
 pub(crate) async fn has_hard_links(file: PathBuf) -> bool {
@@ -81,10 +71,8 @@ pub(crate) async fn reads_by_ring(_: PathBuf) -> bool {
 pub(crate) async fn evict(file: PathBuf) {
     #[cfg(target_os = "linux")]
     blocking(move || {
-        use std::os::fd::AsRawFd;
         if let Ok(file) = fs::File::open(file) {
-            // SAFETY: the call takes no pointers, and the descriptor is open.
-            unsafe { libc::posix_fadvise(file.as_raw_fd(), 0, 0, libc::POSIX_FADV_DONTNEED) };
+            let _hint = rustix::fs::fadvise(&file, 0, None, rustix::fs::Advice::DontNeed);
         }
     })
     .await;

@@ -5,6 +5,7 @@
 mod cached;
 mod direct;
 pub(crate) mod features;
+pub(crate) mod filesystem;
 mod lock;
 mod open;
 mod root;

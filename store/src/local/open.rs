@@ -1,4 +1,4 @@
-//! Open files that any thread may drop, and what kind of filesystem they are on.
+//! Open files that any thread may drop, and getting their bytes to a server.
 
 use std::{fs::File, io, mem::ManuallyDrop, ops::Deref, os::fd::IntoRawFd};
 
@@ -48,20 +48,6 @@ pub(super) fn sync_and_close(file: File) -> io::Result<()> {
     }
 }
 
-/// Whether a file is on this machine, so that no call on it waits for a server. This may block.
-#[cfg(target_os = "linux")]
-pub(super) fn is_on_this_machine(file: &File) -> bool {
-    use std::os::fd::AsRawFd;
-    // ext4, XFS, Btrfs, F2FS, ZFS, overlayfs, tmpfs
-    const KINDS: [u32; 7] =
-        [0xEF53, 0x5846_5342, 0x9123_683E, 0xF2F5_2010, 0x2FC1_2FC1, 0x794C_7630, 0x0102_1994];
-    // SAFETY: all zeros is a valid `statfs`, and the call writes only into it.
-    unsafe {
-        let mut info: libc::statfs = std::mem::zeroed();
-        libc::fstatfs(file.as_raw_fd(), &raw mut info) == 0 && KINDS.contains(&(info.f_type as u32))
-    }
-}
-
 /// Sends written pages to the server now, and waits for them. Left in the page cache, they would
 /// all go at the sync, with no sign of progress and in front of any read.
 #[cfg(target_os = "linux")]
@@ -76,11 +62,6 @@ pub(super) fn send(file: &File, offset: u64, len: usize) -> io::Result<()> {
     let error = io::Error::last_os_error();
     let lacking = [libc::ENOSYS, libc::EINVAL, libc::EOPNOTSUPP, libc::EPERM];
     if lacking.map(Some).contains(&error.raw_os_error()) { Ok(()) } else { Err(error) }
-}
-
-#[cfg(not(target_os = "linux"))]
-pub(super) fn is_on_this_machine(_: &File) -> bool {
-    true
 }
 
 #[cfg(not(target_os = "linux"))]

@@ -10,7 +10,7 @@ use std::{
     thread,
 };
 
-use super::open::is_on_this_machine;
+use super::filesystem::is_on_this_machine;
 
 pub(super) struct Root {
     path: PathBuf,

@@ -16,7 +16,8 @@ use futures::{FutureExt, future::BoxFuture};
 use super::{
     DIRECT_BYTES, Engine,
     direct::{Direct, Transfer, refused},
-    open::{Open, is_on_this_machine, send, sync_and_close},
+    filesystem::is_on_this_machine,
+    open::{Open, send, sync_and_close},
     root::Root,
     threads::{Threads, abandoned},
 };
