@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use shardmill_ckpt::{Checkpoint, Checkpointer, DatasetRef, LoadOptions, State};
+use shardmill_ckpt::{Checkpoint, Checkpointer, Contents, DatasetRef, LoadOptions, State};
 use shardmill_loader::{DatasetId, Loader};
 use shardmill_store::{Bytes, Error, Result};
 
@@ -68,7 +68,9 @@ impl Trainee for Learner<'_, '_> {
         let receiver = receiver.as_ref().map_err(Error::clone);
         let (mut earlier, mut suits) =
             (Earlier::new(options, settings.init_from.is_some()), Ok(()));
+        let mut offered = None;
         let loaded = from.load(&settings, |contents| {
+            offered = Some(Arc::clone(contents));
             earlier.read(contents.checkpoint())?;
             suits = earlier.check(options, &self.model);
             suits.clone()?;
@@ -77,8 +79,10 @@ impl Trainee for Learner<'_, '_> {
             Ok(wanted)
         });
         suits?;
-        let loaded = loaded.map_err(|error| earlier.explain(error, options))?;
-        let Some(checkpoint) = loaded else { return Ok(None) };
+        if let Some(misfit) = offered.as_deref().and_then(Contents::misfit) {
+            return Err(earlier.explain(misfit, options));
+        }
+        let Some(checkpoint) = loaded? else { return Ok(None) };
         if let Some(other) = earlier.other_name(options)
             && !self.files.is_empty()
             && settings.init_from.is_none()

@@ -107,19 +107,17 @@ impl Earlier {
         ))
     }
 
-    /// A load's error, with the trainer's remedies in place of the arguments of `load`.
-    pub fn explain(&self, error: Error, options: &Options) -> Error {
-        let (message, model, Self { place, flag, .. }) = (error.to_string(), &options.model, self);
-        let Some((misfit, _)) = message.split_once("\nUse exclude=") else { return error };
+    /// The error for weights that do not fit, with the trainer's own remedies.
+    pub fn explain(&self, misfit: &str, options: &Options) -> Error {
+        let (model, Self { place, flag, .. }) = (&options.model, self);
         Error::invalid(match self.other_name(options) {
             Some(other) => format!(
                 "{place} holds a run of the model {other}, whose weights do not fit {model}; \
                  give that model, or another {flag}"
             ),
-            None => format!(
-                "{}\nGive the model that this run was saved from, or another {flag}.",
-                misfit.replace(" (cast=True converts it)", "")
-            ),
+            None => {
+                format!("{misfit}\nGive the model that this run was saved from, or another {flag}.")
+            }
         })
     }
 }

@@ -3,7 +3,7 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     sync::{
-        Arc,
+        Arc, OnceLock,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
 };
@@ -41,6 +41,7 @@ pub struct Contents {
     entries: BTreeMap<String, (String, Stored, usize)>,
     /// For each pattern of `exclude`, whether it has matched a key of either side.
     excluding: Vec<AtomicBool>,
+    misfit: OnceLock<String>,
 }
 
 /// How one rank's wishes fit the checkpoint.
@@ -49,7 +50,8 @@ pub(super) struct Fit {
     /// A bit for each entry that this rank wants or ignores.
     used: Vec<u8>,
     missing: Vec<String>,
-    misshapen: Vec<String>,
+    /// Each with whether a cast would mend it.
+    misshapen: Vec<(String, bool)>,
     /// The first levels of its keys that no entry has.
     new_roots: BTreeSet<String>,
     excluding: Vec<bool>,
@@ -62,6 +64,7 @@ impl Contents {
             options: options.clone(),
             entries: BTreeMap::new(),
             excluding: options.exclude.iter().map(|_| false.into()).collect(),
+            misfit: OnceLock::new(),
         };
         let tensors =
             checkpoint.tensors().enumerate().map(|(n, header)| (&*header.key, Stored::Tensor(n)));
@@ -130,6 +133,12 @@ impl Contents {
             .filter_map(|(name, (key, ..))| Some((&**name, self.checkpoint.value(key)?)))
     }
 
+    /// What did not fit, if the load has failed for that. Unlike the error, it names no option of
+    /// `load` as a remedy, so a caller whose users have other options can name those.
+    pub fn misfit(&self) -> Option<&str> {
+        self.misfit.get().map(String::as_str)
+    }
+
     /// The targets to fill, each with its stored tensor, and what does not fit.
     pub(super) fn fit<'w, 'a>(
         &self,
@@ -149,19 +158,17 @@ impl Contents {
             match (*stored, target) {
                 (Stored::Tensor(tensor), Some(target)) => {
                     let stored = &self.checkpoint.directory.tensors[tensor].header;
-                    fit.misshapen.extend(mismatch(
-                        stored,
-                        &target.layout.header,
-                        self.options.cast,
-                    ));
+                    let problem = |cast| mismatch(stored, &target.layout.header, cast);
+                    let found = problem(self.options.cast);
+                    fit.misshapen.extend(found.map(|text| (text, problem(true).is_none())));
                     targets.push((tensor, target));
                 }
                 (Stored::Value, None) => {}
                 (Stored::Value, Some(_)) => {
-                    fit.misshapen.push(format!("{key} is stored as a plain value"))
+                    fit.misshapen.push((format!("{key} is stored as a plain value"), false))
                 }
                 (Stored::Tensor(_), None) => {
-                    fit.misshapen.push(format!("{key} is stored as a tensor"))
+                    fit.misshapen.push((format!("{key} is stored as a tensor"), false))
                 }
             }
         }
@@ -213,18 +220,25 @@ impl Contents {
                 || roots.contains(root(key))
                 || matches!(stored, Stored::Tensor(_)) && root(key) == *key
         });
-        let problems = [
-            ("missing from the checkpoint", Vec::from_iter(missing)),
-            ("not in the state", unexpected.map(|(key, _)| key.clone()).collect()),
-            ("of another shape or type", Vec::from_iter(misshapen)),
-        ];
-        let lines = problems.iter().filter(|(_, keys)| !keys.is_empty());
-        let lines: String =
-            lines.map(|(what, keys)| format!("\n  {what}: {}", listing(keys))).collect();
-        let name = self.checkpoint.name();
+        let missing = Vec::from_iter(missing);
+        let unexpected = Vec::from_iter(unexpected.map(|(key, _)| key.clone()));
+        let describe = |cast_remedy: &str| -> String {
+            let misshapen = misshapen.iter().map(|(text, castable)| {
+                format!("{text}{}", if *castable { cast_remedy } else { "" })
+            });
+            let problems = [
+                ("missing from the checkpoint", &missing),
+                ("not in the state", &unexpected),
+                ("of another shape or type", &misshapen.collect()),
+            ];
+            let lines = problems.iter().filter(|(_, keys)| !keys.is_empty());
+            lines.map(|(what, keys)| format!("\n  {what}: {}", listing(keys))).collect()
+        };
+        let (name, lines) = (self.checkpoint.name(), describe(" (cast=True converts it)"));
         if lines.is_empty() {
             Ok(())
-        } else if self.options.strict || nothing_fits || !problems[2].1.is_empty() {
+        } else if self.options.strict || nothing_fits || !misshapen.is_empty() {
+            self.misfit.get_or_init(|| format!("{name} does not fit the state:{}", describe("")));
             Err(Error::invalid(format!(
                 "{name} does not fit the state:{lines}\nUse exclude=, prefix= or rename= for these \
                  keys, or strict=False to pass over those that only one side has."
@@ -245,8 +259,7 @@ pub(super) fn mismatch(stored: &Header, wanted: &Header, cast: bool) -> Option<S
     if stored.shape != wanted.shape {
         Some(format!("{key} is stored as {:?} and wanted as {:?}", stored.shape, wanted.shape))
     } else if from != to && !(cast && floats) {
-        let remedy = if floats { " (cast=True converts it)" } else { "" };
-        Some(format!("{key} is stored as {from} and wanted as {to}{remedy}"))
+        Some(format!("{key} is stored as {from} and wanted as {to}"))
     } else {
         None
     }

@@ -138,6 +138,12 @@ fn a_resume_with_another_model_or_other_data_says_so_and_changes_nothing() {
         "{message}"
     );
 
+    bench.options.model = "fake".into();
+    let architecture = Architecture { vocab_size: Some(2 * u64::from(VOCAB)), ..<_>::default() };
+    let message = shared_error(&bench.run_on(2, Quirks { architecture, ..Quirks::default() }));
+    let end = "wanted as [100]\nGive the model that this run was saved from, or another --run-dir.";
+    assert!(message.ends_with(end), "{message}");
+
     bench.options.data = vec![bench.dataset("other", 20)];
     assert!(bench.run().message().contains("the data has changed"));
     assert_eq!(bench.saved_steps(), [5, 10, 12]);
