@@ -303,7 +303,8 @@ def test_the_commands_describe_a_checkpoint_and_name_what_is_not_there(tmp_path)
     assert info["tensors"] == [{"key": "w", "dtype": "float32", "shape": [100]}]
     assert "float32 [100]" in shardmill("ckpt", "info", tmp_path).stdout
     assert "it has 20, 10" in shardmill("ckpt", "info", f"{tmp_path}@15", status=1).stderr
-    assert "holds no checkpoint" in shardmill("ckpt", "ls", tmp_path / "typo", status=1).stderr
+    hint = f"holds no checkpoint; if it is a run's folder, name {tmp_path}/run/checkpoints"
+    assert hint in shardmill("ckpt", "ls", tmp_path / "run", status=1).stderr
     assert "is not a step" in shardmill("ckpt", "ls", f"{tmp_path}@best", status=2).stderr
 
 

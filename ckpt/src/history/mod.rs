@@ -281,6 +281,7 @@ pub(crate) fn absent(location: &str, state: &State, run: &str, step: Option<u64>
     let steps: Vec<_> =
         state.live(run).rev().filter_map(|r| Some(r.commit.step?.to_string())).collect();
     let others: Vec<_> = state.runs.keys().filter(|other| *other != run).cloned().collect();
+    let folder = location.trim_end_matches('/');
     let message = match step {
         Some(step) if !steps.is_empty() => {
             format!(
@@ -288,6 +289,9 @@ pub(crate) fn absent(location: &str, state: &State, run: &str, step: Option<u64>
                 crate::load::listing(&steps)
             )
         }
+        _ if state.entries == 0 && !folder.ends_with("/checkpoints") => format!(
+            "{location} holds no checkpoint; if it is a run's folder, name {folder}/checkpoints"
+        ),
         _ if others.is_empty() => format!("{location} holds no checkpoint"),
         _ => format!(
             "{location} holds no checkpoint of run {run:?}; its runs are {}",

@@ -174,11 +174,10 @@ impl Checkpointer {
         }
         match &options.init_from {
             Some(text) => {
-                let Reference { store, run, step } = text.parse()?;
-                let other = history::open_log(&shardmill_store::open(&store)?).await?;
-                let record =
-                    history::find(&store, other.state(), run.as_deref().unwrap_or("main"), step)?;
-                named(record, state.find(&record.commit.id).is_none().then_some(store))
+                let base: Reference = text.parse()?;
+                let other = history::open_log(&shardmill_store::open(&base.store)?).await?;
+                let record = history::find(&base.store, other.state(), &base.run(), base.step)?;
+                named(record, state.find(&record.commit.id).is_none().then_some(base.store))
             }
             None if options.required => Err(history::absent(location, state, run, None)),
             None => Ok(None),
