@@ -18,6 +18,21 @@ pub trait Group: Send + Sync {
     fn all_gather(&self, data: Vec<u8>) -> Result<Vec<Vec<u8>>>;
 }
 
+/// Several owners may share one group, as long as they take turns.
+impl<G: Group + ?Sized> Group for Arc<G> {
+    fn rank(&self) -> usize {
+        G::rank(self)
+    }
+
+    fn size(&self) -> usize {
+        G::size(self)
+    }
+
+    fn all_gather(&self, data: Vec<u8>) -> Result<Vec<Vec<u8>>> {
+        G::all_gather(self, data)
+    }
+}
+
 impl dyn Group {
     /// Every rank's message, in rank order. `topic` catches ranks that are in different calls.
     pub(crate) fn exchange<T: Serialize + DeserializeOwned>(

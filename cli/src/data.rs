@@ -10,8 +10,7 @@ use shardmill_shards::{Dataset, Origin};
 use shardmill_store::{Error, ErrorKind, Result};
 
 use crate::{
-    exchange,
-    info::{self, stored_bytes},
+    exchange, info,
     output::{Output, bytes, count, note},
     progress::Meter,
 };
@@ -94,7 +93,7 @@ pub(crate) fn run(command: Command, output: &Output) -> Result<()> {
 }
 
 fn verify(dataset: &Dataset, output: &Output) -> Result<()> {
-    let (expected, location) = (stored_bytes(dataset.manifest()), dataset.store().location());
+    let (expected, location) = (dataset.manifest().stored_bytes(), dataset.store().location());
     let (mut meter, mut files, mut total) = (Meter::new(), 0u64, 0u64);
     let damage = dataset.verify(|size| {
         (files, total) = (files + 1, total.saturating_add(size));

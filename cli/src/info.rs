@@ -10,13 +10,9 @@ use crate::output::{Output, bytes, count, table};
 const DROPPED: [&str; 5] = ["empty", "rejected", "filtered", "duplicates", "near_duplicates"];
 const BAR_WIDTH: u64 = 40;
 
-pub(crate) fn stored_bytes(manifest: &Manifest) -> u64 {
-    manifest.files().fold(0, |sum, file| file.size.saturating_add(sum))
-}
-
 pub(crate) fn run(dataset: &Dataset, exact: bool, output: &Output) -> Result<()> {
     let (manifest, location) = (dataset.manifest(), dataset.store().location());
-    let (tokenizer, stored) = (&manifest.tokenizer, stored_bytes(manifest));
+    let (tokenizer, stored) = (&manifest.tokenizer, manifest.stored_bytes());
     let survey = match dataset.survey(exact) {
         Err(error) if error.kind() == ErrorKind::Damaged => {
             log::warn!("sources and lengths are not shown: {error}");

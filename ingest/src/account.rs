@@ -106,7 +106,7 @@ impl Made {
             already_done,
             content_hash: manifest.content_hash,
             shards: manifest.shards.len() as u64,
-            stored_bytes: manifest.files().map(|file| file.size).sum(),
+            stored_bytes: manifest.stored_bytes(),
             engine: manifest.tokenizer.engine.clone(),
             eos: self.eos,
             bos: self.bos,

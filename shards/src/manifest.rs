@@ -151,6 +151,11 @@ impl Manifest {
         self.tokenizer.files.values().chain(shards)
     }
 
+    /// The size of all those files.
+    pub fn stored_bytes(&self) -> u64 {
+        self.files().fold(0, |sum, file| file.size.saturating_add(sum))
+    }
+
     /// Checks all that readers rely on when they compute positions.
     pub(crate) fn check(&self) -> Result<(), String> {
         if self.token_width != self.tokenizer.width() {

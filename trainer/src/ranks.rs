@@ -22,22 +22,6 @@ impl From<Stop> for Error {
     }
 }
 
-struct Handle(Arc<dyn Group>);
-
-impl Group for Handle {
-    fn rank(&self) -> usize {
-        self.0.rank()
-    }
-
-    fn size(&self) -> usize {
-        self.0.size()
-    }
-
-    fn all_gather(&self, data: Vec<u8>) -> Result<Vec<Vec<u8>>> {
-        self.0.all_gather(data)
-    }
-}
-
 pub(crate) struct Ranks {
     group: Arc<dyn Group>,
     /// How many neighbours share the same rows.
@@ -51,7 +35,7 @@ impl Ranks {
 
     /// Another handle on the same ranks.
     pub fn group(&self) -> Box<dyn Group> {
-        Box::new(Handle(Arc::clone(&self.group)))
+        Box::new(Arc::clone(&self.group))
     }
 
     pub fn rank(&self) -> usize {

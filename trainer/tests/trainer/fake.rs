@@ -111,7 +111,7 @@ pub struct Quirks {
 fn run_rank(options: &Options, group: Threads, quirks: &Quirks) -> Record {
     let options =
         quirks.options_of_rank_one.as_ref().filter(|_| group.rank() == 1).unwrap_or(options);
-    let group = Shared(Arc::new(group));
+    let group = Arc::new(group);
     let mut fake = Fake { group, quirks, logits: Vec::new(), given: Vec::new() };
     let mut record = Record::default();
     let outcome = train(options, &mut fake, |event| {
@@ -133,25 +133,8 @@ fn run_rank(options: &Options, group: Threads, quirks: &Quirks) -> Record {
     Record { error: outcome.err(), given: fake.given, ..record }
 }
 
-#[derive(Clone)]
-struct Shared(Arc<Threads>);
-
-impl Group for Shared {
-    fn rank(&self) -> usize {
-        self.0.rank()
-    }
-
-    fn size(&self) -> usize {
-        self.0.size()
-    }
-
-    fn all_gather(&self, data: Vec<u8>) -> Result<Vec<Vec<u8>>> {
-        self.0.all_gather(data)
-    }
-}
-
 struct Fake<'a> {
-    group: Shared,
+    group: Arc<Threads>,
     quirks: &'a Quirks,
     logits: Vec<f64>,
     given: Vec<(u64, Vec<i64>)>,
