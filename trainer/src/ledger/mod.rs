@@ -10,6 +10,7 @@ use std::ops::Range;
 use shardmill_store::{
     Error, Result, Store,
     sealed::{MAX_BYTES, Sealed},
+    twice,
 };
 
 pub use self::{
@@ -48,16 +49,13 @@ fn segment_path(job: u64, Range { start, end }: &Range<u64>, kind: &str) -> Stri
 
 /// Reads a whole sealed file. A wrong checksum may be the read's fault, so it is tried twice.
 pub(crate) async fn fetch<T: Sealed + Send + 'static>(store: &dyn Store, path: &str) -> Result<T> {
-    let once = async || {
+    twice(|| async move {
         let (url, size) = (store.url(path), store.size(path).await?);
         if size > MAX_BYTES {
             return Err(Error::damaged(url, format!("it has {size} bytes")));
         }
         let data = store.read(path, 0..size).await?;
         shardmill_store::compute(move || T::unseal(&data, &url)).await
-    };
-    match once().await {
-        Err(error) if error.kind() == shardmill_store::ErrorKind::Damaged => once().await,
-        result => result,
-    }
+    })
+    .await
 }
