@@ -17,6 +17,7 @@ mod flags;
 mod learner;
 mod ledger;
 mod options;
+mod peak;
 mod ranks;
 mod report;
 mod resume;

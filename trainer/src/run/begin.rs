@@ -15,7 +15,6 @@ use super::{
     Plan, Run, Trainee, Witness,
     cadence::Cadence,
     clock::Clock,
-    options::peak_flops,
     orders::Orders,
     progress::Progress,
     replay::Replaying,
@@ -26,6 +25,7 @@ use super::{
 use crate::{
     ledger::{self, Base, Job, Latest, Seat, Standing, State, Writer, now, this_process},
     options::require,
+    peak::peak_flops,
     ranks::{Ranks, Stop},
 };
 

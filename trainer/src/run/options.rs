@@ -219,26 +219,6 @@ impl Replay {
     }
 }
 
-/// The dense bf16 peak of a GPU, as its maker gives it.
-pub(super) fn peak_flops(device: &str) -> Option<f64> {
-    // The first that matches counts.
-    const TERAFLOPS: [(&str, f64); 11] = [
-        ("GB200", 2500.0),
-        ("B200", 2250.0),
-        ("H200 NVL", 835.0),
-        ("H200", 989.0),
-        ("H100 NVL", 835.0),
-        ("H100 PCIe", 756.0),
-        ("H100", 989.0),
-        ("NVIDIA A100", 312.0),
-        ("L40S", 362.0),
-        ("MI300X", 1307.0),
-        ("MI325X", 1307.0),
-    ];
-    let known = TERAFLOPS.iter().find(|(name, _)| device.contains(name));
-    known.filter(|_| !device.contains("MIG")).map(|(_, peak)| peak * 1e12)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -250,13 +230,5 @@ mod tests {
         }
         assert_eq!(seconds("2d"), Ok(172_800.0));
         assert!(seconds("soon").is_err() && seconds("3:50").is_err());
-    }
-
-    #[test]
-    fn a_gpu_is_known_by_its_most_specific_name() {
-        assert_eq!(peak_flops("NVIDIA H100 80GB HBM3"), Some(989e12));
-        assert_eq!(peak_flops("NVIDIA H100 PCIe"), Some(756e12));
-        assert_eq!(peak_flops("NVIDIA RTX A1000"), None);
-        assert_eq!(peak_flops("NVIDIA A100-SXM4-40GB MIG 1g.5gb"), None);
     }
 }
