@@ -99,7 +99,7 @@ async fn signalled() {
         unsafe { libc::signal(signal, libc::SIG_DFL) };
     }
     for signal in [libc::SIGINT, libc::SIGTERM] {
-        // SAFETY: the handler does only what a handler may.
+        // SAFETY: the handler only stores an atomic and calls `signal`, which are async-signal-safe.
         unsafe { libc::signal(signal, handle as extern "C" fn(_) as libc::sighandler_t) };
     }
     while !SIGNALLED.load(Relaxed) {

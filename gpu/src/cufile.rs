@@ -226,7 +226,7 @@ impl DirectFile {
 impl Drop for DirectFile {
     fn drop(&mut self) {
         self.device.release(|| {
-            // SAFETY: `open` registered it.
+            // SAFETY: `open` registered it, the file is still open, and each read borrows `self`.
             unsafe { (self.cufile.deregister_file)(self.handle) };
             Ok(())
         });

@@ -42,7 +42,8 @@ impl Allocation {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        // SAFETY: it is ours.
+        // SAFETY: `new` allocated it, only this frees it, and whoever queues work on it has promised
+        // to keep it until that is done.
         self.device.release(|| unsafe { call!(cuMemFree_v2(self.address)) });
     }
 }

@@ -8,6 +8,10 @@ use shardmill_store::{Hash, Result};
 use crate::{Header, Layout, Part, cast::Float, catalog::Tile, copy::copy, device::Uploads};
 
 /// Memory that a load writes into. Several targets may share it, as tied weights do.
+///
+/// Its copies stand for one exclusive borrow, and the compiler cannot keep them apart. Loads that
+/// run at the same time must not be given the same bytes, nor may boxes with different contents
+/// overlap in it: their writes would race.
 #[derive(Clone, Copy)]
 pub struct Memory<'a> {
     pub(crate) address: *mut u8,
@@ -17,9 +21,10 @@ pub struct Memory<'a> {
     borrow: PhantomData<&'a mut [u8]>,
 }
 
-// SAFETY: it stands for an exclusive borrow of bytes, which only one load uses.
+// SAFETY: its bytes are borrowed exclusively, and only a load's threads touch them, within the
+// load. Those write different tiles to different bytes, as the type's documentation demands.
 unsafe impl Send for Memory<'_> {}
-// SAFETY: as above.
+// SAFETY: a shared reference gives no more than a copy does.
 unsafe impl Sync for Memory<'_> {}
 
 impl<'a> From<&'a mut [u8]> for Memory<'a> {

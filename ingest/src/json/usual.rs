@@ -52,7 +52,8 @@ fn string(json: &str) -> Option<(String, &str)> {
         text.truncate(text.len() - WORD + before);
         read += before;
         if bytes[read] == b'"' {
-            // SAFETY: it is whole characters, and parts of a `str` that were cut at ASCII signs.
+            // SAFETY: it is encoded characters, and parts of a `str` that were cut at a quote or a
+            // backslash. Those are ASCII, so they never stand within a character.
             return Some((unsafe { String::from_utf8_unchecked(text) }, &json[read + 1..]));
         }
         let escape = *bytes.get(read + 1)?;

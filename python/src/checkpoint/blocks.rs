@@ -159,8 +159,8 @@ impl Lent {
 }
 
 /// Asks a `shardmill._checkpoint.Loading` where a checkpoint's contents should go. The answer is
-/// valid until that object is asked again, or dropped.
-pub(crate) fn wanted(loading: &Py<PyAny>, contents: &Arc<Contents>) -> Result<Wanted<'static>> {
+/// valid until that object is asked again.
+pub(crate) fn wanted<'a>(loading: &'a Py<PyAny>, contents: &Arc<Contents>) -> Result<Wanted<'a>> {
     Python::attach(|py| {
         let ask = || -> PyResult<(Vec<Block>, Vec<String>, Vec<String>)> {
             loading.bind(py).call_method1("want", (Stored(Arc::clone(contents)),))?.extract()
