@@ -1,4 +1,13 @@
 //! The `shardmill` command: arguments and printing. The binary and the wheel both call [`run`].
+//!
+//! ```
+//! use shardmill_cli::{Standalone, run};
+//!
+//! let status = |line: &str| run(line.split(' ').map(Into::into), &Standalone);
+//! assert_eq!(status("shardmill --version"), 0);
+//! assert_eq!(status("shardmill data info no/such/dataset"), 1);
+//! assert_eq!(status("shardmill data info"), 2);
+//! ```
 
 mod ckpt;
 mod config;

@@ -1,11 +1,25 @@
 //! Documents to tokens to shards. `docs/ingest.md` and `docs/corpus.md` are the manual.
 //!
-//! ```no_run
+//! ```
 //! use shardmill_ingest::{Options, ingest};
+//! use shardmill_shards::Dataset;
 //!
-//! let options = Options::new(["corpus/*.jsonl.gz"], "openai-community/gpt2", "data/web");
+//! # let folder = tempfile::tempdir().unwrap();
+//! # std::env::set_current_dir(&folder).unwrap();
+//! # let vocab = serde_json::json!({"<|endoftext|>": 0, "hello": 1, "world": 2});
+//! # let tokenizer = serde_json::json!({
+//! #     "version": "1.0",
+//! #     "pre_tokenizer": {"type": "WhitespaceSplit"},
+//! #     "model": {"type": "WordLevel", "vocab": vocab, "unk_token": "<|endoftext|>"},
+//! # });
+//! # std::fs::write("tokenizer.json", tokenizer.to_string()).unwrap();
+//! std::fs::write("notes.jsonl", r#"{"text": "hello world"}"#).unwrap();
+//!
+//! // The tokenizer may also be a folder, or a name on the Hugging Face Hub.
+//! let options = Options::new(["*.jsonl"], "tokenizer.json", "data/notes");
 //! let summary = ingest(&options, |progress| eprintln!("{} tokens", progress.tokens))?;
-//! println!("{} documents", summary.counts.documents);
+//! assert_eq!(summary.counts.documents, 1);
+//! assert_eq!(Dataset::open("data/notes")?.document(0)?.to_vec(), [1, 2, 0]);
 //! # Ok::<(), shardmill_store::Error>(())
 //! ```
 //!
