@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from . import _native
 from ._errors import InvalidError
+from ._locations import Location
 
-Location = str | os.PathLike[str]
 Transform = Callable[[str, Any], Any]
 # A tensor's name, its dtype's name and size, and its shape.
 Described = tuple[str, str, int, list[int]]

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from . import _native
 from ._errors import InvalidError
+from ._locations import Location, absolute
 
 
 class NoSuchDocumentError(InvalidError, IndexError):
@@ -27,13 +28,13 @@ class Origin(NamedTuple):
 class Dataset:
     """One version of a dataset at a path or URL, by default the latest. Opening reads no shard."""
 
-    def __init__(self, location: str | os.PathLike[str], version: int | None = None) -> None:
+    def __init__(self, location: Location, version: int | None = None) -> None:
         self.location = os.fspath(location)
         if version is not None and not 0 < version < 2**64:
             raise InvalidError(f"a dataset's versions count from 1, so there is no {version}")
         self._native = _native.Dataset(self.location, version)
         # A pickle may be loaded in another working directory.
-        self._absolute = self.location if "://" in self.location else os.path.abspath(self.location)
+        self._absolute = absolute(self.location)
 
     @property
     def version(self) -> int:

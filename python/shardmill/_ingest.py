@@ -12,8 +12,8 @@ from typing import Any
 
 from . import _native
 from ._errors import InvalidError
+from ._locations import Location, plain
 
-Location = str | os.PathLike[str]
 Document = str | Mapping[str, Any]
 
 # The first strings of an iterable show whether it holds locations.
@@ -42,7 +42,7 @@ def ingest(
         tokenizer: A name on the Hugging Face Hub, a `tokenizer.json`, or a folder with one.
         options: The command's flags, with `_` for `-`, such as `text_field="body"`.
     """
-    options = {name: _plain(value) for name, value in options.items() if value is not None}
+    options = {name: plain(value) for name, value in options.items() if value is not None}
     options |= {"tokenizer": os.fspath(tokenizer), "out": os.fspath(out)}
     items = _iterate([inputs] if isinstance(inputs, str | os.PathLike) else inputs)
     head = _head(items)
@@ -57,10 +57,6 @@ def ingest(
     return _native.ingest(
         options | {"inputs": ["-"], "format": "jsonl"}, lambda: next(batches, b"")
     )
-
-
-def _plain(value: object) -> object:
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def _iterate(inputs: Any) -> Iterator[Any]:

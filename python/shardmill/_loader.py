@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from . import _layout, _native
 from ._batch import Batch
 from ._errors import InvalidError
+from ._locations import Location, absolute
 from ._workers import Loan, worker_id
 
 if TYPE_CHECKING:
@@ -19,7 +20,6 @@ if TYPE_CHECKING:
 
     from ._cuda import Feed
 
-Location = str | os.PathLike[str]
 Weight = float | Mapping[int, float]
 
 
@@ -117,7 +117,7 @@ class Loader:
         self._mesh = None
         self._names = names
         # A copy may be opened in another working directory.
-        paths = {each["location"]: _absolute(each["location"]) for each in options["sources"]}
+        paths = {each["location"]: absolute(each["location"]) for each in options["sources"]}
         sources = [each | {"location": paths[each["location"]]} for each in options["sources"]]
         options = options | {"sources": sources}
         self._arguments = options, framework, device, paths | names
@@ -336,7 +336,3 @@ def _location(value: Any) -> str:
     if not isinstance(value, str | os.PathLike):
         raise InvalidError(f"expected a path or URL, not {value!r}")
     return os.fsdecode(value)
-
-
-def _absolute(location: str) -> str:
-    return location if "://" in location else os.path.abspath(location)

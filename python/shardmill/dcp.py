@@ -43,6 +43,7 @@ from ._checkpoint.declared import Placement
 from ._checkpoint.lending import Lent
 from ._checkpoint.walk import Hint
 from ._errors import ConflictError, InvalidError
+from ._locations import Location
 
 __all__ = ["Reader", "Writer"]
 
@@ -55,17 +56,17 @@ _arrived = threading.local()
 
 
 class _Located:
-    def __init__(self, checkpoint: str | os.PathLike[str] | None) -> None:
+    def __init__(self, checkpoint: Location | None) -> None:
         self._reference = None if checkpoint is None else os.fspath(checkpoint)
 
-    def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
+    def reset(self, checkpoint_id: Location | None = None) -> None:
         if checkpoint_id:
             self._reference = os.fspath(checkpoint_id)
 
     @classmethod
-    def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
+    def validate_checkpoint_id(cls, checkpoint_id: Location) -> bool:
         scheme, found, _ = os.fspath(checkpoint_id).partition("://")
-        return not found or scheme in ("file", "s3")
+        return not found or scheme in ("file", "s3", "gs", "az")
 
     def _where(self) -> str:
         if self._reference is None:
@@ -96,7 +97,7 @@ class Writer(_Located, StorageWriter):
 
     def __init__(
         self,
-        checkpoint: str | os.PathLike[str] | None = None,
+        checkpoint: Location | None = None,
         *,
         keep_last: int | None = None,
         keep_every: int | None = None,
@@ -186,9 +187,7 @@ class Reader(_Located, StorageReader):
     another type is an error.
     """
 
-    def __init__(
-        self, checkpoint: str | os.PathLike[str] | None = None, *, cast: bool = False
-    ) -> None:
+    def __init__(self, checkpoint: Location | None = None, *, cast: bool = False) -> None:
         super().__init__(checkpoint)
         self._cast = cast
 

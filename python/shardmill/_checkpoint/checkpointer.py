@@ -14,6 +14,7 @@ from typing import Any, Literal, SupportsIndex
 
 from .. import _native
 from .._errors import Error, InvalidError
+from .._locations import Location, mirror_list, plain
 from .blocks import gpu_of
 from .group import cpu_group, world
 from .lending import Lent, lend
@@ -51,12 +52,12 @@ class Checkpointer:
 
     def __init__(
         self,
-        location: str | os.PathLike[str],
+        location: Location,
         *,
         run: str = "main",
-        local_dir: str | os.PathLike[str] | None = None,
+        local_dir: Location | None = None,
         upload_limit: float | str | None = None,
-        mirrors: str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | None = (),
+        mirrors: Location | Iterable[Location] | None = (),
         keep_last: int | None = None,
         keep_every: int | None = None,
         codec: Literal["auto", "float", "none"] = "auto",
@@ -70,8 +71,8 @@ class Checkpointer:
         self.location, self.run = os.fspath(location), run
         options = {
             "run": run,
-            "mirrors": locations(mirrors),
-            "local_dir": None if local_dir is None else os.fspath(local_dir),
+            "mirrors": mirror_list(mirrors),
+            "local_dir": plain(local_dir),
             "upload_limit": upload_limit,
             "keep_last": keep_last,
             "keep_every": keep_every,
@@ -137,7 +138,7 @@ class Checkpointer:
         step: SupportsIndex | None = None,
         *,
         required: bool = False,
-        init_from: str | os.PathLike[str] | None = None,
+        init_from: Location | None = None,
         rewind: bool = False,
         prefix: str | Iterable[str] = (),
         exclude: str | Iterable[str] = (),
@@ -164,7 +165,7 @@ class Checkpointer:
         options = {
             "step": None if step is None else _step(step),
             "required": required,
-            "init_from": None if init_from is None else os.fspath(init_from),
+            "init_from": plain(init_from),
             "rewind": rewind,
             "prefix": [prefix] if isinstance(prefix, str) else list(prefix),
             "exclude": [exclude] if isinstance(exclude, str) else list(exclude),
@@ -302,16 +303,6 @@ def _wait_unattended(native: _native.Checkpointer) -> None:
         native.close()
     except Error as error:
         logging.getLogger("shardmill").error("%s", error)
-
-
-def locations(
-    given: str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | None,
-) -> list[str]:
-    try:
-        several = [given] if isinstance(given, str | os.PathLike) else given or ()
-        return [os.fspath(location) for location in several]
-    except TypeError:
-        raise InvalidError(f"mirrors is a list of paths or URLs, not {given!r:.80}") from None
 
 
 def _step(step: SupportsIndex) -> int:

@@ -12,16 +12,15 @@ from typing import TYPE_CHECKING, Any, Literal, SupportsFloat
 from .. import _native
 from .._batch import Batch
 from .._checkpoint import cpu_group
-from .._checkpoint.checkpointer import locations
 from .._checkpoint.sizing import snapshot_bytes
 from .._errors import InvalidError
+from .._locations import Location, mirror_list, plain
 from . import signals
 from .state import Callback, Held
 
 if TYPE_CHECKING:
     from .pace import Pace
 
-Location = str | os.PathLike[str]
 # The loader's options that a resume may change.
 _COMPARED = ("sources", "seq_len", "global_batch_size", "objective", "document_masks")
 
@@ -118,15 +117,15 @@ class Run:
                 "spike_rise": spike_rise,
                 "flops_per_token": flops_per_token,
                 "peak_flops": peak_flops,
-                **{name: _plain(path) for name, path in paths.items()},
+                **{name: plain(path) for name, path in paths.items()},
             },
-            "checkpoints": {name: _plain(value) for name, value in checkpoints.items()},
+            "checkpoints": {name: plain(value) for name, value in checkpoints.items()},
             "weights": held.weights,
             "settings": own | _settings(settings or {}),
             "bytes": snapshot_bytes(state)[0],
             "replay": None if replay is None else {"step": replay},
         }
-        plan["checkpoints"]["mirrors"] = locations(mirrors)
+        plan["checkpoints"]["mirrors"] = mirror_list(mirrors)
         self._pace: Pace | None = None
         self._counts: tuple[Any, int] | None = None
         self._is_recorded = False
@@ -270,14 +269,10 @@ class Run:
         return f"<Run {self.location!r}>"
 
 
-def _plain(value: Any) -> Any:
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-
 def _settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     """What JSON cannot hold, such as a path or a dtype, is compared as text."""
-    plain: dict[str, Any] = json.loads(json.dumps(dict(settings), default=str), parse_constant=str)
-    return plain
+    held: dict[str, Any] = json.loads(json.dumps(dict(settings), default=str), parse_constant=str)
+    return held
 
 
 def _number(value: Any) -> float | None:

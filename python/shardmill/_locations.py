@@ -1,0 +1,28 @@
+"""Paths and URLs, as users give them and as the native module takes them."""
+
+import os
+from collections.abc import Iterable
+from typing import Any
+
+from ._errors import InvalidError
+
+Location = str | os.PathLike[str]
+
+
+def plain(value: Any) -> Any:
+    """A path as text, and any other value as it is."""
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def absolute(location: str) -> str:
+    """The same place from any working directory."""
+    return location if "://" in location else os.path.abspath(location)
+
+
+def mirror_list(given: Location | Iterable[Location] | None) -> list[str]:
+    """The argument `mirrors`, which is one location, several or none."""
+    try:
+        several = [given] if isinstance(given, str | os.PathLike) else given or ()
+        return [os.fspath(location) for location in several]
+    except TypeError:
+        raise InvalidError(f"mirrors is a list of paths or URLs, not {given!r:.80}") from None
