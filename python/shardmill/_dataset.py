@@ -26,7 +26,16 @@ class Origin(NamedTuple):
 
 
 class Dataset:
-    """One version of a dataset at a path or URL, by default the latest. Opening reads no shard."""
+    """One version of a dataset at a path or URL, by default the latest. Opening reads no shard.
+
+    >>> dataset = shardmill.Dataset("data/web")
+    >>> sum(len(document) for document in dataset) == dataset.num_tokens
+    True
+    >>> int(dataset[7][-1]) == dataset.eos_id
+    True
+    >>> dataset.origin(7).row
+    8
+    """
 
     def __init__(self, location: Location, version: int | None = None) -> None:
         self.location = os.fspath(location)
@@ -38,10 +47,12 @@ class Dataset:
 
     @property
     def version(self) -> int:
+        """From 1. Each ingest with `append` makes the next."""
         return self._native.version
 
     @property
     def num_tokens(self) -> int:
+        """Of all documents, end tokens included."""
         return self._native.tokens
 
     @property

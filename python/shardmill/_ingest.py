@@ -34,6 +34,10 @@ def ingest(
 ) -> dict[str, Any]:
     """Tokenizes documents into the dataset `out`, and gives the summary that `--json` prints.
 
+    >>> texts = ["The first document.", "And the second."]
+    >>> shardmill.ingest(texts, "tokenizer.json", "data/notes")["counts"]["documents"]
+    2
+
     Args:
         inputs: A file, folder, glob or URL, or several. Or any iterable of documents, each a string
             or a dict with the fields of a JSON record. It is read once, on the calling thread.

@@ -27,7 +27,44 @@ class Loader:
     """An iterator over this rank's part of each optimizer step.
 
     `data` is one location, or a dict from locations to their shares of the samples. A weight or
-    `global_batch_size` may be a dict from first steps, counted from 1, to values.
+    `global_batch_size` may be a dict from first steps, counted from 1, to values. A batch
+    holds `input_ids`, and `targets` that are already shifted, with -100 where there is no loss.
+
+    >>> sizes = {"seq_len": 16, "global_batch_size": 8, "framework": "numpy"}
+    >>> loader = shardmill.Loader("data/web", **sizes)
+    >>> next(loader)["input_ids"].shape
+    (8, 16)
+    >>> resumed = shardmill.Loader("data/web", **sizes, rank=1, world_size=2)
+    >>> resumed.load_state_dict(loader.state_dict())
+    >>> np.array_equal(next(resumed)["targets"], next(loader)["targets"][4:])
+    True
+
+    Args:
+        seq_len: The tokens in a row.
+        global_batch_size: The rows of a step, over all ranks.
+        seed: Decides the order, and an objective's noise.
+        mesh: A device mesh, whose dimensions' names tell this process's rows and columns.
+        rank: The data-parallel rank, given with `world_size` in place of a mesh. By default both
+            are those of `torch.distributed`, or 0 of 1.
+        device: Where the tensors are made.
+        epochs: The run ends when a source has been read this many times. None is endless.
+        packing: "concat" cuts the joined documents into rows, "best_fit" fills rows with whole
+            documents, and "none" gives each its own.
+        objective: What the targets are.
+        document_masks: Whether to keep attention and targets within each document.
+        framework: "numpy" gives arrays, and needs no torch.
+        shuffle: False gives the rows in their stored order.
+        drop_last: Whether to leave out a last batch that is not full.
+        split: "train" and "validation" divide the documents by `validation_fraction`.
+        context_rank: With `context_size`, this rank's slice of each row, cut by `context_layout`.
+        encoder_decoder: Whether a denoising objective gives a decoder its own inputs.
+        noise_density: The share of tokens that span corruption hides, in spans of
+            `mean_span_length` on average.
+        memory_budget: The bytes that this rank may hold of what it has read.
+        read_ahead: The seconds of training to read ahead for, within that budget.
+        cache_dir: A folder on the node's disk, in which its ranks share up to `cache_size` bytes
+            of what they read.
+        storage_timeout: The seconds that one call to storage may go without progress. None is 300.
     """
 
     def __init__(

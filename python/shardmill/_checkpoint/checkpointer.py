@@ -26,7 +26,17 @@ from .sizing import snapshot_bytes
 class Checkpointer:
     """The checkpoints of one run, in the store at a path or URL.
 
-    All ranks make the same calls of `save`, `load` and `follow`, in the same order.
+    All ranks make the same calls of `save`, `load` and `follow`, in the same order. A state is a
+    nested dict of tensors, arrays, modules, optimizers, loaders and plain values.
+
+    >>> state = {"weight": np.ones(3), "epoch": 2}
+    >>> with shardmill.Checkpointer("run/checkpoints", keep_last=3) as checkpoints:
+    ...     saving = checkpoints.save(100, state)
+    ...     state["weight"][:], state["epoch"] = 0, 0
+    ...     checkpoints.load(state)
+    100
+    >>> state
+    {'weight': array([1., 1., 1.]), 'epoch': 2}
 
     Args:
         run: The branch. Runs in one store share tiles, and each has its own latest checkpoint.

@@ -60,6 +60,9 @@ class Shard:
     """Says that a plain tensor or array is the box at `offset` of a logical tensor of `shape`.
 
     If the tensor is a parameter, its optimizer state is placed in the same way.
+
+    >>> shardmill.Shard(np.zeros((2, 8)), shape=(6, 8), offset=(4, 0))  # the last two rows
+    <Shard: (2, 8) of (6, 8)>
     """
 
     def __init__(self, tensor: Any, shape: Sequence[int], offset: Sequence[int]) -> None:

@@ -32,13 +32,14 @@ class Run:
     ledger, saves, obeys signals and goes back on spikes. All ranks make one, and take the same
     steps.
 
-    ```python
-    state = {"model": model, "optimizer": optimizer, "loader": loader}
-    with shardmill.Run("s3://bucket/run", state, steps=10_000) as run:
-        for batch in run:
-            loss, grad_norm = train_step(batch)
-            run.record(loss, grad_norm)
-    ```
+    >>> loader = shardmill.Loader("data/web", seq_len=16, global_batch_size=8, framework="numpy")
+    >>> state = {"loader": loader, "weight": np.zeros(3)}  # or a model and its optimizer
+    >>> with shardmill.Run("runs/first", state, steps=5) as run:
+    ...     for batch in run:
+    ...         state["weight"] += 1
+    ...         run.record(loss=1 / run.step)
+    >>> run.state, run.step
+    ('finished', 5)
 
     Args:
         location: The run's folder or URL.
