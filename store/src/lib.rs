@@ -87,7 +87,8 @@ pub trait Store: Send + Sync + 'static {
     /// A broken link is listed with a size of 0, and cannot be read.
     async fn list(&self, folder: &str) -> Result<Vec<Listed>>;
 
-    /// The files and the folders directly in a folder, in any order.
+    /// The files and the folders directly in a folder, in any order. The default lists all that
+    /// is below it, so wrappers pass this on.
     async fn children(&self, folder: &str) -> Result<(Vec<Listed>, Vec<String>)> {
         let (mut files, mut folders) = (Vec::new(), Vec::new());
         let start = if folder.is_empty() { 0 } else { folder.len() + 1 };

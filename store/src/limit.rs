@@ -132,6 +132,10 @@ impl Store for Limited {
         self.inner.list(folder).await
     }
 
+    async fn children(&self, folder: &str) -> Result<(Vec<Listed>, Vec<String>)> {
+        self.inner.children(folder).await
+    }
+
     async fn delete(&self, path: &str) -> Result<()> {
         self.inner.delete(path).await
     }

@@ -173,6 +173,10 @@ impl Store for Patient {
         self.patience.persist(|| self.store.list(folder)).await
     }
 
+    async fn children(&self, folder: &str) -> Result<(Vec<Listed>, Vec<String>)> {
+        self.patience.persist(|| self.store.children(folder)).await
+    }
+
     async fn delete(&self, path: &str) -> Result<()> {
         self.patience.persist(|| self.store.delete(path)).await
     }

@@ -226,6 +226,10 @@ impl Store for Cached {
         self.store.list(folder).await
     }
 
+    async fn children(&self, folder: &str) -> Result<(Vec<Listed>, Vec<String>)> {
+        self.store.children(folder).await
+    }
+
     async fn delete(&self, path: &str) -> Result<()> {
         self.store.delete(path).await
     }
