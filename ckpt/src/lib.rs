@@ -39,6 +39,7 @@ mod history;
 mod layout;
 mod load;
 mod mirror;
+mod pattern;
 mod prune;
 mod retention;
 mod save;

@@ -19,9 +19,7 @@ use super::{
     transform::{Step, check_names, room_for},
 };
 use crate::{
-    Checkpoint, Dtype, Header, Layout, Part, Target,
-    cast::Float,
-    load::{below, listing},
+    Checkpoint, Dtype, Header, Layout, Part, Target, cast::Float, load::listing, pattern::below,
 };
 
 /// One window is read while the one before it is written.

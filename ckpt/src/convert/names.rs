@@ -7,7 +7,7 @@ use serde::Deserialize;
 use shardmill_store::{Error, Result};
 
 use super::assets::read_text_file;
-use crate::load::{below, listing};
+use crate::{load::listing, pattern::capture};
 
 /// Patterns over the source's names. A pattern matches the start of a name, up to a `/` or a `.`,
 /// and `*` in it stands for any text.
@@ -74,27 +74,6 @@ impl KeyMap {
             log::warn!("these patterns apply to no name: {}", listing(&unused));
         }
     }
-}
-
-/// The shortest text for each `*` of `pattern`, and the part of `name` after the match.
-fn capture<'a>(name: &'a str, pattern: &str) -> Option<(Vec<&'a str>, &'a str)> {
-    let Some((head, tail)) = pattern.split_once('*') else {
-        return Some((Vec::new(), below(name, pattern)?));
-    };
-    let (mut captured, mut rest) = (Vec::new(), name.strip_prefix(head)?);
-    let mut pieces = tail.split('*');
-    let last = pieces.next_back()?;
-    for piece in pieces {
-        let text;
-        (text, rest) = rest.split_once(piece)?;
-        captured.push(text);
-    }
-    let (at, after) = match last {
-        "" => (rest.len(), ""),
-        _ => rest.char_indices().find_map(|(at, _)| Some((at, below(&rest[at..], last)?)))?,
-    };
-    captured.push(&rest[..at]);
-    Some((captured, after))
 }
 
 #[cfg(test)]

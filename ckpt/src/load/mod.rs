@@ -16,7 +16,7 @@ use shardmill_store::{
 
 pub(crate) use self::{
     read::{Needed, Reader, pack_reads},
-    select::{below, listing},
+    select::listing,
     sources::Sources,
 };
 pub use self::{

@@ -12,7 +12,11 @@ use serde::{Deserialize, Serialize};
 use shardmill_store::{Error, Result};
 
 use super::{LoadOptions, Target};
-use crate::{Checkpoint, Header, cast::Float};
+use crate::{
+    Checkpoint, Header,
+    cast::Float,
+    pattern::{below, matches},
+};
 
 const MOST_LISTED: usize = 20;
 
@@ -269,49 +273,11 @@ fn root(key: &str) -> &str {
     key.split('/').next().unwrap_or(key)
 }
 
-/// The rest of `key`, if `prefix` ends at one of its levels or at a dot.
-pub(crate) fn below<'a>(key: &'a str, prefix: &str) -> Option<&'a str> {
-    let edges = ['/', '.'];
-    let whole = |rest: &&str| {
-        rest.is_empty() || prefix.is_empty() || rest.starts_with(edges) || prefix.ends_with(edges)
-    };
-    key.strip_prefix(prefix).filter(whole)
-}
-
-/// Whether `key` is or lies below `pattern`, in which `*` stands for any text.
-fn matches(key: &str, pattern: &str) -> bool {
-    let Some((head, tail)) = pattern.split_once('*') else { return below(key, pattern).is_some() };
-    let (middle, last) = tail.rsplit_once('*').unwrap_or(("", tail));
-    let after = |rest, piece| str::split_once(rest, piece).map(|(_, rest)| rest);
-    let rest = key.strip_prefix(head).and_then(|rest| middle.split('*').try_fold(rest, after));
-    rest.is_some_and(|rest| {
-        last.is_empty() || rest.char_indices().any(|(at, _)| below(&rest[at..], last).is_some())
-    })
-}
-
 /// The first few names, and how many more there are.
 pub(crate) fn listing(names: &[String]) -> String {
     let shown = names[..names.len().min(MOST_LISTED)].join(", ");
     match names.len().saturating_sub(MOST_LISTED) {
         0 => shown,
         more => format!("{shown} and {more} more"),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::matches;
-
-    #[test]
-    fn a_pattern_ends_at_a_level_or_a_dot() {
-        let key = "model/layers.10.mlp.weight";
-        for pattern in
-            ["model", "model/", "model/layers.10", "*.weight", "model/*.mlp", "*mlp*", key]
-        {
-            assert!(matches(key, pattern), "{pattern}");
-        }
-        for pattern in ["mod", "model/layers.1", "*.bias", "layers*", "*.mlp*layers"] {
-            assert!(!matches(key, pattern), "{pattern}");
-        }
     }
 }
