@@ -91,7 +91,7 @@ pub struct Options {
     /// Shuffle the documents across all inputs
     #[arg(long, help_heading = "Curation")]
     pub shuffle: bool,
-    /// Of the shuffle
+    /// Decides the order of --shuffle
     #[arg(long, value_name = "N", default_value_t = 0, help_heading = "Curation")]
     pub seed: u64,
     /// What runs the tasks

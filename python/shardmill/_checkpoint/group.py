@@ -1,12 +1,12 @@
 """The ranks of a `torch.distributed` job, as the native store talks to them."""
 
-import sys
 import weakref
 from collections import deque
 from datetime import timedelta
 from typing import Any
 
 from .._errors import InvalidError
+from .._layout import distributed
 
 # Most messages fit in the first round, which also carries the lengths. It is as long as the last
 # few were, within these limits.
@@ -20,8 +20,8 @@ _GLOO: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
 
 def world() -> Any:
     """The default process group, if there is one. This never imports torch."""
-    dist = sys.modules.get("torch.distributed")
-    return dist.group.WORLD if dist and dist.is_available() and dist.is_initialized() else None
+    dist = distributed()
+    return dist.group.WORLD if dist else None
 
 
 class Ranks:
