@@ -35,7 +35,7 @@ def ingest(
     """Tokenizes documents into the dataset `out`, and gives the summary that `--json` prints.
 
     >>> texts = ["The first document.", "And the second."]
-    >>> shardmill.ingest(texts, "tokenizer.json", "data/notes")["counts"]["documents"]
+    >>> shardmill.ingest(texts, "tokenizer.json", "data/notes")["documents"]
     2
 
     Args:
