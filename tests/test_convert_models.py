@@ -30,7 +30,7 @@ def test_gpt2_is_imported_loaded_sharded_saved_and_exported(tmp_path):
     assert (imported["tensors"], imported["skipped"]) == (160, [])
 
     run(torchrun(2, RANKS, "gpt2", tmp_path, hub))
-    [exported] = shardmill_json("ckpt", "export", store, out, "--shard-bytes", 200_000_000)
+    [exported] = shardmill_json("ckpt", "export", store, out, "--shard-bytes", "200MB")
     assert exported["step"] == 1 and "model-00004-of-00004.safetensors" in exported["files"]
 
     ids = AutoTokenizer.from_pretrained(out)(

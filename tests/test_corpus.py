@@ -18,7 +18,7 @@ from support import run, shardmill, shardmill_json
 
 WORDS = [f"w{number}" for number in range(500)]
 CURATED = ["--on-error", "skip", "--dedup", "near", "--shuffle", "--filter", "score > 0"]
-TASKS = ["--task-bytes", 200_000]
+TASKS = ["--task-bytes", "200KB"]
 
 
 @pytest.fixture(scope="module")

@@ -100,9 +100,14 @@ pub struct Options {
     /// Commit what the elements of a job array have tokenized, or name those that are missing
     #[arg(long, help_heading = "Many machines")]
     pub finish: bool,
-    /// The input that one task reads [default: a 64th, from 32 MiB to 1 GiB]
-    #[arg(long, value_name = "BYTES", help_heading = "Many machines")]
+    /// The input that one task reads, such as 500MB [default: a 64th, from 32 MiB to 1 GiB]
+    #[arg(long, value_name = "SIZE", value_parser = size, help_heading = "Many machines")]
     pub task_bytes: Option<NonZero<u64>>,
+}
+
+fn size(text: &str) -> Result<NonZero<u64>, String> {
+    let bytes = shardmill_store::parse_bytes(text).map_err(|error| error.to_string())?;
+    NonZero::new(bytes).ok_or_else(|| "it must be above 0".into())
 }
 
 impl Options {

@@ -40,8 +40,9 @@ pub struct ExportOptions {
     /// A folder with a config or a tokenizer, which replace the checkpoint's own
     #[arg(long, value_name = "FOLDER")]
     pub assets: Vec<String>,
-    /// The most bytes of tensors in a file
-    #[arg(long, value_name = "N", default_value_t = Self::default().shard_bytes)]
+    /// The most bytes of tensors in a file, such as 2GB
+    #[arg(long, value_name = "SIZE", default_value_t = Self::default().shard_bytes)]
+    #[arg(value_parser = shardmill_store::parse_bytes)]
     pub shard_bytes: u64,
     /// Over the names below the prefix.
     #[command(flatten)]
