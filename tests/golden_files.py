@@ -7,9 +7,11 @@ that are committed are never written again.
 import json
 import os
 import sys
+from collections import Counter, OrderedDict, deque
 from pathlib import Path
 
 import numpy as np
+import torch
 
 import shardmill
 from support import shardmill as command
@@ -59,6 +61,65 @@ def write(scratch):
                 run.record(grad_norm=0.5, lr=0.25, row_losses=rows)
 
 
+def kinds():
+    """Each kind of key and of value."""
+    values = [2**70, -0.25, float("-inf"), 1 - 2j, "é", None, (1, [2]), {3}, frozenset("a")]
+    values += [{1: 2}, {"$x": 1}, OrderedDict(b=1, a=2), Counter("aab"), deque([1], 3), b"\0\xff"]
+    values += [bytearray(b"a"), np.float32(1.5), Path("a/b"), torch.Size([2]), torch.bfloat16]
+    values += [torch.device("cpu")]
+    half = (np.arange(3000) / 7).astype(np.float16).reshape(2, 30, 50)
+    keyed = {"a/b%": half, "#": np.array(True), 3: [np.zeros((0, 2)), (np.arange(2),)]}
+    return {"values": values, "keyed": keyed}
+
+
+def learner():
+    model = torch.nn.Sequential(torch.nn.Linear(2, 1))
+    return {"model": model, "optimizer": torch.optim.Adam(model.parameters())}
+
+
+def write_rarer(scratch):
+    """Ids of 3 bytes over two frames and index pages, an appended version, and `kinds`."""
+    ids = np.tile(np.arange(70_000, 70_030, dtype=np.uint32), 300)
+    ids.tofile("wide.bin")
+    flags = ["--format", "bin", "--dtype", "uint32", "--eos", 70_029]
+    command("data", "import", "wide.bin", "wide", *flags)
+    os.remove("wide.bin")
+    Path("tokenizer.json").write_bytes((write_texts(scratch) / "tokenizer.json").read_bytes())
+    for name, more in ("first.txt", []), ("second.txt", ["--append"]):
+        Path(name).write_text(" ".join(WORDS[: len(name)]))
+        command("ingest", name, "--tokenizer", "tokenizer.json", "--out", "grown", *more)
+        os.remove(name)
+    os.remove("tokenizer.json")
+
+    state = learner()
+    torch.nn.init.ones_(state["model"][0].weight)
+    state["model"](torch.tensor([1.0, 2.0])).backward()
+    state["optimizer"].param_groups[0]["lr"] = 0.5
+    state["optimizer"].step()
+    state |= kinds() | {"own": shardmill.PerRank(5)}
+    with shardmill.Checkpointer("kinds", codec="float") as checkpoints:
+        checkpoints.save(7, state, metadata={"by": "golden"}, files={"note": b"attached"}).wait()
+        for entry in range(3, 102):
+            checkpoints.pin(7, entry % 2 == 1)
+    # Only the summary can then tell of the checkpoint.
+    for entry in range(1, 100):
+        os.remove(f"kinds/log/{entry:012}.json")
+
+
+def read_rarer():
+    wide, grown = shardmill.Dataset("wide"), [shardmill.Dataset("grown", n) for n in (1, 2)]
+    found = {"wide": [len(wide), wide[273].tolist(), list(wide.origin(299))]}
+    found["grown"] = [[dataset.decode(ids) for ids in dataset] for dataset in grown]
+    state = learner() | {"own": shardmill.PerRank(0)}
+    with shardmill.Checkpointer("kinds") as checkpoints:
+        found["kinds"] = [checkpoints.load(state), state["own"].value]
+        found["kinds"] += [checkpoints.info()["metadata"], checkpoints.read_file("note").decode()]
+    weight, optimizer = state["model"][0].weight, state["optimizer"]
+    found["learner"] = [weight.tolist(), optimizer.state[weight]["exp_avg"].tolist()]
+    found["learner"].append(optimizer.param_groups[0]["lr"])
+    return found
+
+
 def read():
     """From the working directory."""
     found = {}
@@ -86,7 +147,7 @@ def read():
     [blame] = shardmill_json("blame", "run", "--step", 25, "--data", *DATASETS)
     origins = [[[each["file"], each["row"]] for each in row["documents"]] for row in blame["rows"]]
     found["blame"] = [[row["loss"] for row in blame["rows"]], origins]
-    return found
+    return found | read_rarer()
 
 
 if __name__ == "__main__":
@@ -96,5 +157,6 @@ if __name__ == "__main__":
     os.chdir(sys.argv[1])
     with tempfile.TemporaryDirectory() as folder:
         write(Path(folder))
+        write_rarer(Path(folder))
     lines = [f"{json.dumps(name)}: {json.dumps(value)}" for name, value in read().items()]
     Path("expected.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")

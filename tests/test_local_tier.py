@@ -47,6 +47,16 @@ def test_a_restart_after_sigkill_commits_what_was_only_on_the_local_disk(tmp_pat
     assert len(list(disk.rglob("*.tiles"))) == 1
 
 
+def test_a_save_that_another_release_left_is_passed_over_with_a_warning(tmp_path, caplog):
+    store, disk = tmp_path / "store", tmp_path / "disk"
+    subprocess.run([sys.executable, "-c", JOB, store, disk], timeout=120)
+    for part in list(disk.rglob("part-v1")):
+        part.rename(part.with_name("part-v2"))
+    with shardmill.Checkpointer(store, local_dir=disk) as checkpoints:
+        assert checkpoints.load(state_at(0)) is None
+    assert "only the release that wrote it can commit that save" in caplog.text
+
+
 def test_a_backlog_is_superseded_with_a_warning_and_close_uploads_the_newest(tmp_path, caplog):
     store = tmp_path / "store"
     with shardmill.Checkpointer(store, local_dir=tmp_path / "disk", upload_limit=1e4) as saver:
