@@ -1,19 +1,21 @@
 //! Pruning: log what is dropped, and only then delete it.
 
+use std::collections::BTreeSet;
+
 use futures::{StreamExt, TryStreamExt, stream};
 use serde::Serialize;
 use shardmill_store::{
-    Result, Store,
+    Listed, Result, Store,
     log::{Action, Log, State, now},
 };
 
 use crate::{
     Retention, Summary,
-    description::DESCRIPTION,
-    retention::{abandoned, garbage},
+    description::{Attempt, DESCRIPTION},
+    retention::{abandoned, committed, garbage},
 };
 
-const DELETES_IN_FLIGHT: usize = 16;
+const REQUESTS_IN_FLIGHT: usize = 32;
 
 /// What a prune removed, or would remove.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
@@ -33,31 +35,19 @@ pub(crate) async fn prune(
     retention: Retention,
     dry_run: bool,
 ) -> Result<Pruned> {
-    let files = store.list("").await?;
-    let mut dropped = Vec::new();
-    let mut choose = |state: &State| {
-        crate::history::readable(state, 0)
-            .map_err(|error| error.context("nothing is pruned while the log is damaged"))?;
+    let (mut dropped, mut imagined) = (Vec::new(), dry_run.then(|| log.state().clone()));
+    let expired = |state: &State| {
         dropped = retention.expired(state, run, now()).into_iter().map(Summary::of).collect();
         dropped.retain(|summary: &Summary| !crate::mirror::is_being_copied(store, &summary.id));
-        let mut ids = abandoned(state, run, &files, now());
-        ids.extend(dropped.iter().map(|summary| summary.id.clone()));
-        Ok(ids)
+        dropped.iter().map(|summary| summary.id.clone()).collect()
     };
-    let garbage = if dry_run {
-        let mut state = log.state().clone();
-        let mut ids = choose(&state)?;
-        state.commits.retain(|record| !ids.contains(&record.commit.id));
-        state.abandoned.append(&mut ids);
-        garbage(&state, &files, now())
-    } else {
-        log.append(|state| {
-            let ids = Vec::from_iter(choose(state)?);
-            Ok((!ids.is_empty()).then_some(Action::Drop { ids }))
-        })
-        .await?;
-        garbage(log.state(), &files, now())
-    };
+    give_up(log, &mut imagined, expired).await?;
+    // Files are judged by a state that is newer than their listing, and so knows of their writers.
+    let files = uncommitted_files(store, imagined.as_ref().unwrap_or(log.state())).await?;
+    if !files.is_empty() {
+        give_up(log, &mut imagined, |state| abandoned(state, run, &files, now())).await?;
+    }
+    let garbage = garbage(imagined.as_ref().unwrap_or(log.state()), &files, now());
     let pruned = Pruned {
         dropped,
         files: garbage.len() as u64,
@@ -74,7 +64,45 @@ pub(crate) async fn prune(
     Ok(pruned)
 }
 
+/// Drops the ids that `choose` gives: in the log, or in a dry run from the `imagined` state.
+async fn give_up(
+    log: &mut Log,
+    imagined: &mut Option<State>,
+    mut choose: impl FnMut(&State) -> BTreeSet<String>,
+) -> Result<()> {
+    let mut choose = |state: &State| {
+        crate::history::readable(state, 0)
+            .map_err(|error| error.context("nothing is pruned while the log is damaged"))?;
+        Ok(choose(state))
+    };
+    if let Some(state) = imagined {
+        let mut ids = choose(state)?;
+        state.commits.retain(|record| !ids.contains(&record.commit.id));
+        state.abandoned.append(&mut ids);
+        return Ok(());
+    }
+    log.append(|state| {
+        let ids = Vec::from_iter(choose(state)?);
+        Ok((!ids.is_empty()).then_some(Action::Drop { ids }))
+    })
+    .await
+}
+
+/// The files of the attempts that are not commits. The log and the checkpoints that are kept hold
+/// no garbage, and listing them would slow every save of a long run.
+async fn uncommitted_files(store: &dyn Store, state: &State) -> Result<Vec<Listed>> {
+    let (committed, mut folders) = (committed(state), Vec::new());
+    let is_uncommitted = |folder: &String| {
+        Attempt::holding(&format!("{folder}/")).is_some_and(|it| !committed.contains(&*it.id()))
+    };
+    for run in store.children("").await?.1.into_iter().filter(|run| run != "log") {
+        folders.extend(store.children(&run).await?.1.into_iter().filter(is_uncommitted));
+    }
+    let listings = stream::iter(folders).map(|folder| async move { store.list(&folder).await });
+    listings.buffered(REQUESTS_IN_FLIGHT).try_concat().await
+}
+
 pub(crate) async fn delete_all(store: &dyn Store, paths: Vec<String>) -> Result<()> {
     let deletes = stream::iter(paths).map(|path| async move { store.delete(&path).await });
-    deletes.buffer_unordered(DELETES_IN_FLIGHT).try_collect().await
+    deletes.buffer_unordered(REQUESTS_IN_FLIGHT).try_collect().await
 }

@@ -68,7 +68,7 @@ fn is_dead(state: &State, committed: &HashSet<&str>, attempt: &Attempt) -> bool 
     !committed.contains(&*id) && (outrun || state.abandoned.contains(&id))
 }
 
-fn committed(state: &State) -> HashSet<&str> {
+pub(crate) fn committed(state: &State) -> HashSet<&str> {
     state.commits.iter().map(|record| &*record.commit.id).collect()
 }
 
@@ -92,7 +92,7 @@ pub(crate) fn abandoned(state: &State, run: &str, files: &[Listed], time: u64) -
 
 /// The files that no commit needs and none ever can. Files that are not ours are never among them.
 pub(crate) fn garbage<'a>(state: &State, files: &'a [Listed], time: u64) -> Vec<&'a Listed> {
-    if state.awaits_a_copy(time) {
+    if files.is_empty() || state.awaits_a_copy(time) {
         return Vec::new();
     }
     let (held, committed) = (state.held_files(), committed(state));

@@ -1,6 +1,11 @@
 //! What a run's stores hold between them.
 
-use std::{cmp::Reverse, collections::HashSet, sync::Arc, time::Duration};
+use std::{
+    cmp::Reverse,
+    collections::{HashMap, HashSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use futures::future::{join, join_all};
 use shardmill_store::{
@@ -152,9 +157,10 @@ fn merge(own: &State, mirrors: &[&State], run: &str) -> State {
     }
     records.sort_by_key(|record| record.commit.order());
     // Numbers are the own log's, so that they still say which of its unreadable entries are later.
+    let numbers: HashMap<_, _> = own.commits.iter().map(|r| (&r.commit.id, r.number)).collect();
     let mut number = 0;
     for record in &mut records {
-        number = own.find(&record.commit.id).map_or(number, |own| own.number);
+        number = numbers.get(&record.commit.id).copied().unwrap_or(number);
         record.number = number;
     }
     merged.commits.retain(|record| record.commit.run != run);

@@ -185,18 +185,19 @@ impl Mirror {
 
     async fn serve(self: Arc<Self>) {
         let (mut asked, mut pause) = (self.asked.subscribe(), PAUSES.0);
-        let mut staged = HashSet::new();
+        let (mut staged, mut kept) = (HashSet::new(), None);
         loop {
             let ticket = *asked.borrow_and_update();
             let result = if self.leads() {
-                self.catch_up().await
+                self.catch_up(&mut kept).await
             } else {
                 // Whatever this rank fails to copy, rank 0 does.
-                drop(self.stage_shares(&mut staged).await);
+                drop(self.stage_shares(&mut kept, &mut staged).await);
                 Ok(())
             };
             self.notes.lock().stats.error = result.as_ref().err().map(Error::to_string);
             if let Err(error) = &result {
+                kept = None;
                 self.warn(&format!("is behind, and will be tried again: {error}"));
             }
             self.answered.send_replace(ticket);
@@ -210,52 +211,63 @@ impl Mirror {
         }
     }
 
-    async fn open(&self) -> Result<Pair> {
+    /// Both logs, up to date: either store may have been pruned, or lost. Reading them from the
+    /// start would take longer with each checkpoint, so they are `kept`.
+    async fn open<'a>(&self, kept: &'a mut Option<Pair>) -> Result<&'a mut Pair> {
         let Route { primary, store, cap, options, .. } = &self.route;
-        Pair::for_mirror(primary, &cap.writes(store), &options.run, &self.progress).await
+        let pair = match kept.take() {
+            Some(pair) => pair.renewed(&options.run).await?,
+            None => {
+                Pair::for_mirror(primary, &cap.writes(store), &options.run, &self.progress).await?
+            }
+        };
+        Ok(kept.insert(pair))
     }
 
     /// The live checkpoints that the mirror lacks and can take, oldest first.
-    fn pending(&self, pair: &Pair) -> Vec<Commit> {
+    fn pending<'a>(&self, pair: &'a Pair) -> Vec<&'a Commit> {
         let live = pair.source().live(&self.route.options.run).map(|record| &record.commit);
-        live.filter(|commit| pair.accepts(commit)).cloned().collect()
+        live.filter(|commit| pair.accepts(commit)).collect()
     }
 
     fn is_shared(&self, commit: &Commit) -> bool {
         self.route.parts > 1 && self.notes.lock().job.as_deref() == Some(commit.job())
     }
 
-    async fn stage_shares(&self, staged: &mut HashSet<String>) -> Result<()> {
+    async fn stage_shares(
+        &self,
+        kept: &mut Option<Pair>,
+        staged: &mut HashSet<String>,
+    ) -> Result<()> {
         loop {
-            let mut pair = self.open().await?;
-            let mut pending = self.pending(&pair).into_iter();
+            let pair = self.open(kept).await?;
+            let mut pending = self.pending(pair).into_iter();
             let next =
                 pending.find(|commit| self.is_shared(commit) && !staged.contains(&commit.id));
-            let Some(commit) = next else { return Ok(()) };
+            let Some(commit) = next.cloned() else { return Ok(()) };
             drop(pair.stage(&commit, self.route.part, self.route.parts).await);
             staged.insert(commit.id);
         }
     }
 
-    /// Both logs are read afresh for each checkpoint: either store may have been pruned, or lost.
-    async fn catch_up(&self) -> Result<()> {
+    async fn catch_up(&self, kept: &mut Option<Pair>) -> Result<()> {
         let (run, mut damaged) = (&self.route.options.run, Vec::<(String, Error)>::new());
         let mut added = false;
         loop {
-            let mut pair = self.open().await?;
-            self.follow(&mut pair, added).await?;
-            let mut pending = self.pending(&pair);
+            let pair = self.open(kept).await?;
+            self.follow(pair, added).await?;
+            let mut pending = self.pending(pair);
             let step = pair.destination().live(run).next_back().and_then(|r| r.commit.step);
             {
                 let stats = &mut self.notes.lock().stats;
                 (stats.step, stats.behind) = (step, pending.len() as u64);
             }
             pending.retain(|commit| damaged.iter().all(|(id, _)| *id != commit.id));
-            let Some(commit) = pending.first() else {
-                let failed = damaged.pop().filter(|_| !self.pending(&pair).is_empty());
-                return failed.map_or_else(|| check_is_current(&pair, run), |(_, e)| Err(e));
+            let Some(commit) = pending.first().copied().cloned() else {
+                let failed = damaged.pop().filter(|_| !self.pending(pair).is_empty());
+                return failed.map_or_else(|| check_is_current(pair, run), |(_, e)| Err(e));
             };
-            added = match self.bring(&mut pair, commit).await {
+            added = match self.bring(pair, &commit).await {
                 Err(error) if error.kind() == ErrorKind::Damaged => {
                     self.warn(&format!("cannot get step {}: {error}", commit.step.unwrap_or(0)));
                     damaged.push((commit.id.clone(), error));

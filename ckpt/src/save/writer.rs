@@ -282,8 +282,9 @@ impl Writer {
 
     /// A commit that needs a pruned pack fails, so only a prune during this save can cause that.
     async fn forget_pruned(&self, known: &mut Known, carried: &mut Carried) {
-        let held = self.log(carried).await.map(|log| log.state().held_files()).unwrap_or_default();
-        known.tiles.retain(|_, place| held.contains(&*known.packs[place.pack as usize].path));
+        let Ok(log) = self.log(carried).await else { return known.tiles.clear() };
+        let gone = log.state().unheld(&known.packs);
+        known.tiles.retain(|_, place| !gone.contains(&*known.packs[place.pack as usize].path));
     }
 
     async fn tidy(&self, attempt: &Attempt, carried: &mut Carried) -> Result<()> {

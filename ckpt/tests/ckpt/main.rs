@@ -5,6 +5,7 @@ mod copying;
 mod damage;
 mod faults;
 mod format;
+mod growth;
 mod layouts;
 mod mirrors;
 mod pruning;

@@ -21,6 +21,7 @@
 //! # Ok::<(), shardmill_store::Error>(())
 //! ```
 
+mod held;
 mod pair;
 mod plan;
 mod transfer;

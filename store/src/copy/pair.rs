@@ -1,7 +1,7 @@
 //! Two logs, and the steps by which a commit of one becomes a commit of the other.
 
 use std::{
-    collections::{BTreeSet, HashMap, HashSet},
+    collections::{BTreeSet, HashSet},
     sync::Arc,
     time::Duration,
 };
@@ -9,7 +9,9 @@ use std::{
 use tokio::time::{Instant, sleep};
 
 use super::{
-    Item, Only, Options, Progress, plan,
+    Item, Only, Options, Progress,
+    held::Held,
+    plan,
     transfer::{Need, Transfer},
 };
 use crate::{
@@ -33,6 +35,8 @@ pub struct Pair {
     led: BTreeSet<String>,
     /// The files that are known to be whole at the destination.
     provided: HashSet<String>,
+    /// Those that its commits list.
+    held: Held,
 }
 
 impl Pair {
@@ -40,8 +44,8 @@ impl Pair {
         // The destination is read first, so that it never seems to be ahead of a busy source.
         let destination = Log::open(Arc::clone(&transfer.destination)).await?;
         let source = Log::open(Arc::clone(&transfer.source)).await?;
-        let (led, provided) = <_>::default();
-        let pair = Self { source, destination, transfer, trust, led, provided };
+        let (led, provided, held) = <_>::default();
+        let pair = Self { source, destination, transfer, trust, led, provided, held };
         pair.check_contents().await?;
         Ok(pair)
     }
@@ -72,16 +76,35 @@ impl Pair {
         let [source, destination] =
             [source, mirror].map(|it| with_priority(it, Priority::Background));
         let transfer = Transfer { source, destination, progress: progress.clone() };
-        let mut pair = Self::open(transfer, (true, true)).await?;
-        if pair.source().is_stranger_to(pair.destination(), run) {
+        Self::open(transfer, (true, true)).await?.following(run)
+    }
+
+    /// As good as a new [`for_mirror`](Self::for_mirror), but reads only what the logs have gained.
+    pub async fn renewed(mut self, run: &str) -> Result<Self> {
+        // An entry that was unreadable may have been restored.
+        let is_sound = |state: &State| state.entries > 0 && state.unreadable.is_empty();
+        if !(is_sound(self.destination()) && is_sound(self.source())) {
+            return Self::open(self.transfer, self.trust).await?.following(run);
+        }
+        if self.destination.refresh_or_reopen().await? {
+            self.held = Held::default();
+        }
+        self.source.refresh_or_reopen().await?;
+        (self.led, self.provided) = <_>::default();
+        self.check_contents().await?;
+        self.following(run)
+    }
+
+    fn following(mut self, run: &str) -> Result<Self> {
+        if self.source().is_stranger_to(self.destination(), run) {
             let what = format!("holds another run named {run:?}; use a new place");
-            return Err(pair.refusal(what));
+            return Err(self.refusal(what));
         }
         let order = |state: &State| state.newest(run).map(|record| record.commit.order());
-        if order(pair.source()) >= order(pair.destination()) {
-            pair.led.insert(run.into());
+        if order(self.source()) >= order(self.destination()) {
+            self.led.insert(run.into());
         }
-        Ok(pair)
+        Ok(self)
     }
 
     /// The source's log, as far as it has been read.
@@ -185,9 +208,9 @@ impl Pair {
     async fn add(&mut self, commit: &Commit) -> Result<()> {
         // A file from another commit's folder is garbage to a prune until this one holds it.
         let (held, own) =
-            (self.destination().held_files(), format!("{}/", plan::folder(&commit.root)));
+            (self.held.by(self.destination.state()), format!("{}/", plan::folder(&commit.root)));
         let exposed = commit.kind == Kind::Checkpoint
-            && commit.all_files().any(|f| !f.path.starts_with(&own) && !held.contains(&*f.path));
+            && commit.all_files().any(|f| !f.path.starts_with(&own) && !held.contains_key(&f.path));
         let holder = format!("{COPY_HOLDER}{}", commit.id);
         if exposed {
             let pin = |state: &State| {
@@ -211,9 +234,9 @@ impl Pair {
     async fn write_and_commit(&mut self, commit: &Commit) -> Result<()> {
         let (run, generation) = (&commit.run, commit.generation);
         let head = self.destination().newest(run).map(|record| record.commit.id.clone());
-        let held = self.destination().held_files();
+        let held = self.held.by(self.destination.state());
         let (shared, fresh): (Vec<_>, Vec<_>) =
-            commit.all_files().partition(|file| held.contains(&*file.path));
+            commit.all_files().partition(|file| held.contains_key(&file.path));
         self.provide(commit.all_files().skip(1).collect()).await?;
 
         let (source, place) =
@@ -244,10 +267,10 @@ impl Pair {
             if state.find(&commit.id).is_some() {
                 return Ok(None);
             }
-            let held = state.held_files();
-            match shared.iter().find(|file| !held.contains(&*file.path)) {
+            let held = self.held.by(state);
+            match shared.iter().find(|file| !held.contains_key(&file.path)) {
                 Some(file) => Err(changed(&format!("pruned {}", file.path))),
-                None => Ok(Some(plan::entry(state, commit))),
+                None => Ok(Some(plan::entry(held, commit))),
             }
         };
         self.destination.append(entry).await?;
@@ -256,8 +279,8 @@ impl Pair {
     }
 
     /// Deletes the unfinished files that a killed copy left beside the commit's own.
-    async fn sweep(&self, commit: &Commit) -> Result<()> {
-        let (store, held) = (&self.transfer.destination, self.destination().held_files());
+    async fn sweep(&mut self, commit: &Commit) -> Result<()> {
+        let (store, held) = (&self.transfer.destination, self.held.by(self.destination.state()));
         let own = std::iter::once(&commit.root).chain(&commit.files);
         let folders: BTreeSet<_> = own.map(plan::folder).collect();
         let mut files = Vec::new();
@@ -266,7 +289,7 @@ impl Pair {
         }
         for file in files {
             let name = file.path.rsplit('/').next().unwrap_or_default();
-            if name.starts_with('.') && name.ends_with(".tmp") && !held.contains(&*file.path) {
+            if name.starts_with('.') && name.ends_with(".tmp") && !held.contains_key(&file.path) {
                 store.delete(&file.path).await?;
             }
         }
@@ -278,13 +301,11 @@ impl Pair {
         if files.is_empty() {
             return Ok(());
         }
-        let commits = self.destination().commits.iter();
-        let held: HashMap<_, _> =
-            commits.flat_map(|r| r.commit.all_files()).map(|file| (&file.path, file)).collect();
+        let held = self.held.by(self.destination.state());
         let mut needs = Vec::new();
         for &file in &files {
             let theirs = held.get(&file.path);
-            if file.path.starts_with("log/") || theirs.is_some_and(|theirs| *theirs != file) {
+            if file.path.starts_with("log/") || theirs.is_some_and(|theirs| theirs != file) {
                 return Err(self.refusal(format!("has its own {}; {NEW_PLACE}", file.path)));
             }
             let held = theirs.is_some();

@@ -1,9 +1,9 @@
 //! What a copy takes from one log, and what it appends to the other. No I/O.
 
-use super::Only;
+use super::{Only, held::Files};
 use crate::{
     Error, ErrorKind, FileRef, Listed, Result,
-    log::{Action, Commit, Record, State, Status},
+    log::{Action, Commit, Record, State, Status, Writers},
 };
 
 /// What users call a commit by: a checkpoint's step, or a dataset's version.
@@ -49,22 +49,24 @@ pub(super) fn wanted(location: &str, source: &State, only: Option<&Only>) -> Res
 
 /// Whether the log can still take `commit`. A run's commits are logged in their order.
 pub(super) fn accepts(destination: &State, commit: &Commit) -> bool {
-    let writers = destination.writers(&commit.run);
+    let nobody = Writers::default();
+    let writers = destination.runs.get(&commit.run).unwrap_or(&nobody);
     // The job of a claim that cannot be read shows in its commits.
-    let same_job = commit.generation == 0
-        || writers.job == commit.job()
-        || destination.newest(&commit.run).is_some_and(|r| r.commit.job() == commit.job());
+    let same_job = || {
+        commit.generation == 0
+            || writers.job == commit.job()
+            || destination.newest(&commit.run).is_some_and(|r| r.commit.job() == commit.job())
+    };
     !destination.abandoned.contains(&commit.id)
         && (commit.generation > writers.generation
-            || same_job && commit.order() > (writers.generation, writers.counter))
+            || commit.order() > (writers.generation, writers.counter) && same_job())
 }
 
 /// The entry for `commit`. It answers for the files whose first commit the destination lacks, and
 /// its rewind has an entry of its own.
-pub(super) fn entry(destination: &State, commit: &Commit) -> Action {
-    let held = destination.held_files();
+pub(super) fn entry(held: &Files, commit: &Commit) -> Action {
     let (reused, adopted): (Vec<_>, Vec<_>) =
-        commit.reused.iter().cloned().partition(|file| held.contains(&*file.path));
+        commit.reused.iter().cloned().partition(|file| held.contains_key(&file.path));
     let files = commit.files.iter().cloned().chain(adopted).collect();
     Action::Commit(Box::new(Commit { files, reused, rewinds_to: None, ..commit.clone() }))
 }

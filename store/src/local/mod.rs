@@ -276,6 +276,12 @@ fn walk(
             continue;
         }
         let path = format!("{prefix}{}", entry.file_name().to_string_lossy());
+        if let Some(folders) = &mut folders
+            && entry.file_type().is_ok_and(|kind| kind.is_dir())
+        {
+            folders.push(path);
+            continue;
+        }
         // Links are followed, and a loop of them ends in the system's own error.
         match unless_missing(fs::metadata(entry.path()))? {
             Some(info) if info.is_dir() => match &mut folders {

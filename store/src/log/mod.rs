@@ -23,7 +23,11 @@ use crate::{
 };
 
 const FOLDER: &str = "log";
+const SUMMARY: &str = ".summary.json";
 const ENTRIES_TO_A_SUMMARY: u64 = 100;
+/// Entries that list this many files get a summary sooner, if that is half as large: every rank of
+/// a job reads them, and each lists a file of every rank.
+const FILES_TO_A_SUMMARY: usize = 10_000;
 const READS_IN_FLIGHT: usize = 32;
 /// More absent entries in a row than this is a stray file name or a lost log, not a gap.
 const MAX_MISSING: u64 = 100_000;
@@ -33,7 +37,7 @@ fn entry_path(number: u64) -> String {
 }
 
 fn summary_path(number: u64) -> String {
-    format!("{FOLDER}/{number:012}.summary.json")
+    format!("{FOLDER}/{number:012}{SUMMARY}")
 }
 
 /// Seconds since 1970, as entries and pins count them.
@@ -47,6 +51,8 @@ pub struct Log {
     state: State,
     /// Of the last entry, if that was read. It tells this log from a new one in its place.
     last_writer: Option<String>,
+    /// The files that the entries list, since the summary that it last read or wrote.
+    listed: usize,
 }
 
 impl Log {
@@ -60,7 +66,7 @@ impl Log {
             files.iter().filter_map(move |file| number(&file.path))
         };
         let mut state = State::default();
-        for number in numbered(".summary.json").rev() {
+        for number in numbered(SUMMARY).rev() {
             match read(&*store, &summary_path(number)).await {
                 Ok(summary) => {
                     state = summary;
@@ -76,7 +82,7 @@ impl Log {
             let url = store.url(&entry_path(last));
             return Err(Error::damaged(url, "the entries before it are missing"));
         }
-        let mut log = Self { store: Arc::clone(&store), state, last_writer: None };
+        let mut log = Self { store: Arc::clone(&store), state, last_writer: None, listed: 0 };
         let listed: HashSet<_> = files.iter().map(|file| &*file.path).collect();
         let (store, listed) = (&*store, &listed);
         let mut entries = stream::iter(log.state.entries + 1..=last)
@@ -237,6 +243,9 @@ impl Log {
         self.last_writer = entry.as_ref().ok().map(|entry| entry.writer.clone());
         let damage = match entry {
             Ok(entry) => {
+                if let Action::Commit(commit) = &entry.action {
+                    self.listed += commit.all_files().count();
+                }
                 self.state.apply(entry);
                 return Ok(());
             }
@@ -252,20 +261,29 @@ impl Log {
     }
 
     /// A summary would hide an unreadable entry, even once it is restored, so none is written then.
-    async fn summarize(&self) {
-        let State { entries, unreadable, .. } = &self.state;
-        if entries.is_multiple_of(ENTRIES_TO_A_SUMMARY) && unreadable.is_empty() {
-            let write = async {
-                put(&*self.store, &summary_path(*entries), self.state.seal()?).await?;
-                // One older summary stays, for readers that listed the log before this one.
-                match entries.checked_sub(2 * ENTRIES_TO_A_SUMMARY) {
-                    Some(stale @ 1..) => self.store.delete(&summary_path(stale)).await,
-                    _ => Ok(()),
-                }
-            };
-            if let Err(error) = write.await {
-                ::log::warn!("the log will open more slowly: {error}");
+    async fn summarize(&mut self) {
+        let (store, State { entries, commits, unreadable, .. }) = (&*self.store, &self.state);
+        let held = || commits.iter().map(|r| r.commit.all_files().count()).sum::<usize>();
+        let is_due = entries.is_multiple_of(ENTRIES_TO_A_SUMMARY)
+            || self.listed >= FILES_TO_A_SUMMARY && self.listed >= 2 * held();
+        if !is_due || !unreadable.is_empty() {
+            return;
+        }
+        self.listed = 0;
+        let write = async {
+            let own = summary_path(*entries);
+            put(store, &own, self.state.seal()?).await?;
+            let mut older = store.list(FOLDER).await?;
+            older.retain(|file| file.path.ends_with(SUMMARY) && file.path < own);
+            // One stays, for readers that listed the log before this one.
+            older.pop();
+            for stale in older {
+                store.delete(&stale.path).await?;
             }
+            Ok::<_, Error>(())
+        };
+        if let Err(error) = write.await {
+            ::log::warn!("the log will open more slowly: {error}");
         }
     }
 }

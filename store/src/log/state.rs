@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 use serde::{Deserialize, Serialize};
 
 use super::{Action, Commit, entry::Entry};
-use crate::{Error, ErrorKind, Result, sealed::Sealed};
+use crate::{Error, ErrorKind, FileRef, Result, sealed::Sealed};
 
 /// How the holder of a copy's pin begins.
 pub(crate) const COPY_HOLDER: &str = "copy ";
@@ -93,7 +93,13 @@ impl State {
     /// Whether both logs have commits of the run, and no job of it is known to both.
     #[doc(hidden)]
     pub fn is_stranger_to(&self, other: &Self, run: &str) -> bool {
-        self.newest(run).and(other.newest(run)).is_some()
+        let (Some(_), Some(theirs)) = (self.newest(run), other.newest(run)) else { return false };
+        // The usual case needs no look at all commits.
+        let job = theirs.commit.job();
+        !self
+            .runs
+            .get(run)
+            .is_some_and(|writers| writers.job == job || writers.fenced.contains(job))
             && self.jobs(run).is_disjoint(&other.jobs(run))
     }
 
@@ -131,6 +137,20 @@ impl State {
         self.commits.iter().flat_map(|r| r.commit.all_files()).map(|file| &*file.path).collect()
     }
 
+    /// The paths of those `files` that no commit needs. It looks at the newest commits first, and
+    /// at no more of them than it has to.
+    #[doc(hidden)]
+    pub fn unheld<'a>(&self, files: &'a [FileRef]) -> HashSet<&'a str> {
+        let mut left: HashSet<_> = files.iter().map(|file| &*file.path).collect();
+        let mut held = self.commits.iter().rev().flat_map(|r| r.commit.all_files());
+        while !left.is_empty()
+            && let Some(file) = held.next()
+        {
+            left.remove(&*file.path);
+        }
+        left
+    }
+
     /// Whether `action` may be the next entry.
     pub(super) fn check(&self, action: &Action, time: u64) -> Result<()> {
         let conflict = |message: String| Err(Error::new(ErrorKind::Conflict, message));
@@ -150,13 +170,7 @@ impl State {
                 if self.abandoned.contains(id) {
                     return conflict(format!("{id} was pruned before it could commit"));
                 }
-                let mut needed: HashSet<_> = commit.reused.iter().map(|file| &file.path).collect();
-                let mut held = self.commits.iter().rev().flat_map(|r| r.commit.all_files());
-                while !needed.is_empty()
-                    && let Some(file) = held.next()
-                {
-                    needed.remove(&file.path);
-                }
+                let needed = self.unheld(&commit.reused);
                 if let Some(path) = needed.iter().min() {
                     return conflict(format!("{id} needs {path}, which has been pruned"));
                 }

@@ -157,6 +157,25 @@ fn nothing_is_appended_to_a_log_that_has_vanished() {
 }
 
 #[test]
+fn a_reader_is_spared_the_large_entries_of_dropped_commits() {
+    let (_folder, store) = scratch();
+    let mut log = block_on(Log::open(Arc::clone(&store))).unwrap();
+    for counter in 1..=8 {
+        let Action::Commit(mut large) = commit(0, counter, &[]) else { unreachable!() };
+        large.files = vec![file("pack"); 5000];
+        let drop = (counter > 1).then(|| drop_of(&format!("0-{}", counter - 1)));
+        for action in [Some(Action::Commit(large)), drop] {
+            block_on(log.append(|_| Ok(action.clone()))).unwrap();
+        }
+    }
+    let before = store.stats().read.bytes;
+    assert_eq!(live(&store), ["0-8"]);
+    let entry = block_on(store.size("log/000000000001.json")).unwrap();
+    assert!((entry..3 * entry).contains(&(store.stats().read.bytes - before)));
+    assert_eq!(block_on(store.list("log")).unwrap().len(), 15 + 2);
+}
+
+#[test]
 fn summaries_keep_a_long_log_cheap_and_can_be_lost() {
     let (folder, store) = scratch();
     let mut log = block_on(Log::open(Arc::clone(&store))).unwrap();

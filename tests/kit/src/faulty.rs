@@ -119,6 +119,16 @@ impl Store for Faulty {
         Ok(files)
     }
 
+    async fn children(&self, folder: &str) -> Result<(Vec<Listed>, Vec<String>)> {
+        let ((mut files, mut folders), fault) =
+            self.run(Op::List, folder, self.inner.children(folder)).await?;
+        if matches!(fault, Some(Fault::Short)) {
+            files.truncate(files.len() / 2);
+            folders.truncate(folders.len() / 2);
+        }
+        Ok((files, folders))
+    }
+
     async fn delete(&self, path: &str) -> Result<()> {
         self.run(Op::Delete, path, self.inner.delete(path)).await.map(drop)
     }
