@@ -1,6 +1,9 @@
 //! Which tensors of two checkpoints differ, and by how much.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    ops::Range,
+};
 
 use rayon::prelude::*;
 use serde::Serialize;
@@ -11,6 +14,9 @@ use crate::{Checkpoint, Dtype, Header, Layout, Part, Region, Target, cast::Float
 
 const WINDOW_BYTES: u64 = 128 << 20;
 const ELEMENTS_TO_A_TASK: usize = 16 << 10;
+
+/// A tensor in each checkpoint.
+type Pair<'a> = [&'a Header; 2];
 
 /// How a second checkpoint differs from a first. All is sorted by key.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
@@ -48,6 +54,21 @@ pub struct Change {
     pub relative: Option<f64>,
 }
 
+impl Change {
+    fn new(pair: Pair, tally: Option<Tally>) -> Self {
+        let figures = tally.filter(|_| is_numeric(pair));
+        Self {
+            key: pair[0].key.clone(),
+            dtypes: pair.map(|header| header.dtype.name.clone()),
+            shapes: pair.map(|header| header.shape.clone()),
+            changed: tally.map(|tally| tally.changed),
+            non_finite: figures.map(|tally| tally.non_finite),
+            max_abs: figures.map(|tally| tally.max_abs),
+            relative: figures.map(|t| (t.error / t.norm).sqrt()).filter(|r| r.is_finite()),
+        }
+    }
+}
+
 /// Compares two checkpoints, whatever layouts saved them. A tensor that both store as tiles with
 /// the same hashes is not read.
 pub fn diff(first: &Checkpoint, second: &Checkpoint, progress: Progress<'_>) -> Result<Diff> {
@@ -64,33 +85,27 @@ pub fn diff(first: &Checkpoint, second: &Checkpoint, progress: Progress<'_>) -> 
     diff.values = first.values().filter(differs).map(|(key, _)| key.into()).collect();
 
     let pairs = tensors[0].iter().filter_map(|(key, a)| Some([*a, *tensors[1].get(key)?]));
-    let pairs: Vec<[&Header; 2]> = pairs.collect();
+    let pairs: Vec<Pair> = pairs.collect();
     let (total, mut done) = (pairs.iter().map(|[a, _]| a.bytes()).sum(), 0);
     let pool = Pool::new(2 * WINDOW_BYTES as usize);
-    for [a, b] in pairs {
-        let numeric = widener(&a.dtype).is_some() && widener(&b.dtype).is_some();
-        let tally = if a.shape != b.shape || a.dtype != b.dtype && !numeric {
-            None
-        } else if a == b && tiles(first, a)? == tiles(second, b)? {
-            Some(Tally::default())
-        } else {
-            Some(compare([first, second], [a, b], &pool)?)
-        };
-        if a == b && tally.is_some_and(|tally| tally.changed == 0) {
-            diff.same += 1;
-        } else {
-            let figures = tally.filter(|_| numeric);
-            diff.tensors.push(Change {
-                key: a.key.clone(),
-                dtypes: [a, b].map(|header| header.dtype.name.clone()),
-                shapes: [a, b].map(|header| header.shape.clone()),
-                changed: tally.map(|tally| tally.changed),
-                non_finite: figures.map(|tally| tally.non_finite),
-                max_abs: figures.map(|tally| tally.max_abs),
-                relative: figures.map(|t| (t.error / t.norm).sqrt()).filter(|r| r.is_finite()),
-            });
+    // Small tensors are read together, since a request for each would take long on a bucket.
+    let mut filled = 0u64;
+    let fits = |before: &Pair, next: &Pair| {
+        let [before, next] = [before, next].map(|[a, b]| a.bytes().max(b.bytes()));
+        filled = filled.saturating_add(before);
+        let fits = filled.saturating_add(next) <= WINDOW_BYTES;
+        filled = if fits { filled } else { 0 };
+        fits
+    };
+    for batch in pairs.chunk_by(fits) {
+        for (&[a, b], tally) in batch.iter().zip(tallies([first, second], batch, &pool)?) {
+            if a == b && tally.is_some_and(|tally| tally.changed == 0) {
+                diff.same += 1;
+            } else {
+                diff.tensors.push(Change::new([a, b], tally));
+            }
+            done += a.bytes();
         }
-        done += a.bytes();
         progress(done, total);
     }
     diff.equal = diff.tensors.is_empty()
@@ -98,11 +113,58 @@ pub fn diff(first: &Checkpoint, second: &Checkpoint, progress: Progress<'_>) -> 
     Ok(diff)
 }
 
-fn tiles(checkpoint: &Checkpoint, header: &Header) -> Result<Vec<(Region, Hash)>> {
-    let whole = Region::whole(&header.shape);
-    let boxes = checkpoint.directory.find(&header.key).map(|tensor| (tensor, vec![&whole]));
-    let tiles = Reader::new(checkpoint).find(&boxes.into_iter().collect())?;
-    Ok(tiles.into_iter().map(|(_, tile)| (tile.region, tile.hash)).collect())
+fn is_numeric(pair: Pair) -> bool {
+    pair.iter().all(|header| widener(&header.dtype).is_some())
+}
+
+/// For one pair, or for several that fit a window. `None` where the two cannot be compared.
+fn tallies(
+    checkpoints: [&Checkpoint; 2],
+    pairs: &[Pair],
+    pool: &Pool,
+) -> Result<Vec<Option<Tally>>> {
+    let alike = Vec::from_iter(pairs.iter().filter(|[a, b]| a == b).map(|[a, _]| *a));
+    let (ours, theirs) = (tiles(checkpoints[0], &alike)?, tiles(checkpoints[1], &alike)?);
+    let (mut tallies, mut unread) = (Vec::new(), Vec::new());
+    for (at, &[a, b]) in pairs.iter().enumerate() {
+        let comparable = a.shape == b.shape && (a.dtype == b.dtype || is_numeric([a, b]));
+        tallies.push(comparable.then(Tally::default));
+        if comparable && !(a == b && ours.get(&*a.key) == theirs.get(&*a.key)) {
+            unread.push(at);
+        }
+    }
+    for window in 0.. {
+        let span = |&at: &usize| {
+            let [a, b] = pairs[at];
+            let step = WINDOW_BYTES / u64::from(a.dtype.size.max(b.dtype.size));
+            let range = window * step..Region::whole(&a.shape).volume().min((window + 1) * step);
+            (!range.is_empty()).then_some((at, ([a, b], range)))
+        };
+        let (places, spans): (Vec<_>, Vec<_>) = unread.iter().filter_map(span).unzip();
+        if spans.is_empty() {
+            break;
+        }
+        for (at, more) in places.into_iter().zip(compare(checkpoints, &spans, pool)?) {
+            tallies[at] = tallies[at].map(|tally| tally.and(more));
+        }
+    }
+    Ok(tallies)
+}
+
+type Tiles<'a> = BTreeMap<&'a str, Vec<(Region, Hash)>>;
+
+fn tiles<'a>(checkpoint: &'a Checkpoint, headers: &[&Header]) -> Result<Tiles<'a>> {
+    let directory = &checkpoint.directory;
+    let wholes = Vec::from_iter(headers.iter().map(|header| Region::whole(&header.shape)));
+    let boxes = headers.iter().zip(&wholes);
+    let boxes =
+        boxes.filter_map(|(header, whole)| Some((directory.find(&header.key)?, vec![whole])));
+    let mut tiles = Tiles::new();
+    for (tensor, tile) in Reader::new(checkpoint).find(&boxes.collect())? {
+        let key = &directory.tensors[tensor].header.key;
+        tiles.entry(key).or_default().push((tile.region, tile.hash));
+    }
+    Ok(tiles)
 }
 
 #[derive(Clone, Copy, Default)]
@@ -149,30 +211,43 @@ impl Tally {
     }
 }
 
-fn compare(checkpoints: [&Checkpoint; 2], headers: [&Header; 2], pool: &Pool) -> Result<Tally> {
-    let [item_a, item_b] = headers.map(|header| usize::from(header.dtype.size));
-    let (shape, step) = (&headers[0].shape, WINDOW_BYTES / item_a.max(item_b) as u64);
-    let (volume, mut tally) = (Region::whole(shape).volume(), Tally::default());
-    for start in (0..volume).step_by(step as usize) {
-        let range = start..volume.min(start + step);
-        let read = |side: usize| {
-            let header = headers[side].clone();
-            let mut data =
-                pool.take((range.end - start) as usize * usize::from(header.dtype.size))?;
-            let layout = Layout { header, parts: Part::flat(shape, range.clone(), 1) };
-            checkpoints[side].read(&[Target { layout, memory: (&mut data[..]).into() }])?;
-            Ok(data)
-        };
-        let (a, b) = (read(0)?, read(1)?);
-        let tasks = a
-            .par_chunks(ELEMENTS_TO_A_TASK * item_a)
-            .zip(b.par_chunks(ELEMENTS_TO_A_TASK * item_b));
-        let tasks = tasks.map(|(a, b)| Tally::of([a, b], headers.map(|header| &header.dtype)));
+/// A tally for each range of a pair's elements.
+fn compare(
+    checkpoints: [&Checkpoint; 2],
+    spans: &[(Pair, Range<u64>)],
+    pool: &Pool,
+) -> Result<Vec<Tally>> {
+    let read = |side: usize| {
+        let mut end = 0;
+        let places = Vec::from_iter(spans.iter().map(|(pair, range)| {
+            let start = end;
+            end += (range.end - range.start) as usize * usize::from(pair[side].dtype.size);
+            start..end
+        }));
+        let mut data = pool.take(end)?;
+        let (mut free, mut targets) = (&mut data[..], Vec::new());
+        for ((pair, range), place) in spans.iter().zip(&places) {
+            let memory;
+            (memory, free) = free.split_at_mut(place.len());
+            let parts = Part::flat(&pair[side].shape, range.clone(), 1);
+            let layout = Layout { header: pair[side].clone(), parts };
+            targets.push(Target { layout, memory: memory.into() });
+        }
+        checkpoints[side].read(&targets)?;
+        Ok((data, places))
+    };
+    let sides = [read(0)?, read(1)?];
+    let tally = |(at, (pair, _)): (usize, &(Pair, Range<u64>))| {
+        let [a, b] = [0, 1].map(|side| {
+            let (data, places) = &sides[side];
+            data[places[at].clone()]
+                .par_chunks(ELEMENTS_TO_A_TASK * usize::from(pair[side].dtype.size))
+        });
+        let tasks = a.zip(b).map(|(a, b)| Tally::of([a, b], pair.map(|header| &header.dtype)));
         // Summing in order gives the same figures on any number of threads.
-        let tallies: Vec<Tally> = cpu_pool().install(|| tasks.collect());
-        tally = tallies.into_iter().fold(tally, Tally::and);
-    }
-    Ok(tally)
+        tasks.collect::<Vec<_>>().into_iter().fold(Tally::default(), Tally::and)
+    };
+    Ok(cpu_pool().install(|| spans.par_iter().enumerate().map(tally).collect()))
 }
 
 type Widener = Box<dyn Fn(&[u8]) -> Vec<f64>>;

@@ -90,6 +90,23 @@ fn a_tensor_larger_than_every_buffer_streams_out_and_in() {
 }
 
 #[test]
+fn a_diff_reads_many_small_tensors_at_once() {
+    let sides = [scratch(), scratch()];
+    let [first, second] = [0, 1].map(|side| {
+        // Every third tensor differs, each by another amount.
+        let data = Vec::from_iter((0..200).map(|n| [7, side * n * u8::from(n % 3 == 1)]));
+        let layout = |n| Layout::whole(&format!("{n:03}"), Dtype::new("uint8", 1), &[2]);
+        let tensors = data.iter().enumerate().map(|(n, data)| (layout(n), &data[..]));
+        saved(&sides[usize::from(side)].1, &Vec::from_iter(tensors)).unwrap()
+    });
+    let before = sides[0].1.stats().read.calls;
+    let found = diff(&first, &second, &mut |_, _| ()).unwrap();
+    let changes = found.tensors.iter().map(|change| (change.key.clone(), change.max_abs));
+    assert!(changes.eq((1..200).step_by(3).map(|n| (format!("{n:03}"), Some(f64::from(n))))));
+    assert!((1..10).contains(&(sides[0].1.stats().read.calls - before)));
+}
+
+#[test]
 fn an_export_that_fails_at_any_operation_leaves_no_file() {
     let (_guard, store) = scratch();
     let checkpoint = two_tensors(&store).unwrap();
