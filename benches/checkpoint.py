@@ -1,9 +1,8 @@
 """Saves and loads of GPT-2's training state, beside PyTorch DCP and safetensors."""
 
-import subprocess
 import sys
 
-from .harness import CACHE, ROOT, Row, corpus, measure, note, scratch
+from .harness import CACHE, Row, corpus, measure, note, scratch
 
 STATE = CACHE / "gpt2-state.safetensors"
 CASES = (sys.executable, "-m", "benches.checkpoint_cases")
@@ -19,19 +18,16 @@ def case(name: str) -> dict[str, float]:
         return measure(*CASES, name, STATE, folder, env={"OMP_NUM_THREADS": "1"}).json()
 
 
-def plan() -> dict[str, float]:
-    build = ["cargo", "build", "--quiet", "--release", "--workspace", "--example", "plan_405b"]
-    subprocess.run(build, cwd=ROOT, check=True)
-    with scratch("plan") as folder:
-        return measure(ROOT / "target/release/examples/plan_405b", folder).json()
-
-
-def run() -> list[Row]:
+def train_state() -> None:
     if not STATE.exists():
         note("Training GPT-2 for a few steps")
         measure(*CASES, "train", STATE, *corpus())
+
+
+def run() -> list[Row]:
+    train_state()
     disk, columns, pause = case("save_and_load"), case("rows_to_columns"), case("pause")
-    size, memory, planned = case("size"), case("memory"), plan()
+    size, memory = case("size"), case("memory")
     return [
         seconds("Durable save", disk["save"], "DCP", disk["dcp_save default"], 3),
         seconds("Durable save", disk["save"], "DCP, all cores", disk["dcp_save threads"], 3),
@@ -52,9 +48,4 @@ def run() -> list[Row]:
         Row("A save with 5% changed", "% written", 100 * size["second"], limit=5.5),
         Row("Memory beyond the snapshot", "MiB", memory["beyond"], limit=256),
         Row("Memory growth from save 10 to 100", "MiB", memory["growth"], limit=16),
-        Row("405B: planning a save", "s a rank", planned["save_plan_seconds"], limit=1),
-        Row("405B: planning a load", "s a rank", planned["load_plan_seconds"], limit=1),
-        Row("405B: merging the catalog", "s, in the background", planned["merge_seconds"]),
-        Row("405B: files opened in a load", "a rank, at most", planned["files_opened"]),
-        Row("405B: bytes read in a load", "of those wanted, at most", planned["read_ratio"]),
     ]

@@ -9,9 +9,9 @@ import torch.distributed.checkpoint as dcp
 
 from shardmill.dcp import Reader, Writer
 
-from .checkpoint import CASES, STATE, seconds
+from .checkpoint import STATE, seconds, train_state
 from .checkpoint_cases import Stopwatch, read_state, remove
-from .harness import CORES, SHARDMILL, Row, corpus, evict, measure, scratch
+from .harness import CORES, SHARDMILL, Row, evict, measure, scratch
 
 ROUNDS = 3
 
@@ -66,7 +66,6 @@ def commands(folder: Path) -> list[Row]:
 
 def run() -> list[Row]:
     warnings.filterwarnings("ignore", "torch.distributed is disabled")
-    if not STATE.exists():
-        measure(*CASES, "train", STATE, *corpus())
+    train_state()
     with scratch("convert") as folder:
         return dcp_calls(folder) + commands(folder)

@@ -1,17 +1,20 @@
-//! Plans a save of Llama 3.1 405B with its Adam state on 512 ranks, and loads on 2,048, with the
-//! real planners and no tensors. Prints the costs as JSON.
+//! Plans a save and loads of Llama 3.1 405B with its Adam state, with the real planners and no
+//! tensors. Prints the costs as JSON.
 //!
-//! Usage: `plan_405b EMPTY_FOLDER`
+//! Usage: `plan_405b EMPTY_FOLDER SAVED LOADED...`. Each layout is `STAGESxSHARDS`, of pipeline and
+//! FSDP2, over a tensor parallelism of 8. So `16x128` is 16,384 ranks.
 
-use shardmill_ckpt::{Dtype, Layout, Part, Region, simulate::simulate};
+use shardmill_ckpt::{Dtype, Layout, Part, Region, simulate};
 use shardmill_store::{Error, Result};
 
 const LAYERS: u64 = 126;
 const WIDTH: u64 = 16_384;
 const TENSOR_PARALLEL: u64 = 8;
 
-/// Each weight's name, layer and shape, and the dimension that tensor parallelism cuts.
-fn weights() -> Vec<(String, u64, Vec<u64>, Option<usize>)> {
+/// A name, a layer and a shape, and the dimension that tensor parallelism cuts.
+type Weight = (String, u64, Vec<u64>, Option<usize>);
+
+fn weights() -> Vec<Weight> {
     let layer = [
         ("attention_norm", vec![WIDTH], None),
         ("wq", vec![WIDTH, WIDTH], Some(0)),
@@ -36,7 +39,7 @@ fn weights() -> Vec<(String, u64, Vec<u64>, Option<usize>)> {
 }
 
 /// What a rank holds under pipeline × FSDP2 × tensor parallelism.
-fn layouts(rank: u64, stages: u64, shards: u64) -> Vec<Layout> {
+fn layouts(weights: &[Weight], rank: u64, (stages, shards): (u64, u64)) -> Vec<Layout> {
     let chunk = |region: &mut Region, d: usize, index: u64, count: u64| {
         let side = region.0[d].clone();
         let edge = |n| side.end.min(side.start + n * (side.end - side.start).div_ceil(count));
@@ -44,7 +47,7 @@ fn layouts(rank: u64, stages: u64, shards: u64) -> Vec<Layout> {
     };
     let stage = rank / TENSOR_PARALLEL / shards;
     let mut held = Vec::new();
-    for (name, _, shape, cut) in weights().iter().filter(|w| w.1 * stages / LAYERS == stage) {
+    for (name, _, shape, cut) in weights.iter().filter(|w| w.1 * stages / LAYERS == stage) {
         let mut region = Region::whole(shape);
         if let Some(d) = *cut {
             chunk(&mut region, d, rank % TENSOR_PARALLEL, TENSOR_PARALLEL);
@@ -59,13 +62,28 @@ fn layouts(rank: u64, stages: u64, shards: u64) -> Vec<Layout> {
     held
 }
 
+fn parse(layout: &str) -> Result<(u64, u64)> {
+    let number = |text: &str| text.parse().ok().filter(|number| (1..=4096).contains(number));
+    let numbers = layout.split_once('x').and_then(|(a, b)| number(a).zip(number(b)));
+    numbers.ok_or_else(|| Error::invalid(format!("{layout:?} is not a layout such as 16x128")))
+}
+
 fn main() -> Result<()> {
-    let folder = std::env::args().nth(1).ok_or_else(|| Error::invalid("name an empty folder"))?;
-    // Every 67th rank, so that all stages and tensor-parallel places are among them.
-    let sample = |stages, shards| (0..2048).step_by(67).map(move |r| layouts(r, stages, shards));
-    let loaders: Vec<_> = sample(1, 256).chain(sample(16, 16)).collect();
-    let saved = |rank| layouts(rank as u64, 1, 64);
-    let costs = simulate(shardmill_store::open(&folder)?, 512, saved, &loaders)?;
-    println!("{}", serde_json::json!(costs));
+    let arguments = Vec::from_iter(std::env::args().skip(1));
+    let [folder, saved, loaded @ ..] = &arguments[..] else {
+        return Err(Error::invalid("usage: plan_405b EMPTY_FOLDER SAVED LOADED..."));
+    };
+    let (store, weights, saved) = (shardmill_store::open(folder)?, weights(), parse(saved)?);
+    let ranks = |(stages, shards)| stages * shards * TENSOR_PARALLEL;
+    let held = |rank| layouts(&weights, rank as u64, saved);
+    let (save, root) = simulate::save(&*store, ranks(saved) as usize, held)?;
+    let load = |layout: &String| {
+        let layout = parse(layout)?;
+        // An odd stride, so that all stages and tensor-parallel places are among some 32 ranks.
+        let sample = (0..ranks(layout)).step_by((ranks(layout) / 32) as usize | 3);
+        simulate::load(&store, &root, sample.map(|rank| layouts(&weights, rank, layout)))
+    };
+    let loads: Vec<_> = loaded.iter().map(load).collect::<Result<_>>()?;
+    println!("{}", serde_json::json!({"save": save, "loads": loads}));
     Ok(())
 }

@@ -1,140 +1,184 @@
 //! Running the real planners on a job too large to run, with metadata and no tensors.
 
-use std::{collections::BTreeMap, sync::Arc, time::Instant};
+use std::{collections::BTreeSet, sync::Arc, time::Instant};
 
-use serde::Serialize;
-use shardmill_store::{FileRef, Hash, Result, Store, block_on, put, sealed::Sealed};
+use serde::{Serialize, de::DeserializeOwned};
+use shardmill_store::{FileRef, Hash, Result, Store, block_on, put, sealed::Sealed, unique_id};
 
 use crate::{
     Checkpoint, Description, Layout, Options, Replicas,
-    catalog::{Index, Merger, Place, Tile, unencodable},
+    catalog::{Index, Merger, Place, unencodable},
     codec::Codec,
+    description::{Attempt, DESCRIPTION},
     load::{Reader, pack_reads},
-    save::plan::{Held, Offer, Plan, Signature},
+    save::{
+        census::Census,
+        plan::{Held, Plan, Signature},
+    },
 };
 
-/// What one save and one load cost, each time being the slowest rank's.
+/// What a save costs, without the time of the network and the store.
 #[derive(Debug, Default, Serialize)]
-pub struct Costs {
-    /// A rank's planning of its first save, with decoding the others' offers.
-    pub save_plan_seconds: f64,
-    /// The committer's merging and checking of all indexes.
-    pub merge_seconds: f64,
+pub struct SaveCosts {
+    /// The slowest rank's planning of its first save, with decoding the others' messages.
+    pub plan_seconds: f64,
+    /// What each rank receives for that.
+    pub gathered_bytes: u64,
     /// The size of the tensors.
     pub bytes: u64,
+    /// The most of them that a rank writes.
+    pub rank_bytes: u64,
     /// The pack files of all ranks.
     pub packs: usize,
+    /// The size of all their indexes.
+    pub index_bytes: u64,
+    /// The committer's decoding, merging and checking of those.
+    pub merge_seconds: f64,
     /// The size of the catalog.
     pub catalog_bytes: u64,
-    /// A rank's opening of the checkpoint and finding of its tiles.
-    pub load_plan_seconds: f64,
-    /// The most files that a loading rank opens.
-    pub files_opened: usize,
-    /// The most bytes that a loading rank reads for each that it wants.
+    /// The size of the commit in the log.
+    pub entry_bytes: u64,
+}
+
+/// What a load costs. Each figure is the worst rank's.
+#[derive(Debug, Default, Serialize)]
+pub struct LoadCosts {
+    /// Opening the checkpoint and finding the rank's tiles.
+    pub plan_seconds: f64,
+    /// The reads that this takes.
+    pub catalog_requests: u64,
+    /// Their size.
+    pub catalog_bytes: u64,
+    /// The files that it opens.
+    pub files: usize,
+    /// Its reads of tiles.
+    pub tile_requests: usize,
+    /// The bytes of tiles that it reads for each that it wants.
     pub read_ratio: f64,
 }
 
-/// Saves the layouts of `savers` ranks, writing only the catalog, and plans the loads of `loaders`.
-pub fn simulate(
-    store: Arc<dyn Store>,
-    savers: usize,
-    saved: impl Fn(usize) -> Vec<Layout>,
-    loaders: &[Vec<Layout>],
-) -> Result<Costs> {
+/// Saves the layouts of so many `ranks`, writing only the catalog and the description it gives.
+pub fn save(
+    store: &dyn Store,
+    ranks: usize,
+    layouts: impl Fn(usize) -> Vec<Layout>,
+) -> Result<(SaveCosts, FileRef)> {
     let signature = |rank| {
-        let held = saved(rank).into_iter().map(|layout| Held {
-            layout,
-            replicas: Replicas::Trust(0),
-            later: false,
-        });
-        Signature { tensors: held.collect(), values: Vec::new() }
+        let held = |layout| Held { layout, replicas: Replicas::Trust(1), later: false };
+        Signature { tensors: layouts(rank).into_iter().map(held).collect(), values: Vec::new() }
     };
-    let offer = |rank| postcard::to_stdvec(&signature(rank).offer()?).map_err(unencodable);
-    let messages: Vec<_> = (0..savers).map(offer).collect::<Result<_>>()?;
-    let start = Instant::now();
-    offer(0)?;
-    let offers = messages.iter().map(|message| postcard::from_bytes(message).map_err(unencodable));
-    let offers: Vec<Offer> = offers.collect::<Result<_>>()?;
-    let exchange = start.elapsed().as_secs_f64();
+    let own: Vec<_> = (0..ranks).map(|rank| signature(rank).inventory()).collect::<Result<_>>()?;
+    let (mut costs, mut agreeing) = (SaveCosts::default(), 0.0);
+    let offers = encoded(own.iter().map(|own| own.offer()), &mut costs)?;
+    let mut census = timed(&mut agreeing, || decoded(&offers).map(Census::new))?;
+    let spellings = own.iter().enumerate().map(|(rank, own)| census.spelling(own, rank));
+    let spellings = encoded(spellings, &mut costs)?;
+    timed(&mut agreeing, || decoded(&spellings).map(|all| census.learn(all)))?;
 
-    let (mut costs, mut merger) = (Costs::default(), Merger::default());
-    for rank in 0..savers {
-        let (signature, start) = (signature(rank), Instant::now());
-        let plan = Plan::new(signature, &offers, rank, &Options::default());
-        costs.save_plan_seconds =
-            costs.save_plan_seconds.max(exchange + start.elapsed().as_secs_f64());
-        let (index, start) = (index(&plan, rank), Instant::now());
-        merger.add(rank, index)?;
-        costs.merge_seconds += start.elapsed().as_secs_f64();
+    let attempt = Attempt { run: "main".into(), step: 1, job: unique_id(), counter: 1 };
+    let mut merger = Merger::default();
+    for (rank, own) in own.into_iter().enumerate() {
+        let (signature, mut seconds) = (signature(rank), agreeing);
+        timed(&mut seconds, || signature.inventory())?;
+        let plan = || Plan::new((signature, &own), &census, rank, &Options::default());
+        let index = index(&timed(&mut seconds, plan), &attempt, rank);
+        costs.plan_seconds = costs.plan_seconds.max(seconds);
+        costs.rank_bytes = costs.rank_bytes.max(index.packs.iter().map(|pack| pack.size).sum());
+        let note = postcard::to_stdvec(&index).map_err(unencodable)?;
+        costs.index_bytes += note.len() as u64;
+        let add = || merger.add(rank, postcard::from_bytes(&note).map_err(unencodable)?);
+        timed(&mut costs.merge_seconds, add)?;
     }
-    let start = Instant::now();
-    let catalog = merger.finish()?;
-    costs.merge_seconds += start.elapsed().as_secs_f64();
+    let catalog = timed(&mut costs.merge_seconds, || merger.finish())?;
     costs.bytes = catalog.directory.tensors.iter().map(|tensor| tensor.header.bytes()).sum();
     (costs.packs, costs.catalog_bytes) = (catalog.packs.len(), catalog.file.len() as u64);
     let description = Description {
         packs: catalog.packs,
-        catalog: block_on(put(&*store, "catalog", catalog.file.into()))?,
+        catalog: block_on(put(store, &attempt.path("catalog"), catalog.file.into()))?,
         directory_offset: catalog.directory_offset,
         directory_hash: catalog.directory_hash,
         ..Description::default()
     };
-    let root = block_on(put(&*store, "description", description.seal()?))?;
+    let root = block_on(put(store, &attempt.path(DESCRIPTION), description.seal()?))?;
+    costs.entry_bytes =
+        serde_json::json!(description.commit(root.clone())).to_string().len() as u64;
+    Ok((costs, root))
+}
 
-    for layouts in loaders {
-        let start = Instant::now();
-        let checkpoint = block_on(Checkpoint::open(Arc::clone(&store), &root))?;
+/// Plans the load of the checkpoint at `root` by each of these ranks.
+pub fn load(
+    store: &Arc<dyn Store>,
+    root: &FileRef,
+    ranks: impl Iterator<Item = Vec<Layout>>,
+) -> Result<LoadCosts> {
+    let mut worst = LoadCosts::default();
+    for layouts in ranks {
+        let (start, before) = (Instant::now(), store.stats().read);
+        let checkpoint = block_on(Checkpoint::open(Arc::clone(store), root))?;
         let boxes = layouts.iter().filter_map(|layout| {
-            Some((
-                checkpoint.directory.find(&layout.header.key)?,
-                layout.parts.iter().map(|p| &p.region).collect(),
-            ))
+            let regions = layout.parts.iter().map(|part| &part.region);
+            Some((checkpoint.directory.find(&layout.header.key)?, regions.collect()))
         });
         let mut tiles = Reader::new(&checkpoint).find(&boxes.collect())?;
-        let mut read: BTreeMap<u32, u64> = BTreeMap::new();
-        for (range, tiles) in pack_reads(&mut tiles) {
-            *read.entry(tiles[0].1.place.pack).or_default() += range.end - range.start;
-        }
-        costs.load_plan_seconds = costs.load_plan_seconds.max(start.elapsed().as_secs_f64());
+        let reads = pack_reads(&mut tiles);
+        worst.plan_seconds = worst.plan_seconds.max(start.elapsed().as_secs_f64());
+        let after = store.stats().read;
+        worst.catalog_requests = worst.catalog_requests.max(after.calls - before.calls);
+        worst.catalog_bytes = worst.catalog_bytes.max(after.bytes - before.bytes);
+
         let bytes = |l: &Layout| {
             l.parts.iter().map(|p| p.region.volume()).sum::<u64>() * u64::from(l.header.dtype.size)
         };
         let wanted: u64 = layouts.iter().map(bytes).sum();
-        costs.read_ratio = costs.read_ratio.max(read.values().sum::<u64>() as f64 / wanted as f64);
+        let read: u64 = reads.iter().map(|(range, _)| range.end - range.start).sum();
+        worst.read_ratio = worst.read_ratio.max(read as f64 / wanted as f64);
+        worst.tile_requests = worst.tile_requests.max(reads.len());
+        let packs = BTreeSet::from_iter(reads.iter().map(|(_, tiles)| tiles[0].1.place.pack));
         // The description and the catalog are opened too.
-        costs.files_opened = costs.files_opened.max(read.len() + 2);
+        worst.files = worst.files.max(packs.len() + 2);
     }
-    Ok(costs)
+    Ok(worst)
+}
+
+fn timed<T>(seconds: &mut f64, work: impl FnOnce() -> T) -> T {
+    let start = Instant::now();
+    let result = work();
+    *seconds += start.elapsed().as_secs_f64();
+    result
+}
+
+/// All ranks' messages in one collective.
+fn encoded(
+    all: impl Iterator<Item = impl Serialize>,
+    costs: &mut SaveCosts,
+) -> Result<Vec<Vec<u8>>> {
+    let all = all.map(|message| postcard::to_stdvec(&message).map_err(unencodable));
+    let all: Vec<_> = all.collect::<Result<_>>()?;
+    costs.gathered_bytes += all.iter().map(|message| message.len() as u64).sum::<u64>();
+    Ok(all)
+}
+
+fn decoded<T: DeserializeOwned>(all: &[Vec<u8>]) -> Result<Vec<T>> {
+    all.iter().map(|message| postcard::from_bytes(message).map_err(unencodable)).collect()
 }
 
 /// The index that writing a plan raw would give.
-fn index(plan: &Plan, rank: usize) -> Index {
-    let headers =
-        plan.signature.tensors.iter().map(|held| (held.layout.header.clone(), Vec::new()));
-    let mut index = Index { tensors: headers.collect(), ..Index::default() };
+fn index(plan: &Plan, attempt: &Attempt, rank: usize) -> Index {
+    let (hash, mut packs, mut places) = (Hash(u128::MAX), Vec::new(), Vec::new());
     for (pack, chunks) in (0..).zip(plan.chunks.chunks(plan.chunks_to_a_pack)) {
         let mut size = 0;
         for chunk in chunks {
-            for slot in &chunk.slots {
-                let place = Place {
-                    pack,
-                    offset: size + slot.bytes.start as u64,
-                    len: slot.bytes.len() as u32,
-                    codec: Codec::Raw,
-                };
-                index.tensors[slot.source].1.push(Tile {
-                    region: slot.region.clone(),
-                    hash: Hash(0),
-                    place,
-                });
-            }
+            places.extend(chunk.slots.iter().map(|slot| Place {
+                pack,
+                offset: size + slot.bytes.start as u64,
+                len: slot.bytes.len() as u32,
+                codec: Codec::Raw,
+            }));
             size += chunk.len() as u64;
         }
-        index.packs.push(FileRef {
-            path: format!("rank-{rank:05}-{pack:04}.pack"),
-            size,
-            hash: Hash(0),
-        });
+        let path = attempt.path(&format!("rank-{rank:05}-{pack:04}.pack"));
+        packs.push(FileRef { path, size, hash });
     }
-    index
+    let tensors = plan.listed(places.into_iter().map(|place| (hash, place)));
+    Index { packs, tensors, values: Vec::new() }
 }

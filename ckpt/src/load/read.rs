@@ -21,6 +21,8 @@ const READS_IN_FLIGHT: usize = 12;
 const PAGE_READS_IN_FLIGHT: usize = 32;
 /// Reading through a gap this small is cheaper than another request.
 const MAX_GAP: u64 = 16 << 10;
+/// All ranks ask one file for a few of its pages each, so requests for them are dearer still.
+const MAX_PAGE_GAP: u64 = 256 << 10;
 
 fn tied_but_different(first: &Target<'_>, second: &Target<'_>) -> Error {
     Error::invalid(format!(
@@ -188,7 +190,7 @@ impl<'a> Reader<'a> {
                 })
                 .await
         };
-        let reads = merge(&pages, |(_, page)| (0, page.bytes.clone()));
+        let reads = merge(&pages, MAX_PAGE_GAP, |(_, page)| (0, page.bytes.clone()));
         let tiles: Vec<Needed> =
             block_on(stream::iter(reads).map(read).buffered(PAGE_READS_IN_FLIGHT).try_concat())?;
 
@@ -293,17 +295,21 @@ impl<'a> Reader<'a> {
 /// The reads that fetch `tiles`, each with the tiles that it holds.
 pub(crate) fn pack_reads(tiles: &mut [Needed]) -> Vec<(Range<u64>, &[Needed])> {
     tiles.sort_unstable_by_key(|(_, tile)| (tile.place.pack, tile.place.offset));
-    merge(tiles, |(_, tile)| (tile.place.pack, tile.place.bytes()))
+    merge(tiles, MAX_GAP, |(_, tile)| (tile.place.pack, tile.place.bytes()))
 }
 
 /// Joins neighbouring items of one file into one read.
-fn merge<T>(mut items: &[T], place: impl Fn(&T) -> (u32, Range<u64>)) -> Vec<(Range<u64>, &[T])> {
+fn merge<T>(
+    mut items: &[T],
+    gap: u64,
+    place: impl Fn(&T) -> (u32, Range<u64>),
+) -> Vec<(Range<u64>, &[T])> {
     let mut reads = Vec::new();
     while let Some(first) = items.first() {
         let (file, mut range) = place(first);
         let joins = |item: &&T| {
             let (other, next) = place(item);
-            let near = (range.start..=range.end + MAX_GAP).contains(&next.start);
+            let near = (range.start..=range.end + gap).contains(&next.start);
             let joins = other == file && near && next.end - range.start <= READ_BYTES;
             range.end = if joins { range.end.max(next.end) } else { range.end };
             joins

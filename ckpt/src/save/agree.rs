@@ -7,7 +7,8 @@ use shardmill_store::{Error, Result, checksum};
 
 use super::{
     Saver, State,
-    plan::{Offer, Plan, Signature},
+    census::{Census, Inventory},
+    plan::{Plan, Signature},
     saving::Turn,
 };
 use crate::{Checkpointer, Group};
@@ -44,7 +45,7 @@ pub(super) struct Agreed {
 }
 
 impl Checkpointer {
-    /// Takes one small collective when no rank's layout has changed, and three when one has.
+    /// Takes one small collective when no rank's layout has changed, and four when one has.
     /// A backlog takes one more.
     pub(super) fn agree(
         &mut self,
@@ -96,8 +97,12 @@ impl Checkpointer {
             None => {
                 saver.plan = None;
                 let signature = Signature::of(state);
-                let offers: Vec<Offer> = group.vote("save: plan", signature.offer())?;
-                let plan = Arc::new(Plan::new(signature, &offers, group.rank(), &self.options));
+                let own = signature.inventory();
+                let offer = own.as_ref().map(Inventory::offer).map_err(Error::clone);
+                let mut census = Census::new(group.vote("save: plan", offer)?);
+                let (own, rank) = (own?, group.rank());
+                census.learn(group.exchange("save: names", &census.spelling(&own, rank))?);
+                let plan = Arc::new(Plan::new((signature, &own), &census, rank, &self.options));
                 let digests = group.vote("save: replicas", plan.digest(state))?;
                 (Arc::clone(saver.plan.insert(plan)), digests)
             }

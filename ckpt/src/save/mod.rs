@@ -1,6 +1,7 @@
 //! Saving: agree on a plan, snapshot, and hand the rest to the background.
 
 mod agree;
+pub(crate) mod census;
 mod chunk;
 mod commit;
 mod gather;

@@ -25,7 +25,10 @@ const FAILURE: &str = "failed";
 const OVERTAKEN: &str = "the job is stopping, and has a newer save";
 /// How long a rank whose files have vanished waits to hear the cause.
 const CLEARING: Duration = Duration::from_secs(2);
-pub(super) const REQUESTS_IN_FLIGHT: usize = 32;
+pub(super) const REQUESTS_IN_FLIGHT: usize = 128;
+const PAUSES: (Duration, Duration) = (Duration::from_millis(2), Duration::from_millis(500));
+/// However many ranks wait, together they ask the store 4,000 times a second at most.
+const PAUSE_A_REQUEST: Duration = Duration::from_micros(250);
 
 impl Writer {
     /// Tells the committer what this rank wrote, or why it could not.
@@ -84,7 +87,8 @@ impl Writer {
                 let lost = Error::damaged(self.store.url(&index), "it was deleted with its store");
                 return self.publish(attempt, Err(lost)).await;
             }
-            poll.pause(reporter, || "rank 0 has not committed it".into()).await?;
+            // Each of them asks for the next entry and for the failure.
+            poll.pause(reporter, 2 * self.ranks, || "rank 0 has not committed it".into()).await?;
         }
     }
 
@@ -114,7 +118,7 @@ impl Writer {
                 let ranks =
                     || missing.iter().map(|rank| format!("rank {rank}")).collect::<Vec<_>>();
                 let late = || format!("{} did not finish", crate::load::listing(&ranks()));
-                unless_overtaken(reporter, poll.pause(reporter, late)).await?;
+                unless_overtaken(reporter, poll.pause(reporter, missing.len(), late)).await?;
             }
         }
         Ok(merger)
@@ -158,9 +162,7 @@ impl Writer {
 
     fn poll(&self, timeouts: f64) -> Poll {
         let timeout = Duration::from_secs_f64(self.options.timeout * timeouts);
-        // However many ranks there are, together they ask about 4,000 times a second at most.
-        let longest = Duration::from_micros(500 * self.ranks.max(1000) as u64);
-        Poll { start: Instant::now(), timeout, longest }
+        Poll { start: Instant::now(), timeout }
     }
 }
 
@@ -168,11 +170,16 @@ impl Writer {
 struct Poll {
     start: Instant,
     timeout: Duration,
-    longest: Duration,
 }
 
 impl Poll {
-    async fn pause(&mut self, reporter: &Reporter, what: impl FnOnce() -> String) -> Result<()> {
+    /// `requests` is how many a round of asking takes.
+    async fn pause(
+        &mut self,
+        reporter: &Reporter,
+        requests: usize,
+        what: impl FnOnce() -> String,
+    ) -> Result<()> {
         let waited = self.start.elapsed();
         if waited > self.timeout {
             let message = format!(
@@ -183,8 +190,9 @@ impl Poll {
             );
             return Err(Error::new(ErrorKind::Unavailable, message));
         }
+        let pause = (waited / 8).clamp(PAUSES.0, PAUSES.1).max(PAUSE_A_REQUEST * requests as u32);
         tokio::select! {
-            () = sleep((waited / 8).clamp(self.longest / 250, self.longest)) => Ok(()),
+            () = sleep(pause) => Ok(()),
             error = reporter.given_up() => Err(error),
         }
     }

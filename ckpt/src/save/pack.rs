@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{
     Compression,
-    catalog::{Index, Place, Tile},
+    catalog::{Index, Place},
     description::Attempt,
 };
 
@@ -120,19 +120,16 @@ impl Packer<'_> {
             files.extend(file);
             places.extend(tiles);
         }
-        let headers =
-            self.plan.signature.tensors.iter().map(|held| (held.layout.header.clone(), Vec::new()));
-        let mut index = Index { tensors: headers.collect(), ..Index::default() };
-        let mut numbers = HashMap::new();
-        for (slot, hash) in self.plan.chunks.iter().flat_map(|chunk| &chunk.slots).zip(hashes) {
-            let mut place = places[&hash];
-            place.pack = *numbers.entry(place.pack).or_insert_with(|| {
-                index.packs.push(files[&place.pack].clone());
-                index.packs.len() as u32 - 1
+        let (mut packs, mut numbers) = (Vec::new(), HashMap::new());
+        let tensors = self.plan.listed(hashes.into_iter().map(|hash| {
+            let place: Place = places[&hash];
+            let pack = *numbers.entry(place.pack).or_insert_with(|| {
+                packs.push(files[&place.pack].clone());
+                packs.len() as u32 - 1
             });
-            index.tensors[slot.source].1.push(Tile { region: slot.region.clone(), hash, place });
-        }
-        index
+            (hash, Place { pack, ..place })
+        }));
+        Index { packs, tensors, values: Vec::new() }
     }
 
     /// Hands each chunk to its pack, in order, and gives the hashes of all tiles.

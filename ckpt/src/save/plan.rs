@@ -1,7 +1,7 @@
 //! Who writes what. No I/O.
 //!
-//! Ranks exchange only a 64-bit id for each box and value that they hold. Those that hold the
-//! same ones split the writing of them evenly, each reaching the same answer on its own.
+//! Ranks that hold the same boxes split the writing of them evenly, each reaching the same answer
+//! on its own.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -9,14 +9,18 @@ use std::{
 };
 
 use rayon::prelude::*;
-use serde::{Deserialize, Serialize};
 use shardmill_store::{Error, Hash, Hasher, Result, checksum, cpu_pool};
 
 use super::{
     Replicas, State,
+    census::{Census, Holders, Inventory, Label},
     snapshot::{CHUNK_BYTES, hash_part},
 };
-use crate::{Header, Layout, Options, Region, tiling};
+use crate::{
+    Header, Layout, Options, Region,
+    catalog::{Place, Tile},
+    tiling,
+};
 
 /// Tiles start on cache lines.
 const TILE_ALIGN: usize = 64;
@@ -41,14 +45,6 @@ enum Item {
     Value(usize),
 }
 
-/// What a rank holds, as it tells the others.
-#[derive(Serialize, Deserialize)]
-pub(crate) struct Offer {
-    bytes: u64,
-    /// Each item's id, and who vouches for its replicas.
-    items: Vec<([u8; 8], u32)>,
-}
-
 impl Signature {
     pub(super) fn of(state: &State<'_>) -> Self {
         let held = state.tensors.iter().map(|source| Held {
@@ -66,30 +62,37 @@ impl Signature {
             && self.values.iter().eq(state.values.keys())
     }
 
-    fn items(&self) -> Vec<(u64, Item)> {
+    /// Each with an id that is the same on all ranks, and sorted by that.
+    fn items(&self) -> Vec<(u64, Item, Label)> {
         let mut items = Vec::new();
+        let mut add = |item, key: &str, kind, name| {
+            // A key that is one rank's own would spoil a list that the ranks could share.
+            let kind = checksum(kind, &[u8::from(key.contains("/@"))]);
+            let label = Label { kind, name, voucher: self.voucher(item) };
+            items.push((checksum(kind, &u64::to_le_bytes(name)), item, label));
+        };
         for (source, Held { layout, replicas, .. }) in self.tensors.iter().enumerate() {
-            let header = &layout.header;
-            let seed = checksum(1 + u64::from(*replicas == Replicas::First), header.key.as_bytes());
-            let seed = checksum(seed, header.dtype.name.as_bytes());
-            let seed = checksum(seed, bytemuck::cast_slice(&header.shape));
+            let Header { key, dtype, shape } = &layout.header;
+            let name = checksum(1 + u64::from(*replicas == Replicas::First), key.as_bytes());
+            let name = checksum(name, dtype.name.as_bytes());
+            let shape = checksum(0, bytemuck::cast_slice(shape));
             for (number, part) in
                 layout.parts.iter().enumerate().filter(|(_, p)| p.region.volume() > 0)
             {
                 let sides = part.region.0.iter();
-                let id =
-                    sides.fold(seed, |id, r| checksum(id, bytemuck::bytes_of(&[r.start, r.end])));
-                items.push((id, Item::Part(source, number)));
+                let kind =
+                    sides.fold(shape, |id, r| checksum(id, bytemuck::bytes_of(&[r.start, r.end])));
+                add(Item::Part(source, number), key, kind, name);
             }
         }
-        let values = self.values.iter().enumerate();
-        items
-            .extend(values.map(|(number, key)| (checksum(0, key.as_bytes()), Item::Value(number))));
-        items.sort_by_key(|(id, _)| *id);
+        for (number, key) in self.values.iter().enumerate() {
+            add(Item::Value(number), key, 0, checksum(0, key.as_bytes()));
+        }
+        items.sort_by_key(|(id, ..)| *id);
         items
     }
 
-    pub(crate) fn offer(&self) -> Result<Offer> {
+    pub(crate) fn inventory(&self) -> Result<Inventory> {
         let items = self.items();
         if let Some(pair) = items.windows(2).find(|pair| pair[0].0 == pair[1].0) {
             return Err(Error::invalid(format!("the state holds {} twice", self.name(pair[0].1))));
@@ -98,9 +101,8 @@ impl Signature {
             let elements: u64 = layout.parts.iter().map(|part| part.region.volume()).sum();
             elements * u64::from(layout.header.dtype.size)
         };
-        let items =
-            items.iter().map(|(id, item)| (id.to_le_bytes(), self.voucher(*item))).collect();
-        Ok(Offer { bytes: self.tensors.iter().map(bytes).sum(), items })
+        let labels = items.into_iter().map(|(.., label)| label);
+        Ok(Inventory::new(self.tensors.iter().map(bytes).sum(), labels))
     }
 
     fn replicas(&self, item: Item) -> Replicas {
@@ -126,16 +128,6 @@ impl Signature {
             }
         }
     }
-}
-
-/// The ranks that hold an item.
-#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-struct Holders {
-    /// Equal for equal sets of ranks.
-    set: u64,
-    count: u64,
-    /// This rank's place among them.
-    position: u64,
 }
 
 /// A tile that this rank writes.
@@ -172,20 +164,19 @@ pub(crate) struct Plan {
 
 impl Plan {
     pub(crate) fn new(
-        signature: Signature,
-        offers: &[Offer],
+        (signature, inventory): (Signature, &Inventory),
+        census: &Census,
         rank: usize,
         options: &Options,
     ) -> Self {
         let items = signature.items();
-        let holders = holders(&signature, &items, offers, rank);
-        let total = offers.iter().map(|offer| offer.bytes).fold(0, u64::saturating_add);
-        let smallest = tiling::smallest_tile(total);
+        let holders = census.holders(inventory, rank);
+        let smallest = tiling::smallest_tile(census.bytes);
 
         let mut own_values = vec![false; signature.values.len()];
         let mut compared = Vec::new();
         let mut classes: BTreeMap<Holders, Vec<Slot>> = BTreeMap::new();
-        for (&(id, item), (holders, vouched)) in items.iter().zip(holders) {
+        for (&(id, item, _), (holders, vouched)) in items.iter().zip(holders) {
             let replicas = signature.replicas(item);
             let compare = match (item, replicas) {
                 (Item::Value(_), _) => true,
@@ -246,6 +237,23 @@ impl Plan {
         slots.map(|slot| slot.bytes.len() as u64).sum()
     }
 
+    /// The tensors of this rank's index, given the hash and the place of each of its tiles. One whose
+    /// boxes all fall to its replicas is left to their indexes.
+    pub(crate) fn listed(
+        &self,
+        stored: impl Iterator<Item = (Hash, Place)>,
+    ) -> Vec<(Header, Vec<Tile>)> {
+        let mut tiles = vec![Vec::new(); self.signature.tensors.len()];
+        for (slot, (hash, place)) in self.chunks.iter().flat_map(|chunk| &chunk.slots).zip(stored) {
+            tiles[slot.source].push(Tile { region: slot.region.clone(), hash, place });
+        }
+        let list = |(Held { layout, .. }, tiles): (&Held, Vec<Tile>)| {
+            let has_boxes = layout.parts.iter().any(|part| part.region.volume() > 0);
+            (!tiles.is_empty() || !has_boxes).then(|| (layout.header.clone(), tiles))
+        };
+        self.signature.tensors.iter().zip(tiles).filter_map(list).collect()
+    }
+
     /// The hash of each item that must equal its replicas, by id.
     pub(super) fn hashes(&self, state: &State<'_>) -> Result<Vec<(u64, Hash)>> {
         let values: Vec<&String> = state.values.values().collect();
@@ -297,33 +305,6 @@ impl Plan {
 /// So that the packs are about as large as each other.
 fn chunks_to_a_pack(chunks: usize, most: usize) -> usize {
     chunks.div_ceil(chunks.div_ceil(most).max(1)).max(1)
-}
-
-/// Each item's holders, and whether one group vouches for them all. Items and offers are sorted by
-/// id, so they are walked side by side.
-fn holders(
-    signature: &Signature,
-    items: &[(u64, Item)],
-    offers: &[Offer],
-    rank: usize,
-) -> Vec<(Holders, bool)> {
-    let ours: Vec<_> = items.iter().map(|(id, item)| (*id, signature.voucher(*item))).collect();
-    let mut all: Vec<_> = ours.iter().map(|(_, group)| (Holders::default(), *group > 0)).collect();
-    for (other, offer) in offers.iter().enumerate() {
-        let mark = checksum(0, &(other as u64).to_le_bytes());
-        let theirs = offer.items.iter().map(|(id, group)| (u64::from_le_bytes(*id), *group));
-        let mut theirs = theirs.peekable();
-        for ((id, group), (holders, vouched)) in ours.iter().zip(&mut all) {
-            while theirs.next_if(|(theirs, _)| theirs < id).is_some() {}
-            if let Some((_, their_group)) = theirs.next_if(|(theirs, _)| theirs == id) {
-                holders.set ^= mark;
-                holders.count += 1;
-                holders.position += u64::from(other < rank);
-                *vouched &= their_group == *group;
-            }
-        }
-    }
-    all
 }
 
 /// This rank's run of the tiles that all of `holders` have. The runs are rotated by the set, so

@@ -12,6 +12,7 @@ use shardmill_store::{Error, ErrorKind, Result, unique_id};
 use super::{
     Saved, Saver, Saving, State,
     agree::Agreed,
+    census::Census,
     plan::{Plan, Signature},
 };
 use crate::{History, Options, Reference, mirror::Mirrors};
@@ -50,8 +51,8 @@ impl Share {
         let options = Arc::new(Options { run, local_dir: None, ..options });
         options.check().and(state.check())?;
         let signature = Signature::of(&state);
-        let alone = [signature.offer()?];
-        let plan = Arc::new(Plan::new(signature, &alone, 0, &options));
+        let own = signature.inventory()?;
+        let plan = Arc::new(Plan::new((signature, &own), &Census::alone(&own), 0, &options));
         if !options.mirrors.is_empty() {
             return Err(Error::invalid("only a Checkpointer has mirrors; use `shardmill copy`"));
         }

@@ -152,7 +152,8 @@ impl Watchdog {
                 }
                 break;
             }
-            sleep(POLL * if is_judge { 1 } else { 4 }).await;
+            // However many the others are, together they ask 4,000 times a second at most.
+            sleep(POLL * if is_judge { 1 } else { 4.max(ranks.div_ceil(1000) as u32) }).await;
         }
         Ok(())
     }
