@@ -221,6 +221,11 @@ impl RankTotal {
         self.own = self.own.saturating_add(other.own);
         self.times.add(&other.times);
     }
+
+    pub fn add_all(ranks: &mut Vec<Self>, more: &[Self]) {
+        ranks.resize(ranks.len().max(more.len()), Self::default());
+        ranks.iter_mut().zip(more).for_each(|(own, more)| own.add(more));
+    }
 }
 
 /// Something that happened between two steps.

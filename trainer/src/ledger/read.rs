@@ -6,8 +6,8 @@ use futures::{StreamExt, TryStreamExt, stream};
 use shardmill_store::{Error, ErrorKind, Result, Store, block_on};
 
 use super::{
-    Detail, Details, FAILURE, FOLDER, Failure, JOB, Job, Note, RANKS, Row, STEPS, Segment,
-    Standing, fetch, folder, path, segment_path,
+    Detail, Details, FAILURE, FOLDER, Failure, JOB, Job, Note, RANKS, RankTotal, Row, STEPS,
+    Segment, Standing, fetch, folder, path, segment_path,
 };
 
 const JOBS_AT_ONCE: usize = 8;
@@ -24,6 +24,8 @@ pub(crate) struct Recorded {
     pub number: u64,
     pub job: Job,
     pub segments: Vec<(Range<u64>, Segment)>,
+    /// The sums over the segments, which keep none of their own: a large job's would fill memory.
+    pub ranks: Vec<RankTotal>,
     pub failure: Option<String>,
 }
 
@@ -88,7 +90,7 @@ impl Recorded {
     pub(super) async fn read(store: &dyn Store, number: u64, most: usize) -> Result<Option<Self>> {
         let Some(job) = readable(fetch(store, &path(number, JOB)).await)? else { return Ok(None) };
         let mut tries = 0;
-        let (segments, failed) = loop {
+        let (segments, ranks, failed) = loop {
             let (files, _) = store.children(&folder(number)).await?;
             let names = files.iter().filter_map(|file| file.path.rsplit('/').next());
             let failed = names.clone().any(|name| name == FAILURE);
@@ -97,13 +99,19 @@ impl Recorded {
                 (range.clone(), fetch::<Segment>(store, &segment_path(number, &range, STEPS)).await)
             };
             let wanted = ranges[ranges.len().saturating_sub(most)..].to_vec();
-            let segments: Vec<_> =
-                stream::iter(wanted).map(read).buffered(READS_AT_ONCE).collect().await;
+            let (mut segments, mut ranks) = (Vec::new(), Vec::new());
+            let mut reads = stream::iter(wanted).map(read).buffered(READS_AT_ONCE);
+            while let Some((range, mut segment)) = reads.next().await {
+                if let Ok(segment) = &mut segment {
+                    RankTotal::add_all(&mut ranks, &std::mem::take(&mut segment.ranks));
+                }
+                segments.push((range, segment));
+            }
             // The writer has merged it meanwhile.
             let gone = |error: &Error| error.kind() == ErrorKind::NotFound;
             tries += 1;
             if tries == 3 || !segments.iter().any(|(_, read)| read.as_ref().is_err_and(gone)) {
-                break (segments, failed);
+                break (segments, ranks, failed);
             }
         };
         let whole = |(range, read)| Ok(readable(read)?.map(|segment| (range, segment)));
@@ -111,7 +119,7 @@ impl Recorded {
         let failure: Option<Failure> =
             if failed { readable(fetch(store, &path(number, FAILURE)).await)? } else { None };
         let (segments, failure) = (segments.into_iter().flatten(), failure.map(|it| it.reason));
-        Ok(Some(Self { number, job, segments: segments.collect(), failure }))
+        Ok(Some(Self { number, job, segments: segments.collect(), ranks, failure }))
     }
 
     pub fn standing(&self) -> &Standing {

@@ -36,8 +36,7 @@ impl Part {
         own.first = if own.steps.is_empty() { segment.first } else { own.first };
         own.steps.extend(segment.steps);
         own.notes.extend(segment.notes);
-        own.ranks.resize(own.ranks.len().max(segment.ranks.len()), RankTotal::default());
-        own.ranks.iter_mut().zip(&segment.ranks).for_each(|(own, more)| own.add(more));
+        RankTotal::add_all(&mut own.ranks, &segment.ranks);
         (own.sources, own.standing) = (segment.sources, segment.standing);
         self.details.steps.extend(details.steps);
         self.size += size;

@@ -179,13 +179,8 @@ fn rank_speeds(ledger: &Ledger) -> Vec<RankSpeed> {
         let of = recorded.job.ranks.len();
         layouts.extend((!layouts.contains(&of)).then_some(of));
         let order = layouts.iter().position(|&it| it == of);
-        for (rank, seat) in recorded.job.ranks.iter().enumerate() {
-            let total = totals.entry((order, of, rank, &seat.host)).or_default();
-            recorded
-                .segments
-                .iter()
-                .filter_map(|it| it.1.ranks.get(rank))
-                .for_each(|it| total.add(it));
+        for (rank, (seat, total)) in recorded.job.ranks.iter().zip(&recorded.ranks).enumerate() {
+            totals.entry((order, of, rank, &seat.host)).or_default().add(total);
         }
     }
     let speed = |((_, of, rank, host), total): ((_, _, _, &String), RankTotal)| RankSpeed {
