@@ -1,14 +1,39 @@
 """Checkpoints across real processes. The scripts in ranks/ hold the cases."""
 
 import json
+import random
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+import torch.distributed as dist
 
 from ranks.resume import train
+from shardmill._checkpoint.group import Ranks
 from support import run, torchrun
 
 SCRIPTS = Path(__file__).parent / "ranks"
+
+
+@pytest.mark.parametrize("size", [2, 3, 6, 7])
+def test_every_rank_gets_all_messages_of_any_lengths(size, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setattr(dist, "get_rank", lambda group: group.rank())
+    monkeypatch.setattr(dist, "get_world_size", lambda group: group.size())
+    monkeypatch.setattr(Ranks, "_on_cpu", lambda self: self._group)
+    draw, store = random.Random(size), dist.HashStore()
+    lengths = [0, 0, 1, 120, 121, 5000, 70_000]
+    rounds = [[draw.randbytes(draw.choice(lengths)) for _ in range(size)] for _ in range(20)]
+
+    def talk(rank):
+        ranks = Ranks(dist.ProcessGroupGloo(store, rank, size))
+        return ranks, [ranks.all_gather(messages[rank]) for messages in rounds]
+
+    with ThreadPoolExecutor(size) as threads:
+        for ranks, heard in list(threads.map(talk, range(size))):
+            assert heard == rounds
+            # The watchdog tells by this count that a rank has come to an exchange.
+            assert ranks._group._get_sequence_number_for_group() >= len(rounds)
 
 
 def test_tensors_move_between_layouts_and_ranks_fail_together(tmp_path):

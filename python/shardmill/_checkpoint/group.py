@@ -1,5 +1,6 @@
 """The ranks of a `torch.distributed` job, as the native store talks to them."""
 
+import itertools
 import weakref
 from collections import deque
 from datetime import timedelta
@@ -12,6 +13,8 @@ from .._layout import distributed
 # few were, within these limits.
 _SLOT, _LONGEST_SLOT = 128, 4096
 _LENGTH = 8
+# In a group that the user gave, this tells our messages from theirs.
+_TAG = 0x5A4D
 # A rank may wait for another's whole read of a checkpoint from a slow store.
 _TIMEOUT = timedelta(hours=6)
 
@@ -38,22 +41,36 @@ class Ranks:
     def all_gather(self, data: bytes) -> list[bytes]:
         framed = len(data).to_bytes(_LENGTH, "little") + data
         slot = max(self._lengths)
-        heads = self._gather(framed[:slot], slot)
+        heads = self._gather(framed[:slot].ljust(slot, b"\0"), [slot] * self.size)
         ends = [_LENGTH + int.from_bytes(head[:_LENGTH], "little") for head in heads]
         roomy = max(ends) + _SLOT
         self._lengths.append(roomy if roomy <= _LONGEST_SLOT else _SLOT)
-        rest = max(ends) - slot
-        tails = self._gather(framed[slot:], rest) if rest > 0 else [b""] * self.size
-        return [(a + b)[_LENGTH:end] for a, b, end in zip(heads, tails, ends, strict=True)]
+        if max(ends) > slot:
+            tails = self._gather(framed[slot:], [max(end - slot, 0) for end in ends])
+            heads = [head + tail for head, tail in zip(heads, tails, strict=True)]
+        return [head[_LENGTH:end] for head, end in zip(heads, ends, strict=True)]
 
-    def _gather(self, data: bytes, size: int) -> list[bytes]:
+    def _gather(self, data: bytes, sizes: list[int]) -> list[bytes]:
+        """Each hop doubles what a rank knows. gloo's own all-gather would take a hop for every
+        rank, and pad all messages to the longest."""
         import torch
-        import torch.distributed as dist
 
-        ours = torch.frombuffer(bytearray(data.ljust(size, b"\0")), dtype=torch.uint8)
-        theirs = torch.empty((self.size, size), dtype=torch.uint8, device="cpu")
-        dist.all_gather(list(theirs), ours, self._on_cpu())
-        return [row.tobytes() for row in theirs.numpy()]
+        rank, size, group, known = self.rank, self.size, self._on_cpu(), 1
+        # This rank's message comes first, and then those of the ranks after it.
+        edges = [0, *itertools.accumulate(sizes[rank:] + sizes[:rank])]
+        joined = bytearray(data.ljust(edges[-1]))
+        memory = torch.frombuffer(joined, dtype=torch.uint8)
+        while known < size:
+            more = min(known, size - known)
+            ours, theirs = memory[: edges[more]], memory[edges[known] : edges[known + more]]
+            works = [group.recv([theirs], (rank + known) % size, _TAG)] if len(theirs) else []
+            works += [group.send([ours], (rank - known) % size, _TAG)] if len(ours) else []
+            for work in works:
+                work.wait()
+            known += more
+        whole = bytes(joined)
+        messages = [whole[start:end] for start, end in itertools.pairwise(edges)]
+        return messages[size - rank :] + messages[: size - rank]
 
     def _on_cpu(self) -> Any:
         """A group of our own, whose calls cannot be confused with the trainer's."""
