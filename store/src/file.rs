@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, de};
 use tokio::{sync::mpsc, task::JoinHandle};
 
 use crate::{
@@ -16,16 +16,32 @@ const HASH_LAG: usize = 32;
 const HASH_AT_ONCE: usize = 1 << 20;
 const VERIFY_BLOCK: u64 = 8 << 20;
 const VERIFY_AHEAD: usize = 4;
+/// Keeps every offset in a file far from overflow.
+const MAX_FILE_BYTES: u64 = 1 << 60;
 
 /// A stored file, as a commit lists it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct FileRef {
     /// Relative to the store.
+    #[serde(deserialize_with = "inside")]
     pub path: String,
     /// In bytes.
+    #[serde(deserialize_with = "possible")]
     pub size: u64,
     /// Of the whole file.
     pub hash: Hash,
+}
+
+fn inside<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> {
+    let path = String::deserialize(deserializer)?;
+    check_path(&path).map(|()| path).map_err(de::Error::custom)
+}
+
+fn possible<'de, D: Deserializer<'de>>(deserializer: D) -> Result<u64, D::Error> {
+    match u64::deserialize(deserializer)? {
+        size @ ..=MAX_FILE_BYTES => Ok(size),
+        size => Err(de::Error::custom(format!("no file has {size} bytes"))),
+    }
 }
 
 /// Refuses a path that could lead out of its store. Every backend calls this on every path.

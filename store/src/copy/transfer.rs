@@ -18,6 +18,8 @@ const READS_AHEAD: usize = 4;
 const SLOTS: usize = 4 * READS_AHEAD;
 /// A store retries each request, but a write that fails halfway takes a new file.
 const WRITES: usize = 3;
+/// The destination reserves a file's room, so a larger one must first show its last byte.
+const UNPROVEN_BYTES: u64 = 1 << 30;
 
 /// What a copy has done so far.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
@@ -56,7 +58,8 @@ impl Progress {
     }
 
     fn advance(&self, bytes: u64) {
-        self.0.lock().bytes_done += bytes;
+        let done = &mut self.0.lock().bytes_done;
+        *done = done.saturating_add(bytes);
     }
 }
 
@@ -128,6 +131,9 @@ impl Transfer {
 
     /// The file gets its name only after its hash has been checked.
     async fn write(&self, file: &FileRef) -> Result<()> {
+        if file.size > UNPROVEN_BYTES {
+            read_exact(&*self.source, &file.path, file.size - 1, 1).await?;
+        }
         let mut attempts = 0;
         loop {
             attempts += 1;

@@ -4,6 +4,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::{FileRef, sealed::Sealed};
 
+/// The limit of entries' numbers, generations and counters, so that there is always a next one.
+pub(super) const MAX_COUNT: u64 = 1 << 62;
+
 /// One numbered file of the log.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Entry {
@@ -56,6 +59,17 @@ pub enum Action {
         /// Their ids.
         ids: Vec<String>,
     },
+}
+
+impl Action {
+    /// Whether its generation and its counter are within the limit.
+    pub(super) fn is_countable(&self) -> bool {
+        match self {
+            Self::Commit(commit) => commit.generation.max(commit.counter) <= MAX_COUNT,
+            Self::Claim { generation, .. } => *generation <= MAX_COUNT,
+            _ => true,
+        }
+    }
 }
 
 /// What a commit's files make up.

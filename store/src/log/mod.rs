@@ -67,12 +67,13 @@ impl Log {
         };
         let mut state = State::default();
         for number in numbered(SUMMARY).rev() {
-            match read(&*store, &summary_path(number)).await {
-                Ok(summary) => {
+            match read::<State>(&*store, &summary_path(number)).await {
+                Ok(summary) if summary.can_follow(number) => {
                     state = summary;
                     break;
                 }
                 // The entries hold all that a summary does.
+                Ok(_) => {}
                 Err(e) if matches!(e.kind(), ErrorKind::Damaged | ErrorKind::NotFound) => {}
                 Err(error) => return Err(error),
             }
@@ -309,6 +310,9 @@ async fn read_entry(store: &dyn Store, number: u64) -> Result<Entry> {
     let entry: Entry = read(store, &path).await?;
     if entry.number != number {
         return Err(Error::damaged(store.url(&path), format!("it holds entry {}", entry.number)));
+    }
+    if !entry.action.is_countable() {
+        return Err(Error::damaged(store.url(&path), "its generation or counter is past 2^62"));
     }
     Ok(entry)
 }

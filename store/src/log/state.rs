@@ -4,7 +4,10 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Action, Commit, entry::Entry};
+use super::{
+    Action, Commit,
+    entry::{Entry, MAX_COUNT},
+};
 use crate::{Error, ErrorKind, FileRef, Result, sealed::Sealed};
 
 /// How the holder of a copy's pin begins.
@@ -151,9 +154,23 @@ impl State {
         left
     }
 
+    /// Whether the entries up to `number` can have added up to it.
+    pub(super) fn can_follow(&self, number: u64) -> bool {
+        let writers = self.runs.values().map(|writers| (writers.generation, writers.counter));
+        let mut orders = writers.chain(self.commits.iter().map(|record| record.commit.order()));
+        self.entries == number
+            && number <= MAX_COUNT
+            && self.commits.is_sorted_by(|a, b| a.number < b.number)
+            && self.commits.last().is_none_or(|last| last.number <= number)
+            && orders.all(|(generation, counter)| generation.max(counter) <= MAX_COUNT)
+    }
+
     /// Whether `action` may be the next entry.
     pub(super) fn check(&self, action: &Action, time: u64) -> Result<()> {
         let conflict = |message: String| Err(Error::new(ErrorKind::Conflict, message));
+        if !action.is_countable() {
+            return Err(Error::invalid("a generation or a counter is past 2^62; use another run"));
+        }
         match action {
             Action::Commit(commit) => {
                 let Commit { id, run, .. } = &**commit;
