@@ -11,7 +11,7 @@ pub(crate) const MAX_STEP: u64 = 1 << 40;
 pub(crate) const MAX_SOURCES: usize = 1 << 16;
 /// Sources times changes of weights.
 pub(crate) const MAX_WEIGHTS: usize = 1 << 22;
-const MAX_RANK_TOKENS: u64 = 1 << 28;
+pub(crate) const MAX_RANK_TOKENS: u64 = 1 << 28;
 
 /// The settings of a [`Loader`](crate::Loader). `docs/loader.md` describes each at length.
 ///

@@ -165,7 +165,9 @@ impl State {
                 && sizes.is_sorted_by(follows),
             "batch_sizes",
         )?;
-        sound(self.step <= MAX_STEP && self.samples <= self.samples_in(self.step), "step")?;
+        let begun = sizes.iter().rfind(|entry| entry.step <= self.step).map_or(0, |it| it.sample);
+        let reached = || (begun..=self.samples_in(self.step)).contains(&self.samples);
+        sound(self.step <= MAX_STEP && reached(), "step")?;
         let drawn = |mix: &Mix| {
             mix.weights.len() <= self.sources.len()
                 && mix.weights.iter().max() == Some(&FULL_WEIGHT)

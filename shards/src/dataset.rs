@@ -93,7 +93,10 @@ impl Dataset {
             return Err(Error::damaged(url, "it is too large for a manifest"));
         }
         let manifest = Manifest::unseal(&reread(|| get(&*store, &commit.root)).await?, &url)?;
-        manifest.check().map_err(|what| Error::damaged(url, what))?;
+        manifest.check().map_err(|what| Error::damaged(&url, what))?;
+        if manifest.shards.is_empty() {
+            return Err(Error::damaged(url, "it has no documents"));
+        }
         Ok(Self::new(store, commit.counter, manifest))
     }
 
@@ -168,7 +171,11 @@ impl Dataset {
             let array = Geometry::of(shard, self.manifest().frame_tokens).document_ends;
             let read = || self.0.pages.entries(store, (number, shard), array, part.clone());
             let found = reread(read).await?;
-            let inside = found[0] > 0 && found[found.len() - 1] <= shard.tokens;
+            // Each document has a token, and the last one ends with the shard.
+            let (last, later) = (found[found.len() - 1], shard.documents - part.end);
+            let inside = found[0] > part.start
+                && last <= shard.tokens - later
+                && (later > 0 || last == shard.tokens);
             if !inside || !found.is_sorted_by(|a, b| a < b) {
                 let url = store.url(&shard.file.path);
                 return Err(Error::damaged(url, "its documents are out of order"));

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
-use shardmill_store::{FileRef, Hash, Hasher, sealed::Sealed};
+use shardmill_store::{FileRef, Hash, Hasher, check_path, sealed::Sealed};
 
 use crate::{content, frame, index::Geometry};
 
@@ -123,11 +123,12 @@ impl Manifest {
         shards: Vec<Shard>,
         ingest: serde_json::Value,
     ) -> Self {
+        let total = |of: fn(&Shard) -> u64| shards.iter().map(of).fold(0, u64::saturating_add);
         let mut manifest = Self {
             content_hash: Hash::default(),
-            documents: shards.iter().map(|shard| shard.documents).sum(),
-            tokens: shards.iter().map(|shard| shard.tokens).sum(),
-            loss_tokens: shards.iter().map(|shard| shard.loss_tokens).sum(),
+            documents: total(|shard| shard.documents),
+            tokens: total(|shard| shard.tokens),
+            loss_tokens: total(|shard| shard.loss_tokens),
             token_width: tokenizer.width(),
             frame_tokens,
             tokenizer,
@@ -158,9 +159,13 @@ impl Manifest {
 
     /// Checks all that readers rely on when they compute positions.
     pub(crate) fn check(&self) -> Result<(), String> {
-        if self.token_width != self.tokenizer.width() {
+        if self.token_width != self.tokenizer.width() || self.tokenizer.vocab_size > 1 << 32 {
             return Err(format!("ids of {} bytes do not suit its vocabulary", self.token_width));
         }
+        self.tokenizer
+            .files
+            .keys()
+            .try_for_each(|name| check_path(name).map_err(|e| e.to_string()))?;
         if !(1..=frame::MAX_TOKENS).contains(&self.frame_tokens) {
             return Err(format!("a frame cannot hold {} tokens", self.frame_tokens));
         }
@@ -174,9 +179,14 @@ impl Manifest {
         {
             return Err("its shards do not add up to its counts".into());
         }
+        // So whoever has read a page of a shard's index knows that its counts are not made up.
         let impossible = |shard: &&Shard| {
+            let headers = shard.tokens.div_ceil(self.frame_tokens) * frame::HEADER_BYTES as u64;
+            let least = crate::shard::HEADER_BYTES + headers;
+            let most = least + frame::max_bytes(shard.tokens, self.token_width);
             !(1..=shard.tokens).contains(&shard.documents)
-                || Geometry::of(shard, self.frame_tokens).frames_end < crate::shard::HEADER_BYTES
+                || shard.loss_tokens > shard.tokens
+                || !(least..=most).contains(&Geometry::of(shard, self.frame_tokens).frames_end)
         };
         match self.shards.iter().find(impossible) {
             Some(shard) => Err(format!("the counts of {} do not fit its size", shard.file.path)),

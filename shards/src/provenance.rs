@@ -1,11 +1,19 @@
 //! Where each document came from: a Parquet file beside each shard, with one row a document.
 
-use std::{fmt, ops::Range, sync::Arc};
+use std::{
+    fmt,
+    ops::Range,
+    panic::{AssertUnwindSafe, catch_unwind},
+    sync::Arc,
+};
 
 use bytes::Bytes;
 use parquet::{
     basic::{Compression, Encoding, ZstdLevel},
-    column::reader::ColumnReaderImpl,
+    column::{
+        page::{Page, PageMetadata, PageReader},
+        reader::{ColumnReaderImpl, get_column_reader},
+    },
     data_type::{ByteArray, ByteArrayType, DataType, Int64Type},
     errors::{ParquetError, Result},
     file::{
@@ -130,10 +138,16 @@ fn write_column<T: DataType>(
 
 /// Appends `rows` of a file to `origins`.
 pub(crate) fn read(data: Bytes, rows: Range<u64>, origins: &mut Vec<Origin>) -> Result<()> {
+    // The parquet crate meets some kinds of damage with a panic.
+    let read = catch_unwind(AssertUnwindSafe(|| read_groups(data, rows, origins)));
+    read.unwrap_or_else(|_| Err(failure("it cannot be decoded")))
+}
+
+fn read_groups(data: Bytes, rows: Range<u64>, origins: &mut Vec<Origin>) -> Result<()> {
     let (reader, wanted) = (SerializedFileReader::new(data)?, rows.end - rows.start);
-    let (mut start, before) = (0, origins.len());
+    let (mut start, before) = (0_u64, origins.len());
     for (number, group) in reader.metadata().row_groups().iter().enumerate() {
-        let end = start + group.num_rows() as u64;
+        let end = start.saturating_add(group.num_rows() as u64);
         let part = rows.start.saturating_sub(start)..rows.end.min(end).saturating_sub(start);
         start = end;
         if part.is_empty() {
@@ -160,9 +174,10 @@ fn read_column<T: DataType>(
     rows: &Range<u64>,
 ) -> Result<Vec<Option<T::T>>> {
     let missing = || failure("a column is missing or of another type");
-    group.metadata().columns().get(column).ok_or_else(missing)?;
+    let kind = group.metadata().columns().get(column).ok_or_else(missing)?.column_descr_ptr();
+    let pages = Box::new(Checked(group.get_column_page_reader(column)?));
     let mut reader: ColumnReaderImpl<T> =
-        T::get_column_reader(group.get_column_reader(column)?).ok_or_else(missing)?;
+        T::get_column_reader(get_column_reader(kind, pages)).ok_or_else(missing)?;
     reader.skip_records(rows.start as usize)?;
     let (mut present, mut values) = (Vec::new(), Vec::new());
     let count = (rows.end - rows.start) as usize;
@@ -170,6 +185,38 @@ fn read_column<T: DataType>(
     let mut values = values.into_iter();
     let value = |row| if present.get(row) == Some(&0) { None } else { values.next() };
     Ok((0..read).map(value).collect())
+}
+
+/// A column's pages. The parquet crate makes room for as many values as a dictionary claims.
+struct Checked(Box<dyn PageReader>);
+
+impl PageReader for Checked {
+    fn get_next_page(&mut self) -> Result<Option<Page>> {
+        match self.0.get_next_page()? {
+            Some(Page::DictionaryPage { buf, num_values, .. })
+                if num_values as usize > buf.len() =>
+            {
+                Err(failure("a dictionary has more values than bytes"))
+            }
+            page => Ok(page),
+        }
+    }
+
+    fn peek_next_page(&mut self) -> Result<Option<PageMetadata>> {
+        self.0.peek_next_page()
+    }
+
+    fn skip_next_page(&mut self) -> Result<()> {
+        self.0.skip_next_page()
+    }
+}
+
+impl Iterator for Checked {
+    type Item = Result<Page>;
+
+    fn next(&mut self) -> Option<Result<Page>> {
+        self.get_next_page().transpose()
+    }
 }
 
 fn failure(what: &str) -> ParquetError {

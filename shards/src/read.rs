@@ -95,9 +95,10 @@ impl Dataset {
         let (first, end) = (tokens.start / size, tokens.end.div_ceil(size));
         let array = Geometry::of(shard, size).frame_offsets;
         let offsets = self.0.pages.entries(store, (number, shard), array, first..end + 1).await?;
+        let least = (end - first) * frame::HEADER_BYTES as u64;
         let most = (end - first) * frame::max_bytes(size, manifest.token_width);
-        let length = offsets[offsets.len() - 1].checked_sub(offsets[0]).filter(|&n| n <= most);
-        let Some(length) = length else {
+        let length = offsets[offsets.len() - 1].checked_sub(offsets[0]);
+        let Some(length) = length.filter(|n| (least..=most).contains(n)) else {
             return Err(Error::damaged(store.url(&shard.file.path), "its frames are out of order"));
         };
         let frames = read_exact(store, &shard.file.path, offsets[0], length).await?;

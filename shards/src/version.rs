@@ -109,6 +109,9 @@ impl Draft {
             self.tokenizer.files.insert(name, file?);
         }
         let manifest = Manifest::new(self.tokenizer, self.frame_tokens, self.earlier, self.ingest);
+        manifest.check().map_err(|what| {
+            Error::invalid(format!("the new version could not be opened: {what}"))
+        })?;
         let all = manifest.files().cloned().chain(self.attached);
         let (reused, files) = all.partition(|file| held.contains(&file.path));
         let path = format!("{folder}/manifest.json");

@@ -85,7 +85,8 @@ pub(crate) fn blame_in(
     let describe = |documents: &[Document]| {
         let (batch_row, at) = (documents[0].batch_row, documents[0].batch_row as usize);
         let seats = recorded.job.ranks.iter().zip(&detail.ranks).enumerate();
-        let mut holders = seats.filter(|(_, (seat, _))| at * seat.rows.1 / rows == seat.rows.0);
+        let mut holders =
+            seats.filter(|(_, (seat, _))| at.saturating_mul(seat.rows.1) / rows == seat.rows.0);
         let holder = holders.find(|(_, (_, rank))| rank.loss_tokens > 0);
         let counted = batch.targets[at * targets..][..targets].iter().filter(|&&id| id != NO_LOSS);
         let mean =

@@ -30,7 +30,7 @@ use self::{
 use crate::{
     Batch, LoaderOptions, State,
     batch::{Builder, Line, Recipe},
-    options::require,
+    options::{MAX_RANK_TOKENS, require},
     order::{Order, Step},
     random::{Key, Purpose},
 };
@@ -73,6 +73,10 @@ impl Maker {
             format!("step {step} had {size} rows, which {} ranks cannot share", self.world_size)
         })?;
         let rows = size as usize / self.world_size;
+        let seq_len = self.recipe.shape.seq_len;
+        require((rows * seq_len) as u64 <= MAX_RANK_TOKENS, || {
+            format!("step {step} had {size} rows of {seq_len} tokens, which need more ranks")
+        })?;
         // A copy, since collecting in place would keep the memory of all ranks' samples.
         let samples = samples.chunks(rows).nth(self.rank).unwrap_or_default().to_vec();
         let turn = cache.ahead.plan(step, rows, far);
@@ -89,6 +93,10 @@ impl Maker {
             let mut lines = Vec::with_capacity(found.len());
             for ((extent, index), (source, number)) in found.iter().zip(samples) {
                 let (pieces, truncated) = extent.row(*index);
+                let tokens: u64 = pieces.iter().map(|(piece, _)| piece.len).sum();
+                require(tokens <= self.recipe.width, || {
+                    "the loader's state is malformed: see its cuts and shapes".into()
+                })?;
                 let manifest = self.order.source(source)?.view.dataset.manifest();
                 let masks = &self.state.sources[source].masks;
                 lines.push(Line {

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use futures::future::try_join_all;
 use shardmill_shards::Dataset;
-use shardmill_store::Result;
+use shardmill_store::{Error, Result};
 
 use super::Piece;
 use crate::{Split, options::require};
@@ -129,5 +129,10 @@ pub(crate) async fn tokens_of(dataset: &Dataset, documents: Range<u64>) -> Resul
         _ if document == dataset.manifest().documents => Ok(dataset.manifest().tokens),
         _ => dataset.document_ends(document - 1..document).await.map(|ends| ends[0]),
     };
-    Ok(before(documents.start).await?..before(documents.end).await?)
+    let tokens = before(documents.start).await?..before(documents.end).await?;
+    if tokens.end.saturating_sub(tokens.start) < documents.end - documents.start {
+        let shard = dataset.url_of(tokens.end).unwrap_or_else(|| dataset.store().location().into());
+        return Err(Error::damaged(shard, "its documents are out of order"));
+    }
+    Ok(tokens)
 }

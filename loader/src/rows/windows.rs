@@ -3,9 +3,13 @@
 
 use std::{ops::Range, sync::Arc};
 
-use futures::{FutureExt, StreamExt, TryStreamExt, future::try_join_all, stream};
+use futures::{
+    FutureExt, StreamExt, TryStreamExt,
+    future::{BoxFuture, try_join_all},
+    stream,
+};
 use serde::{Deserialize, Serialize};
-use shardmill_store::{ErrorKind, Hash, Result, Store, compute, put, sealed};
+use shardmill_store::{Error, ErrorKind, Hash, Result, Store, compute, put, sealed};
 
 use super::{Piece, Row, View, best_fit, joined, running_sums};
 use crate::order::Lanes;
@@ -16,10 +20,14 @@ const WINDOW_ROWS: u64 = 512;
 /// documents of one part can fill the gaps of another.
 const BLOCKS: u64 = 4;
 const WINDOWS_IN_FLIGHT: usize = 32;
+/// As many as a dataset may have tokens.
+const MAX_ROWS: u64 = 1 << 56;
 
 pub(super) struct Windows {
     input: Input,
     width: u64,
+    /// How many there are.
+    count: u64,
     /// The rows before each window, and then all of them.
     before: Vec<u64>,
 }
@@ -42,6 +50,13 @@ struct Plan {
     rows: Vec<u64>,
 }
 
+impl Plan {
+    fn is_of(&self, windows: u64) -> bool {
+        let rows = self.rows.iter().copied().fold(0, u64::saturating_add);
+        self.rows.len() as u64 == windows && rows <= MAX_ROWS
+    }
+}
+
 impl sealed::Sealed for Plan {
     const FORMAT: &'static str = "shardmill-plan";
     const VERSION: u32 = 1;
@@ -60,7 +75,7 @@ impl Windows {
         cache: Option<&dyn Store>,
     ) -> Result<Self> {
         let input = Input::Rest { before: Arc::clone(self), left: lanes.left(taken), lanes };
-        Self::plan(input, width, self.count(), cache).await
+        Self::plan(input, width, self.count, cache).await
     }
 
     pub fn len(&self) -> u64 {
@@ -73,27 +88,38 @@ impl Windows {
         while next < rows.end {
             let window = self.before.partition_point(|&before| before <= next) - 1;
             let (first, end) = (self.before[window], self.before[window + 1].min(rows.end));
-            let packed = self.pack(window as u64).await?.into_iter();
+            let packed = self.planned(window).await?.into_iter();
             found.extend(packed.take((end - first) as usize).skip((next - first) as usize));
             next = end;
         }
         Ok(found)
     }
 
-    fn count(&self) -> u64 {
-        self.before.len() as u64 - 1
+    /// A window's rows, which are as many as the plan says.
+    fn planned(&self, window: usize) -> BoxFuture<'_, Result<Vec<Row>>> {
+        let pack = async move {
+            let rows = self.pack(window as u64).await?;
+            if rows.len() as u64 != self.before[window + 1] - self.before[window] {
+                let plan = Hash::of(bytemuck::cast_slice(&self.identity()));
+                let message =
+                    format!("plans/{plan}.json in cache_dir does not fit the data; delete it");
+                return Err(Error::invalid(message));
+            }
+            Ok(rows)
+        };
+        pack.boxed()
     }
 
     async fn plan(input: Input, width: u64, count: u64, cache: Option<&dyn Store>) -> Result<Self> {
         use sealed::Sealed;
-        let mut windows = Self { input, width, before: vec![0; count as usize + 1] };
+        let mut windows = Self { input, width, count, before: Vec::new() };
         let of = Hash::of(bytemuck::cast_slice(&windows.identity()));
         let path = format!("plans/{of}.json");
         let mut stored = None;
         if let Some(cache) = cache {
             let read = cache.read(&path, 0..sealed::MAX_BYTES).await;
             match read.and_then(|data| Plan::unseal(&data, &cache.url(&path))) {
-                Ok(plan) if plan.of == of && plan.rows.len() as u64 == count => stored = Some(plan),
+                Ok(plan) if plan.of == of && plan.is_of(count) => stored = Some(plan),
                 Err(error) if error.kind() != ErrorKind::NotFound => {
                     log::warn!("making a plan again: {error}");
                 }
@@ -134,16 +160,16 @@ impl Windows {
     async fn pack(&self, window: u64) -> Result<Vec<Row>> {
         let documents: Vec<Piece> = match &self.input {
             Input::Whole(view) => {
-                let blocks = u128::from(BLOCKS * self.count());
+                let blocks = u128::from(BLOCKS * self.count);
                 let edge =
                     |block| (u128::from(view.documents()) * u128::from(block) / blocks) as u64;
-                let block = |n| n * self.count() + window;
+                let block = |n| n * self.count + window;
                 let reads =
                     (0..BLOCKS).map(block).map(|b| view.read_documents(edge(b)..edge(b + 1)));
                 try_join_all(reads).await?.concat()
             }
             Input::Rest { before, lanes, left } => {
-                let rows = before.pack_boxed(window).await?.into_iter();
+                let rows = before.planned(window as usize).await?.into_iter();
                 let numbered = rows.zip(before.before[window as usize]..);
                 let left = numbered.filter(|(_, number)| {
                     let slot = lanes.slot_of(*number);
@@ -157,9 +183,5 @@ impl Windows {
         };
         let width = self.width;
         Ok(compute(move || best_fit::pack(&documents, width)).await)
-    }
-
-    fn pack_boxed(&self, window: u64) -> futures::future::BoxFuture<'_, Result<Vec<Row>>> {
-        self.pack(window).boxed()
     }
 }

@@ -109,14 +109,16 @@ fn a_malformed_frame_is_refused_though_its_checksum_matches() {
 #[test]
 fn a_malformed_index_is_refused_though_its_checksum_matches() {
     type Bend = fn(&mut [u64]);
-    let cases: [([u64; 2], Bend, &str); 7] = [
+    let cases: [([u64; 2], Bend, &str); 9] = [
         ([6, 3], |_| (), "documents are out of order"),
         ([0, 6], |_| (), "documents are out of order"),
         ([3, 7], |_| (), "documents are out of order"),
         ([3, 6], |offsets| offsets.reverse(), "frames are out of order"),
         ([3, 6], |offsets| offsets[2] = u64::MAX, "frames are out of order"),
         ([3, 6], |offsets| offsets[2] -= 1, "cut short"),
-        ([3, 6], |offsets| offsets[0] = offsets[1], "checksum does not match"),
+        ([3, 5], |_| (), "documents are out of order"),
+        ([3, 6], |offsets| offsets[0] = offsets[1], "frames are out of order"),
+        ([3, 6], |at| (at[0], at[2]) = (at[1], at[1] + 70), "checksum does not match"),
     ];
     for (ends, bend, cause) in cases {
         let (_folder, store) = scratch();
@@ -168,8 +170,7 @@ fn an_impossible_manifest_is_refused_at_opening() {
 
     let mut outside = sound;
     outside.shards[0].file.path = "../elsewhere".into();
-    let error = publish(&store, &outside).unwrap().document(0).unwrap_err();
-    assert!(error.to_string().contains("not a path inside the store"), "{error}");
+    assert_damaged(publish(&store, &outside), "not a path inside the store");
 }
 
 #[test]
