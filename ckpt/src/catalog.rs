@@ -13,6 +13,8 @@ use crate::{Dtype, Region, codec::Codec, tiling::MAX_TILE_BYTES};
 const TILES_TO_A_PAGE: usize = 64;
 pub(crate) const MAX_DIMENSIONS: usize = 64;
 const MAX_TENSOR_BYTES: u64 = 1 << 60;
+/// What a tile takes of a page at least: its box, its hash and its place.
+const MIN_ENTRY_BYTES: u64 = 21;
 
 /// A logical tensor's name, type and whole shape.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -71,6 +73,17 @@ pub(crate) struct Tile {
     pub place: Place,
 }
 
+impl Tile {
+    fn is_sound(&self, header: &Header, packs: &[FileRef]) -> bool {
+        let Self { region, place, .. } = self;
+        let raw = region.volume().saturating_mul(header.dtype.size.into());
+        region.fits(&header.shape)
+            && raw <= MAX_TILE_BYTES
+            && (1..=raw).contains(&place.len.into())
+            && packs.get(place.pack as usize).is_some_and(|pack| place.bytes().end <= pack.size)
+    }
+}
+
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Page {
     /// The smallest box around the page's tiles.
@@ -103,13 +116,20 @@ impl Directory {
         if !directory.tensors.is_sorted_by(|a, b| a.header.key < b.header.key) {
             return Err("its tensors are out of order".into());
         }
+        // Callers make room for a tensor before they read its pages, so those must bound its size.
+        let mut unclaimed = offset;
         for Tensor { header, pages } in &directory.tensors {
             header.check()?;
-            let sound = |p: &Page| {
-                p.hull.fits(&header.shape) && p.bytes.start < p.bytes.end && p.bytes.end <= offset
-            };
-            if !pages.iter().all(sound) {
-                return Err(format!("a page of {} is out of bounds", header.key));
+            let before = unclaimed;
+            for Page { hull, bytes, .. } in pages {
+                let inside =
+                    hull.fits(&header.shape) && bytes.start < bytes.end && bytes.end <= offset;
+                let left = inside.then(|| unclaimed.checked_sub(bytes.end - bytes.start)).flatten();
+                unclaimed =
+                    left.ok_or_else(|| format!("a page of {} is out of bounds", header.key))?;
+            }
+            if header.bytes().div_ceil(MAX_TILE_BYTES) > (before - unclaimed) / MIN_ENTRY_BYTES {
+                return Err(format!("its tiles do not cover {}", header.key));
             }
         }
         Ok(directory)
@@ -133,14 +153,8 @@ impl Page {
         }
         let tiles: Vec<Tile> =
             postcard::from_bytes(data).map_err(|error| format!("{key}: {error}"))?;
-        let sound = |Tile { region, place, .. }: &Tile| {
-            let raw = region.volume().saturating_mul(header.dtype.size.into());
-            region.fits(&header.shape)
-                && raw <= MAX_TILE_BYTES
-                && (1..=raw).contains(&place.len.into())
-                && packs.get(place.pack as usize).is_some_and(|pack| place.bytes().end <= pack.size)
-        };
-        tiles.iter().all(sound).then_some(tiles).ok_or(format!("a tile of {key} is out of bounds"))
+        let sound = tiles.iter().all(|tile| tile.is_sound(header, packs));
+        sound.then_some(tiles).ok_or(format!("a tile of {key} is out of bounds"))
     }
 }
 
@@ -150,6 +164,17 @@ pub(crate) struct Index {
     pub packs: Vec<FileRef>,
     pub tensors: Vec<(Header, Vec<Tile>)>,
     pub values: Vec<(String, String)>,
+}
+
+impl Index {
+    /// Checks all that a load will, so that no save is acknowledged which cannot be loaded.
+    pub(crate) fn check(&self) -> Result<(), String> {
+        self.tensors.iter().try_for_each(|(header, tiles)| {
+            header.check()?;
+            let sound = tiles.iter().all(|tile| tile.is_sound(header, &self.packs));
+            sound.then_some(()).ok_or_else(|| format!("a tile of {} is out of bounds", header.key))
+        })
+    }
 }
 
 /// A catalog in the making.

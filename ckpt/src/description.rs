@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize, de};
 use shardmill_store::{
-    Error, FileRef, Hash, Result,
+    Error, FileRef, Hash, Result, check_path,
     log::{Commit, Kind},
     sealed::Sealed,
 };
@@ -39,12 +39,22 @@ pub struct Description {
     /// The size of its tensors, before compression and sharing.
     pub bytes: u64,
     /// Attached files, such as a config and a tokenizer, by name.
+    #[serde(deserialize_with = "plainly_named")]
     pub files: BTreeMap<String, FileRef>,
     /// The files that hold its tiles. Some may be in the folders of earlier checkpoints.
     pub packs: Vec<FileRef>,
     pub(crate) catalog: FileRef,
     pub(crate) directory_offset: u64,
     pub(crate) directory_hash: Hash,
+}
+
+/// A caller may write these files into a folder, under their names.
+fn plainly_named<'de, D: Deserializer<'de>>(
+    from: D,
+) -> Result<BTreeMap<String, FileRef>, D::Error> {
+    let files = BTreeMap::<String, FileRef>::deserialize(from)?;
+    files.keys().try_for_each(|name| check_path(name)).map_err(de::Error::custom)?;
+    Ok(files)
 }
 
 impl Sealed for Description {

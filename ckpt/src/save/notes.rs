@@ -104,8 +104,14 @@ impl Writer {
         let mut missing: Vec<usize> = (1..self.ranks).collect();
         let mut poll = self.poll(1.0);
         while !missing.is_empty() {
-            let read =
-                |rank| async move { Ok((rank, self.read_note(&index_path(attempt, rank)).await?)) };
+            let read = |rank| async move {
+                let path = index_path(attempt, rank);
+                let index = self.read_note::<Index>(&path).await?;
+                let checked = index.as_ref().map_or(Ok(()), Index::check);
+                checked
+                    .map(|()| (rank, index))
+                    .map_err(|what| Error::damaged(self.store.url(&path), what))
+            };
             let mut notes =
                 stream::iter(std::mem::take(&mut missing)).map(read).buffered(REQUESTS_IN_FLIGHT);
             while let Some((rank, index)) = notes.try_next().await? {
@@ -157,7 +163,9 @@ impl Writer {
             data => data?,
         };
         // Without hard links a note can be seen half written, so a bad one counts as not there.
-        decode_note::<Result<T>>(&data).transpose()
+        let Some(body) = checked_body(&data) else { return Ok(None) };
+        let note = postcard::from_bytes::<Result<T>>(body);
+        note.map_err(|error| Error::damaged(self.store.url(path), error))?.map(Some)
     }
 
     fn poll(&self, timeouts: f64) -> Poll {
@@ -209,8 +217,12 @@ pub(super) fn encode_note(note: &impl Serialize) -> Result<Bytes> {
 }
 
 pub(super) fn decode_note<T: DeserializeOwned>(data: &[u8]) -> Option<T> {
+    postcard::from_bytes(checked_body(data)?).ok()
+}
+
+fn checked_body(data: &[u8]) -> Option<&[u8]> {
     let (body, hash) = data.split_last_chunk()?;
-    (Hash::of(body).0.to_le_bytes() == *hash).then(|| postcard::from_bytes(body).ok())?
+    (Hash::of(body).0.to_le_bytes() == *hash).then_some(body)
 }
 
 /// Ends `work` if the save must make way. The error travels as any other, so all ranks agree.

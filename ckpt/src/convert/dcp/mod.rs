@@ -26,6 +26,9 @@ pub(super) const TABLE: &str = ".metadata";
 const PICKLE: &str = "data.pkl";
 const MAX_TABLE_BYTES: u64 = 1 << 30;
 const MAX_KEY_BYTES: usize = 4096;
+/// A pickle names a repeated part in two bytes, so it can list far more than it holds. A real table
+/// has about a hundred bytes for each chunk, and more than one for each byte of a key.
+const LISTED_TO_A_BYTE: usize = 4;
 const CHUNKS_IN_FLIGHT: usize = 64;
 const VALUES_IN_FLIGHT: usize = 8;
 
@@ -47,7 +50,8 @@ struct Table {
 pub(super) fn read(folder: &dyn Store, wanted: impl FnMut(&str) -> bool) -> Result<Found> {
     let Table { tensors, values, skipped } = {
         let data = read_whole(folder, TABLE, MAX_TABLE_BYTES)?;
-        let table = Pickle::parse(&data).and_then(|pickle| table(pickle.root(), wanted));
+        let table =
+            Pickle::parse(&data).and_then(|pickle| table(pickle.root(), data.len(), wanted));
         table.map_err(|what| Error::damaged(folder.url(TABLE), what))?
     };
     let mut found = Found { skipped, ..Found::default() };
@@ -83,7 +87,12 @@ pub(super) fn read(folder: &dyn Store, wanted: impl FnMut(&str) -> bool) -> Resu
     Ok(found)
 }
 
-fn table(root: Item<'_>, mut wanted: impl FnMut(&str) -> bool) -> Result<Table, String> {
+/// `len` is the size of the table's pickle.
+fn table(
+    root: Item<'_>,
+    len: usize,
+    mut wanted: impl FnMut(&str) -> bool,
+) -> Result<Table, String> {
     let entries = |name| root.field(name).and_then(Item::entries);
     let (Some(items), Some(stored)) = (entries("state_dict_metadata"), entries("storage_data"))
     else {
@@ -98,10 +107,16 @@ fn table(root: Item<'_>, mut wanted: impl FnMut(&str) -> bool) -> Result<Table, 
     let paths: HashMap<_, _> = paths.filter_map(|(key, path)| Some((name(key)?, path))).collect();
 
     let (mut table, mut files) = (Table::default(), HashMap::new());
+    let mut listed = 0;
     for (item_name, item) in items {
         let name = name(item_name).ok_or("an item has no name")?;
         let key = paths.get(name).map_or(Some(keys::level(name)), |path| key(*path));
         let key = key.ok_or_else(|| format!("{name} has a bad path"))?;
+        listed +=
+            key.len() + item.field("chunks").and_then(Item::elements).map_or(0, |all| all.len());
+        if listed > MAX_KEY_BYTES + LISTED_TO_A_BYTE * len {
+            return Err("it lists far more keys and chunks than it holds".into());
+        }
         if !wanted(&key) {
             continue;
         }
@@ -110,13 +125,13 @@ fn table(root: Item<'_>, mut wanted: impl FnMut(&str) -> bool) -> Result<Table, 
             let stored = places.remove(&(name, offsets)).ok_or("is not stored")?;
             place(stored, &mut files)
         };
-        let listed = match item.call() {
+        let added = match item.call() {
             Some(((_, "BytesStorageMetadata"), _)) => {
                 place(None).map(|place| table.values.push((key, place)))
             }
             _ => tensor(key, item, place, &mut table),
         };
-        listed.map_err(|what| format!("{name} {what}"))?;
+        added.map_err(|what| format!("{name} {what}"))?;
     }
     Ok(table)
 }

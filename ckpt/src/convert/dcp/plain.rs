@@ -16,12 +16,14 @@ const MAX_LONG_BYTES: usize = 1024;
 /// The text, or why there is none. The value's pickle had `len` bytes.
 pub(super) fn encode(value: Item<'_>, len: usize) -> Result<String, String> {
     let most = FREE_TEXT_BYTES + TEXT_TO_A_BYTE * len;
-    let mut encoder = Encoder { text: String::new(), most, depth: 0 };
+    let mut encoder = Encoder { text: String::new(), unseen: 0, most, depth: 0 };
     encoder.value(value).map(|()| encoder.text)
 }
 
 struct Encoder {
     text: String,
+    /// Work that has left no text, in bytes.
+    unseen: usize,
     most: usize,
     depth: usize,
 }
@@ -30,7 +32,7 @@ type Written = Result<(), String>;
 
 impl Encoder {
     fn value(&mut self, item: Item<'_>) -> Written {
-        if self.depth == MAX_DEPTH || self.text.len() > self.most {
+        if self.depth == MAX_DEPTH || self.text.len() + self.unseen > self.most {
             return Err(format!(
                 "it contains itself, or is past {MAX_DEPTH} levels or {} bytes of text",
                 self.most
@@ -84,10 +86,12 @@ impl Encoder {
             ("_io", "BytesIO") => text("buffer", &encoded(item.state()?.element(0)?)?),
             ("pathlib" | "pathlib._local", "PosixPath") => {
                 let parts: Vec<_> = arguments.elements()?.map(Item::text).collect::<Option<_>>()?;
-                let len: usize = parts.iter().map(|part| part.len()).sum();
+                let len: usize = parts.iter().map(|part| 1 + part.len()).sum();
                 let path =
                     (len <= FREE_TEXT_BYTES).then(|| std::path::PathBuf::from_iter(parts))?;
-                text("path", path.to_str()?)
+                let written = text("path", path.to_str()?);
+                self.unseen += len.saturating_sub(path.as_os_str().len());
+                written
             }
             ("torch", "device") => {
                 let index = arguments.element(1).and_then(Item::size);
@@ -186,7 +190,7 @@ fn bytes(item: Item<'_>) -> Option<Cow<'_, [u8]>> {
 fn numpy(function: &str, arguments: Item<'_>, state: Option<Item<'_>>) -> Option<String> {
     let dtype = if function == "scalar" { arguments.element(0)? } else { state?.element(2)? };
     let (kind, size) = dtype.call()?.1.element(0)?.text()?.split_at_checked(1)?;
-    let bits = 8 * u32::from(size.parse::<u8>().ok()?);
+    let bits = 8 * u32::from(Some(size).filter(|size| size.len() <= 2)?.parse::<u8>().ok()?);
     let name = match kind {
         "b" => "bool".into(),
         "i" => format!("int{bits}"),

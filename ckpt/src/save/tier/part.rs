@@ -18,6 +18,7 @@ use crate::{
         snapshot::CHUNK_BYTES,
         writer::Job,
     },
+    tiling::MAX_TILE_BYTES,
 };
 
 pub(super) const PART: &str = "part-v1";
@@ -98,15 +99,16 @@ impl Part {
     fn is_sound(&self) -> bool {
         let sound = |Tile { header, region, bytes, .. }: &Tile| {
             self.headers.get(*header).is_some_and(|header| {
-                header.check().is_ok()
-                    && region.fits(&header.shape)
+                region.fits(&header.shape)
                     && region.volume() * u64::from(header.dtype.size) == bytes.len() as u64
-                    && (bytes.start + 1..=CHUNK_BYTES).contains(&bytes.end)
+                    && (1..=MAX_TILE_BYTES).contains(&(bytes.len() as u64))
+                    && bytes.end <= CHUNK_BYTES
             })
         };
         let in_order = |tiles: &Vec<Tile>| tiles.is_sorted_by(|a, b| a.bytes.end <= b.bytes.start);
         self.label.rank < self.label.ranks
             && self.label.job.chars().all(|c| c.is_ascii_alphanumeric())
+            && self.headers.iter().all(|header| header.check().is_ok())
             && self.chunks.iter().all(|tiles| tiles.iter().all(sound) && in_order(tiles))
     }
 

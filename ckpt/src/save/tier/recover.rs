@@ -155,7 +155,11 @@ fn choose(state: &State, run: &str, labels: &[Vec<Label>], tried: &[Name]) -> Op
     }
     let whole = saves.iter().filter(|(name, _)| !tried.contains(name)).filter_map(|(_, parts)| {
         let first = parts.get(&0)?.0;
-        (parts.keys().copied().eq(0..first.ranks) && may_commit(state, run, first)).then_some(first)
+        // Parts that disagree would wait for each other until the deadline.
+        let agrees = |part: &Label| (part.step, part.ranks) == (first.step, first.ranks);
+        let whole = parts.keys().copied().eq(0..first.ranks)
+            && parts.values().all(|(part, _)| agrees(part));
+        (whole && may_commit(state, run, first)).then_some(first)
     });
     let whole: Vec<&Label> = whole.collect();
     let job = &whole.iter().max_by_key(|label| label.time)?.job;
