@@ -78,11 +78,12 @@ pub(crate) fn commit(
     let (Site { context, store }, folder) = (site, site.new_folder());
     let (base, counts) = (request.base.as_ref(), &mut made.counts);
     for Receipt { counts: dropped, .. } in course.receipts(Step::Sifting) {
-        counts.duplicates += dropped.duplicates;
-        counts.near_duplicates += dropped.near_duplicates;
-        counts.documents -= dropped.duplicates + dropped.near_duplicates;
-        counts.tokens -= dropped.tokens;
-        counts.text_bytes -= dropped.text_bytes;
+        let &Counts { duplicates, near_duplicates, tokens, text_bytes, .. } = dropped;
+        counts.add(&Counts { duplicates, near_duplicates, ..Counts::default() });
+        counts.documents =
+            counts.documents.saturating_sub(duplicates).saturating_sub(near_duplicates);
+        counts.tokens = counts.tokens.saturating_sub(tokens);
+        counts.text_bytes = counts.text_bytes.saturating_sub(text_bytes);
     }
     let all = || course.tokenized.iter().chain(course.done.iter().flat_map(|done| &done.1));
     let (rejects, dropped) = (all().flat_map(|t| &t.rejects), all().flat_map(|t| &t.dropped));

@@ -36,6 +36,8 @@ mod encode;
 mod exchange;
 mod fields;
 mod finish;
+#[doc(hidden)]
+pub mod fuzzing;
 mod input;
 mod json;
 mod options;

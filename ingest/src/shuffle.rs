@@ -6,7 +6,7 @@ use bytes::{Buf, BufMut};
 use shardmill_shards::{Batch, Entry, Origin, Series, TokenizerInfo};
 use shardmill_store::{Result, Store, checksum};
 
-use crate::spill::{Pile, Sorter};
+use crate::spill::{Pile, Sorter, malformed};
 
 const BATCH_BYTES: usize = 1 << 19;
 const NO_ID: u32 = u32::MAX;
@@ -56,10 +56,8 @@ pub(crate) fn gather(
     let (mut sorted, mut batch, mut bytes) = (sorter.finish()?, Batch::new(tokenizer), 0);
     while let Some((_, mut value)) = sorted.next()? {
         bytes += value.len();
-        let row = value.get_u64_le();
-        let (file, id) = (text(&mut value).unwrap_or_default().into(), text(&mut value));
-        let flips: Vec<_> = (0..value.get_u32_le()).map(|_| value.get_u32_le() as usize).collect();
-        batch.push_stored(value, &flips, Origin { file, row, id })?;
+        let (origin, flips) = head(&mut value).ok_or_else(|| malformed(&**store))?;
+        batch.push_stored(value, &flips, origin)?;
         if bytes >= BATCH_BYTES {
             series.write(&batch)?;
             (batch, bytes) = (Batch::new(tokenizer), 0);
@@ -68,7 +66,18 @@ pub(crate) fn gather(
     series.write(&batch)
 }
 
-fn text(value: &mut &[u8]) -> Option<String> {
-    let length = Some(value.get_u32_le()).filter(|length| *length != NO_ID)?;
-    Some(String::from_utf8_lossy(value.split_off(..length as usize)?).into())
+/// Takes a document's origin and flips from before its ids.
+fn head(value: &mut &[u8]) -> Option<(Origin, Vec<usize>)> {
+    let row = value.try_get_u64_le().ok()?;
+    let mut text = || match value.try_get_u32_le().ok()? {
+        NO_ID => Some(None),
+        length => {
+            Some(Some(String::from_utf8_lossy(value.split_off(..length as usize)?).into_owned()))
+        }
+    };
+    let (file, id) = (text()??.into(), text()?);
+    let count = value.try_get_u32_le().ok()? as usize;
+    let flips = value.split_off(..4 * count)?.as_chunks().0.iter();
+    let flips = flips.map(|flip| u32::from_le_bytes(*flip) as usize).collect();
+    Some((Origin { file, row, id }, flips))
 }

@@ -125,18 +125,20 @@ pub struct Counts {
 
 impl Counts {
     pub(crate) fn add(&mut self, other: &Self) {
-        self.files += other.files;
-        self.input_bytes += other.input_bytes;
-        self.records += other.records;
-        self.documents += other.documents;
-        self.empty += other.empty;
-        self.rejected += other.rejected;
-        self.filtered += other.filtered;
-        self.duplicates += other.duplicates;
-        self.near_duplicates += other.near_duplicates;
-        self.repaired += other.repaired;
-        self.slow_documents += other.slow_documents;
-        self.text_bytes += other.text_bytes;
-        self.tokens += other.tokens;
+        // Some were read from a store.
+        let add = |sum: &mut u64, more| *sum = sum.saturating_add(more);
+        add(&mut self.files, other.files);
+        add(&mut self.input_bytes, other.input_bytes);
+        add(&mut self.records, other.records);
+        add(&mut self.documents, other.documents);
+        add(&mut self.empty, other.empty);
+        add(&mut self.rejected, other.rejected);
+        add(&mut self.filtered, other.filtered);
+        add(&mut self.duplicates, other.duplicates);
+        add(&mut self.near_duplicates, other.near_duplicates);
+        add(&mut self.repaired, other.repaired);
+        add(&mut self.slow_documents, other.slow_documents);
+        add(&mut self.text_bytes, other.text_bytes);
+        add(&mut self.tokens, other.tokens);
     }
 }

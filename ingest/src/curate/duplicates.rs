@@ -12,7 +12,7 @@ use super::{
     Dedup,
     sketch::{self, Signature, Sketch},
 };
-use crate::spill::{Pile, Sorted, Sorter, partition_of};
+use crate::spill::{Pile, Sorted, Sorter, malformed, partition_of};
 
 /// A key ends in a document's number, after one bit that says whether it is of a band.
 pub(crate) const NUMBER_BITS: u32 = 40;
@@ -20,6 +20,9 @@ const NEAR: u128 = 1 << NUMBER_BITS;
 /// A document is compared with this many unlike ones of its band, so that a band of boilerplate
 /// cannot take quadratic time.
 const MAX_COMPARED: usize = 256;
+/// What the value of a key, and of a verdict, takes at least.
+const KEY_BYTES: usize = 16;
+const VERDICT_BYTES: usize = 13;
 
 /// What one document gives. The threads that tokenize make it, while its ids are in their cache.
 pub(crate) struct Print {
@@ -103,7 +106,14 @@ pub(crate) fn find(
 ) -> Result<Sorted> {
     let (mut keys, mut verdicts) = (Sorter::new(), Sorter::new());
     let names = Pile::read(store, piles, partitions, |pile, key, value| {
-        keys.push(key + u128::from(numbering.firsts[pile]), &[value])
+        let (first, next) = (numbering.firsts[pile], numbering.firsts.get(pile + 1));
+        let documents = next.unwrap_or(&numbering.documents) - first;
+        match key.checked_add(first.into()) {
+            Some(numbered) if key % NEAR < documents.into() && value.len() >= KEY_BYTES => {
+                keys.push(numbered, &[value])
+            }
+            _ => Err(malformed(&**store)),
+        }
     })?;
     let (mut keys, mut group, mut originals) = (keys.finish()?, None, Vec::<Original>::new());
     while let Some((key, mut value)) = keys.next()? {
@@ -119,7 +129,8 @@ pub(crate) fn find(
         match originals.iter().find_map(|original| Some((original, similarity(original)?))) {
             Some((original, similarity)) if number >= numbering.earlier => {
                 let pile = numbering.firsts.partition_point(|first| *first <= original.number) - 1;
-                let file = names[pile][original.file as usize].as_bytes();
+                let file = names.get(pile).and_then(|names| names.get(original.file as usize));
+                let file = file.ok_or_else(|| malformed(&**store))?.as_bytes();
                 // So a document's first verdict is exact if any is, and names the earliest.
                 let key = u128::from(number) << numbering.shift() | key & NEAR;
                 let (text_bytes, row) = (text_bytes.to_le_bytes(), original.row.to_le_bytes());
@@ -164,6 +175,7 @@ impl Verdicts {
         let keys = u128::from(documents.start) << shift..u128::from(documents.end) << shift;
         let partitions = partition_of(keys.start)..partition_of(keys.end - 1) + 1;
         Pile::read(store, piles, partitions, |_, key, value| match keys.contains(&key) {
+            true if value.len() < VERDICT_BYTES => Err(malformed(&**store)),
             true => sorter.push(key, &[value]),
             false => Ok(()),
         })?;

@@ -31,6 +31,13 @@ pub(crate) fn parse(line: &str, wanted: &Wanted) -> Result<Found, String> {
     }
 }
 
+/// What the fast path makes of a line, and what serde_json does. The first may be `None` for any
+/// line, and must otherwise equal the second.
+pub fn both_readings(line: &str) -> [Option<String>; 2] {
+    let show = |Object { text, entries }| format!("{:?} {entries:?}", text.map(|it| (it.0, it.1)));
+    [usual::object(line, "text"), Object::parse(line, Some("text")).ok()].map(|it| it.map(show))
+}
+
 /// The same for an item of an array, which may be a bare text.
 pub(crate) fn parse_item(item: &str, wanted: &Wanted) -> Result<Found, String> {
     match item.starts_with('"') {

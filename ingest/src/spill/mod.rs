@@ -4,7 +4,7 @@ mod pile;
 mod sorter;
 
 pub(crate) use self::{
-    pile::{PARTITIONS, Pile, partition_of},
+    pile::{PARTITIONS, Pile, malformed, partition_of},
     sorter::{Sorted, Sorter},
 };
 

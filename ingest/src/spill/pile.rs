@@ -81,12 +81,16 @@ impl Pile {
         partitions: Range<usize>,
         mut take: impl FnMut(usize, u128, &[u8]) -> Result<()>,
     ) -> Result<Vec<Vec<Arc<str>>>> {
-        let damaged = |pile: &Self| Error::damaged(store.url(&pile.path), "a checksum is wrong");
+        let damaged =
+            |pile: &Self| Error::damaged(store.url(&pile.path), "a checksum or a length is wrong");
         let footers = stream::iter(piles).map(async |pile| {
             let data = fetch(store, pile, pile.footer.clone()).await?;
             let footer = next_block(&mut &data[..]).ok().flatten();
             let footer = footer.and_then(|footer| serde_json::from_slice::<Footer>(footer).ok());
-            let Footer { offsets, names } = footer.ok_or_else(|| damaged(pile))?;
+            let sound = |Footer { offsets, .. }: &Footer| {
+                offsets.is_sorted() && offsets.get(PARTITIONS..) == Some(&[pile.footer.start])
+            };
+            let Footer { offsets, names } = footer.filter(sound).ok_or_else(|| damaged(pile))?;
             Ok((offsets[partitions.start]..offsets[partitions.end], names))
         });
         let (ranges, names): (Vec<_>, _) =
@@ -107,8 +111,8 @@ impl Pile {
             {
                 while block.len() >= HEAD_BYTES {
                     let (key, length) = (block.get_u128_le(), block.get_u32_le() as usize);
-                    take(number, key, &block[..length])?;
-                    block.advance(length);
+                    let value = block.split_off(..length).ok_or_else(|| damaged(&piles[number]))?;
+                    take(number, key, value)?;
                 }
             }
             held.drain(..held.len() - rest.len());
@@ -121,6 +125,11 @@ impl Pile {
 }
 
 /// In a task of its own, so that it goes on while the caller computes.
+/// The error for a record of some pile that no task can have written.
+pub(crate) fn malformed(store: &dyn Store) -> Error {
+    Error::damaged(store.url("data"), "a work file holds a malformed record")
+}
+
 async fn fetch(store: &Arc<dyn Store>, pile: &Pile, range: Range<u64>) -> Result<Bytes> {
     let (store, path) = (Arc::clone(store), pile.path.clone());
     let read =

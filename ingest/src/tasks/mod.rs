@@ -141,6 +141,14 @@ impl Receipt {
         self.pieces().map(|piece| piece.counts.tokens).sum()
     }
 
+    /// Whether the pieces count as tokenized just what their shards hold.
+    fn counts_its_shards(&self) -> bool {
+        self.pieces().all(|Self { counts, shards, .. }| {
+            let total = |of: fn(&Shard) -> u64| shards.iter().map(of).fold(0, u64::saturating_add);
+            (counts.documents, counts.tokens) == (total(|it| it.documents), total(|it| it.tokens))
+        })
+    }
+
     /// The path and the size of each of this piece's files.
     fn files(&self) -> impl Iterator<Item = (&str, u64)> {
         let shards = self.shards.iter().flat_map(|shard| [&shard.file, &shard.provenance]);

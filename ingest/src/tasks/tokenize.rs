@@ -43,7 +43,8 @@ fn receipts(site: &Site, tasks: &[Vec<Part>]) -> Result<Vec<Option<Receipt>>> {
 }
 
 fn is_allowed(site: &Site, piece: &Receipt) -> bool {
-    site.context.options.on_error == OnError::Skip || piece.counts.rejected == 0
+    piece.counts_its_shards()
+        && (site.context.options.on_error == OnError::Skip || piece.counts.rejected == 0)
 }
 
 /// The pieces that an earlier run has done of a task that it did not finish.

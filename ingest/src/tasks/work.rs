@@ -6,17 +6,20 @@
 use std::sync::Arc;
 
 use futures::{StreamExt, TryStreamExt, stream};
+use shardmill_shards::Dataset;
 use shardmill_store::{
-    Error, ErrorKind, Hash, Result, Store, block_on,
+    Error, ErrorKind, Hash, Result, Store, block_on, check_path,
     log::{Kind, Log},
     put,
     sealed::{MAX_BYTES, Sealed},
     unique_id,
 };
 
-use super::{Receipt, Site, unfinished};
+use super::{Context, Receipt, Site, unfinished};
 
 const REQUESTS_IN_FLIGHT: usize = 32;
+/// No file has as many lines.
+const MAX_ROWS: u64 = 1 << 48;
 
 impl Site {
     /// A folder that nobody else writes to.
@@ -43,7 +46,7 @@ impl Site {
             let path = self.receipt_path(task);
             let data = self.store.read(&path, 0..MAX_BYTES).await?;
             let mut receipt = Receipt::unseal(&data, &self.store.url(&path))?;
-            if self.lacking(&receipt).await?.is_some() {
+            if !self.is_sound(&receipt) || self.lacking(&receipt).await?.is_some() {
                 return Ok(None);
             }
             receipt.before.iter_mut().for_each(|piece| piece.resumed = true);
@@ -56,6 +59,22 @@ impl Site {
             result => result,
         });
         block_on(receipts.buffered(REQUESTS_IN_FLIGHT).try_collect())
+    }
+
+    /// Whether a task of this ingest can have left it. Its files may be committed, or deleted.
+    fn is_sound(&self, receipt: &Receipt) -> bool {
+        let Context { version, tokenizer, frame_tokens, .. } = &*self.context;
+        let is_ours = |(path, _)| check_path(path).is_ok() && version_of(path) == Some(*version);
+        receipt.pieces().all(|piece| {
+            let opens = |frame_tokens| {
+                let (store, shards) = (Arc::clone(&self.store), piece.shards.clone());
+                Dataset::of_shards(store, tokenizer.clone(), frame_tokens, shards).is_ok()
+            };
+            piece.files().all(is_ours)
+                && (opens(*frame_tokens) || opens(self.context.first_layout().frame_tokens))
+                && piece.rows.iter().all(|rows| rows.start <= rows.end && rows.end <= MAX_ROWS)
+                && piece.pile.iter().all(|pile| pile.footer.start < pile.footer.end)
+        })
     }
 
     /// The first of a task's files that is not there whole.

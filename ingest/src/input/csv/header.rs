@@ -142,7 +142,7 @@ impl Header {
         let mut lines = lines.filter(|line| !line.trim_ascii().is_empty());
         let is_record = |line: &[u8]| memchr_iter(b'\t', line).count() + 1 == self.names.len();
         let misquoted =
-            |line| matches!(self.dialect.split(line, true, &mut Vec::new()), Split::Malformed(_));
+            |line| matches!(self.dialect.split(line, true, &mut Vec::new()), Split::Malformed(..));
         lines.clone().all(is_record) && lines.any(misquoted)
     }
 }

@@ -20,6 +20,8 @@ use crate::{
 
 /// What is looked at to learn how a file is written.
 const SAMPLE_BYTES: usize = 4 << 20;
+/// A bad record's later lines are read again. Past a job's size, a file may be reread this often.
+const MAX_REREADS: usize = 16;
 
 pub(super) fn read(source: &Arc<Source>, wanted: &Wanted, quotes: bool, emit: Emit) -> Result<()> {
     let (mut text, mut data) = (unpack::text(source)?, Vec::new());
@@ -31,14 +33,20 @@ pub(super) fn read(source: &Arc<Source>, wanted: &Wanted, quotes: bool, emit: Em
     let (dialect, table) = (header.dialect, Table::new(&header, wanted));
     let lines = |data: &[u8]| memchr_iter(dialect.end, data).count() as u64;
     let (mut at, mut line, mut cells) = (header.end, 1 + lines(&data[..header.end]), Vec::new());
+    let (mut drained, mut reread) = (0, 0);
     while at < data.len() || !ended {
         let rest = &data[at..];
         let first_line = || memchr(dialect.end, rest).map_or(rest.len(), |end| end + 1);
         let (length, content) = match dialect.split(rest, ended, &mut cells) {
             Split::Record(length) => (length, table.content(rest, &cells)),
             // Where the record should have ended is not known, so the next line starts another.
-            Split::Malformed(fault) if ended || memchr(dialect.end, rest).is_some() => {
+            Split::Malformed(fault, seen) if ended || memchr(dialect.end, rest).is_some() => {
                 let remedy = "mend it, or give --no-quotes if quotes mean nothing in this file";
+                reread += seen;
+                if reread > JOB_BYTES + MAX_REREADS * (drained + data.len()) {
+                    let fault = "so many quotes are wrong that its records cannot be found";
+                    return Err(source.failed(format!("line {line}: {fault}; {remedy}")));
+                }
                 (first_line(), Some(Content::Bad(format!("{fault}; {remedy}"))))
             }
             _ if rest.len() > MAX_RECORD_BYTES => {
@@ -49,6 +57,7 @@ pub(super) fn read(source: &Arc<Source>, wanted: &Wanted, quotes: bool, emit: Em
                 )));
             }
             _ => {
+                drained += at;
                 data.drain(..std::mem::take(&mut at));
                 // Doubling keeps the rereading of a long record linear.
                 let more = data.len().min(MAX_RECORD_BYTES + 1 - data.len()).max(JOB_BYTES);

@@ -28,7 +28,8 @@ pub(super) enum Split {
     Record(usize),
     /// It goes on past the bytes at hand.
     Unfinished,
-    Malformed(&'static str),
+    /// What is wrong, and how many bytes it took to see that.
+    Malformed(&'static str, usize),
 }
 
 impl Cell {
@@ -64,7 +65,7 @@ impl Dialect {
             let end = if quoted {
                 let Some(end) = closing_quote(data, start) else {
                     return if ended {
-                        Split::Malformed("a quote is never closed")
+                        Split::Malformed("a quote is never closed", data.len())
                     } else {
                         Split::Unfinished
                     };
@@ -90,6 +91,7 @@ impl Dialect {
                 Some(_) => {
                     return Split::Malformed(
                         "a quote is not closed, or one within a cell is not doubled",
+                        at,
                     );
                 }
             }

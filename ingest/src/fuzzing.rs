@@ -1,0 +1,25 @@
+//! The readers of records without a tokenizer or a dataset, for the fuzzer. This may change with
+//! any release.
+
+use shardmill_store::Result;
+
+pub use crate::json::both_readings;
+use crate::{
+    Options, input,
+    record::{self, Body},
+    tasks,
+};
+
+/// The text of each record that an ingest would find, or why it would reject the record.
+pub fn texts(options: &Options) -> Result<Vec<Result<String, String>>> {
+    let (wanted, mut texts) = (tasks::wanted(options)?, Vec::new());
+    tasks::reader(options)?.read(&input::find(options)?, &mut |job, _| {
+        record::parse(job, &wanted, |record| match record.map(|record| record.body) {
+            Ok(Body::Text(text)) => texts.push(Ok(text)),
+            Ok(Body::Chat(_)) => {}
+            Err(reject) => texts.push(Err(reject.cause)),
+        });
+        Ok(())
+    })?;
+    Ok(texts)
+}
