@@ -11,7 +11,7 @@ export PATH := $(BIN):$(PATH)
 # Without cached bytecode, each of the tests' many processes would take four times as long to start.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: build wheel demo test lint bench minio azurite faults soak gpu-check ptx
+.PHONY: build wheel demo test lint bench minio azurite faults soak fuzz gpu-check ptx
 
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -61,6 +61,12 @@ test: lint build minio azurite
 # `make soak SEEDS=17..18` runs one schedule again.
 soak: .venv/.installed
 	SOAK_SEEDS=$(or $(SEEDS),0..10000) $(CARGO_TEST) --test storage soak -- --nocapture
+
+# Only our own crates are instrumented, so the dependencies are not built again.
+fuzz: .venv/.installed
+	RUSTC_WORKSPACE_WRAPPER=$(CURDIR)/tests/fuzz/rustc cargo build --release --locked --workspace \
+	    --bin shardmill-fuzz --features shardmill-fuzz/libfuzzer
+	tests/fuzz/run $(or $(CARGO_TARGET_DIR),target)/release/shardmill-fuzz $(or $(SECONDS),60) $(TARGET)
 
 bench: build faults
 	python -m benches $(ONLY)
