@@ -20,7 +20,7 @@ SOURCES = 10
 
 
 def prepare(folder: Path) -> None:
-    """Makes `part0` to `part9`, `zstd`, `none`, `tokens.bin` and `topics.json`.
+    """Makes `part0` to `part9`, `lz`, `zstd`, `none`, `tokens.bin` and `topics.json`.
 
     Each part is the corpus in another order. The others hold each file many times in a row, so
     they are sorted by topic. Frames are compressed one by one, and gain nothing from the repeats.
@@ -42,7 +42,7 @@ def prepare(folder: Path) -> None:
     links = {folder / f"{path.stem}-{n}.jsonl": path for path in corpus() for n in range(copies)}
     for link, path in links.items():
         link.symlink_to(path)
-    for codec in "zstd", "none":
+    for codec in "lz", "zstd", "none":
         ingest(list(links), folder / codec, "--codec", codec)
 
 

@@ -3,6 +3,7 @@
 import io
 import json
 import struct
+from itertools import accumulate, islice
 
 import numpy as np
 import zstandard
@@ -15,7 +16,8 @@ WORD = 2**64
 def unseal(data, name):
     head, body = data.split(b',"body":', 1)
     head, body = json.loads(head + b"}"), body.rstrip()[:-1]
-    assert head == {"format": name, "version": 1, "xxh3": f"{h128(body) ^ 1:032x}"}
+    version = min(head["version"], 2 if name == "shardmill-dataset" else 1)
+    assert head == {"format": name, "version": version, "xxh3": f"{h128(body) ^ version:032x}"}
     return json.loads(body)
 
 
@@ -53,6 +55,31 @@ def index(data, salt, end, count):
     return entries, start
 
 
+def numbers(data, count):
+    """The list of codec 2 that is next in a stream."""
+    widths, choices = data.read(4), int.from_bytes(data.read(-(-count // 4)), "little")
+    widths = [widths[choices >> 2 * n & 3] for n in range(count)]
+    bits = int.from_bytes(data.read(-(-sum(widths) // 8)), "little")
+    return [
+        (bits >> at) % 2**width for at, width in zip(accumulate([0, *widths]), widths, strict=False)
+    ]
+
+
+def expand(payload, width):
+    data, ids, (listed, count, copies) = (
+        io.BytesIO(payload[6:]),
+        [],
+        struct.unpack("<3H", payload[:6]),
+    )
+    common, literals, *lists = (numbers(data, n) for n in (listed, count, copies, copies, copies))
+    literals = (common[n] if n < listed else n - listed for n in literals)
+    for gap, length, distance in zip(*lists, strict=True):
+        ids += islice(literals, gap)
+        for _ in range(length + 1):
+            ids.append(ids[-distance - 1])
+    return b"".join(id.to_bytes(width, "little") for id in [*ids, *literals])
+
+
 def shard_documents(data, shard, width, frame_tokens):
     salt, ids, mask, starts = shard["salt"], b"", b"", []
     assert data[:24] == b"SHRDMILL" + struct.pack("<QQ", 1, salt)
@@ -64,7 +91,10 @@ def shard_documents(data, shard, width, frame_tokens):
         assert (checksum, before) == (h64(frame[8:], (salt + number) % WORD), len(starts))
         payload = frame[32 : 32 + size]
         marks = struct.unpack(f"<{count + flips}H", frame[32 + size :])
-        ids += zstandard.decompress(payload, tokens * width) if codec else payload
+        if codec == 2:
+            assert shard["lz"]
+            payload = expand(payload, width)
+        ids += zstandard.decompress(payload, tokens * width) if codec == 1 else payload
         starts += [len(mask) + mark for mark in marks[:count]]
         mask += bytes(sum(flip <= n for flip in marks[count:]) % 2 == 0 for n in range(tokens))
     return [(ids[a * width : b * width], mask[a:b]) for a, b in zip(starts, ends, strict=True)]

@@ -65,7 +65,7 @@ pub struct Options {
     #[arg(long)]
     pub parse_special_tokens: bool,
     /// How shards are compressed
-    #[arg(long, value_name = "zstd|none", default_value = "zstd")]
+    #[arg(long, value_name = "lz|zstd|none", default_value = "lz")]
     pub codec: Codec,
     /// Start a new shard after this many tokens
     #[arg(long, value_name = "N", default_value_t = Self::default().shard_tokens)]
@@ -143,7 +143,7 @@ impl Default for Options {
             eos: None,
             bos: None,
             parse_special_tokens: false,
-            codec: Codec::Zstd,
+            codec: Codec::default(),
             shard_tokens: NonZero::new(Layout::default().shard_tokens)
                 .unwrap_or(NonZero::<u64>::MAX),
             threads: None,

@@ -5,14 +5,14 @@
 //! | codec u8 | 3 zero bytes | payload | starts, u16 each | flips, u16 each
 //! ```
 
-use std::{cell::RefCell, str::FromStr};
+use std::{cell::RefCell, ops::Range, str::FromStr};
 
 use bytes::{Buf, BufMut};
 use serde::{Deserialize, Serialize};
 use shardmill_store::{Error, Result, checksum};
 use zstd::zstd_safe::{CCtx, DCtx, compress_bound, get_error_name};
 
-use crate::Tokens;
+use crate::{Tokens, lz};
 
 /// Offsets in a frame, and their counts, are 16 bits.
 pub(crate) const MAX_TOKENS: u64 = 1 << 15;
@@ -22,6 +22,8 @@ const LEVEL: i32 = 3;
 thread_local! {
     static COMPRESSOR: RefCell<CCtx<'static>> = RefCell::new(CCtx::create());
     static DECOMPRESSOR: RefCell<DCtx<'static>> = RefCell::new(DCtx::create());
+    static LZ_ENCODER: RefCell<lz::Encoder> = RefCell::default();
+    static LZ_DECODER: RefCell<lz::Decoder> = RefCell::default();
 }
 
 /// How a frame's ids are stored.
@@ -30,9 +32,12 @@ thread_local! {
 pub enum Codec {
     /// As they are.
     None = 0,
-    /// Compressed, wherever that makes them smaller.
-    #[default]
+    /// Compressed with zstd, wherever that makes them smaller.
     Zstd = 1,
+    /// Compressed as whole ids, which is about as small and decodes faster. Ids of four bytes are
+    /// left to zstd.
+    #[default]
+    Lz = 2,
 }
 
 impl FromStr for Codec {
@@ -42,7 +47,8 @@ impl FromStr for Codec {
         match name {
             "none" => Ok(Self::None),
             "zstd" => Ok(Self::Zstd),
-            _ => Err(Error::invalid("the codecs are zstd and none")),
+            "lz" => Ok(Self::Lz),
+            _ => Err(Error::invalid("the codecs are lz, zstd and none")),
         }
     }
 }
@@ -52,9 +58,24 @@ pub(crate) fn max_bytes(tokens: u64, width: usize) -> u64 {
     HEADER_BYTES as u64 + tokens * (width as u64 + 4)
 }
 
-/// Whether the frame at the start of `data`, not yet checked, says that it is not compressed.
-pub(crate) fn is_raw(data: &[u8]) -> bool {
-    data.get(HEADER_BYTES - 4) == Some(&(Codec::None as u8))
+/// Appends the payload for `tokens`, and gives the codec that it is in.
+fn compress(tokens: &Tokens, codec: Codec, out: &mut Vec<u8>) -> Codec {
+    let (start, Tokens { ids, width, .. }) = (out.len(), tokens);
+    let tried = match codec {
+        Codec::None => None,
+        Codec::Lz if LZ_ENCODER.with_borrow_mut(|lz| lz.encode(ids, *width, out)) => Some(codec),
+        Codec::Lz | Codec::Zstd => {
+            out.resize(start + compress_bound(ids.len()), 0);
+            let len =
+                COMPRESSOR.with_borrow_mut(|zstd| zstd.compress(&mut out[start..], ids, LEVEL));
+            len.map(|len| out.truncate(start + len)).ok().map(|()| Codec::Zstd)
+        }
+    };
+    tried.filter(|_| out.len() - start < ids.len()).unwrap_or_else(|| {
+        out.truncate(start);
+        out.extend_from_slice(ids);
+        Codec::None
+    })
 }
 
 /// Appends to `out` frame `number` of the shard with `salt`.
@@ -67,25 +88,18 @@ pub(crate) fn encode(
 ) {
     let start = out.len();
     let payload = start + HEADER_BYTES;
-    let mut compressed = None;
-    if codec == Codec::Zstd {
-        out.resize(payload + compress_bound(tokens.ids.len()), 0);
-        let compress = |zstd: &mut CCtx| zstd.compress(&mut out[payload..], &tokens.ids, LEVEL);
-        compressed = COMPRESSOR.with_borrow_mut(compress).ok().filter(|&n| n < tokens.ids.len());
-    }
-    out.resize(payload + compressed.unwrap_or(0), 0);
-    if compressed.is_none() {
-        out.extend_from_slice(&tokens.ids);
-    }
+    out.resize(payload, 0);
+    let codec = compress(tokens, codec, out);
+    let payload_bytes = out.len() - payload;
     tokens.starts.iter().chain(&tokens.flips).for_each(|&mark| out.put_u16_le(mark as u16));
 
     let mut header = &mut out[start + 8..payload];
     header.put_u64_le(documents_before);
     header.put_u32_le(tokens.len() as u32);
-    header.put_u32_le(compressed.unwrap_or(tokens.ids.len()) as u32);
+    header.put_u32_le(payload_bytes as u32);
     header.put_u16_le(tokens.starts.len() as u16);
     header.put_u16_le(tokens.flips.len() as u16);
-    header.put_u32_le(compressed.map_or(Codec::None, |_| Codec::Zstd) as u32);
+    header.put_u32_le(codec as u32);
     let sum = checksum(salt.wrapping_add(number), &out[start + 8..]);
     out[start..start + 8].copy_from_slice(&sum.to_le_bytes());
 }
@@ -153,6 +167,7 @@ impl<'a> Frame<'a> {
         let codec = match header.codec {
             0 => Codec::None,
             1 => Codec::Zstd,
+            2 => Codec::Lz,
             other => return Err(format!("its codec is {other}")),
         };
         let (payload, marks) = frame[HEADER_BYTES..].split_at(header.payload);
@@ -161,27 +176,34 @@ impl<'a> Frame<'a> {
         Ok(Self { documents_before, tokens, starts, flips, codec, payload })
     }
 
-    /// Its ids, of `width` bytes. Compressed ones are decoded into `scratch`.
-    pub(crate) fn ids<'b>(
-        &'b self,
+    /// Appends `part` of its ids, which are `width` bytes each.
+    pub(crate) fn append_ids(
+        &self,
         width: usize,
-        scratch: &'b mut Vec<u8>,
-    ) -> Result<&'b [u8], String> {
+        part: Range<usize>,
+        out: &mut Vec<u8>,
+    ) -> Result<(), String> {
         let expected = self.tokens * width;
-        let ids = match self.codec {
-            Codec::None => self.payload,
-            Codec::Zstd => {
-                scratch.clear();
-                scratch.reserve(expected);
-                DECOMPRESSOR
-                    .with_borrow_mut(|zstd| zstd.decompress(scratch, self.payload))
-                    .map_err(|code| format!("zstd says {:?}", get_error_name(code)))?;
-                scratch
+        let mut append = |ids: &[u8]| {
+            if ids.len() != expected {
+                return Err(format!("it holds {} bytes of ids, not {expected}", ids.len()));
             }
+            out.extend_from_slice(&ids[part.start * width..part.end * width]);
+            Ok(())
         };
-        if ids.len() != expected {
-            return Err(format!("it holds {} bytes of ids, not {expected}", ids.len()));
+        match self.codec {
+            Codec::None => append(self.payload),
+            Codec::Zstd => {
+                let mut ids = Vec::with_capacity(expected);
+                DECOMPRESSOR
+                    .with_borrow_mut(|zstd| zstd.decompress(&mut ids, self.payload))
+                    .map_err(|code| format!("zstd says {:?}", get_error_name(code)))?;
+                append(&ids)
+            }
+            Codec::Lz => LZ_DECODER.with_borrow_mut(|lz| {
+                let ids = lz.decode(self.payload, self.tokens, width);
+                append(ids.ok_or("its literals and copies are malformed")?)
+            }),
         }
-        Ok(ids)
     }
 }

@@ -35,7 +35,11 @@ pub struct Manifest {
 
 impl Sealed for Manifest {
     const FORMAT: &'static str = "shardmill-dataset";
-    const VERSION: u32 = 1;
+    const VERSION: u32 = 2;
+
+    fn version(&self) -> u32 {
+        if self.shards.iter().any(|shard| shard.lz) { 2 } else { 1 }
+    }
 }
 
 /// A file of whole documents.
@@ -55,6 +59,9 @@ pub struct Shard {
     pub salt: u64,
     /// Its part of the content hash.
     pub content: Hash,
+    /// Whether it may hold frames of [`Codec::Lz`](crate::Codec::Lz), which version 1 lacks.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub lz: bool,
 }
 
 /// The tokenizer of a dataset.

@@ -14,7 +14,8 @@ use crate::{
 
 /// A wrong checksum may be the fault of the read and not of the file.
 const READS: usize = 3;
-const RAW_BYTES: u64 = 1 << 18;
+/// Decoding more would hold up the runtime's thread, and outweighs a hand-over anyway.
+const QUICK_TOKENS: u64 = 1 << 17;
 const SHARDS_IN_FLIGHT: usize = 8;
 
 /// The stored frames that hold a range of tokens, not yet checked.
@@ -48,16 +49,25 @@ where
 }
 
 impl Dataset {
-    /// Fetches tokens and decodes them on the compute threads, and does so again if they fail
-    /// their checksum.
+    /// Fetches tokens and decodes them, on the compute threads if they are many, and does so again
+    /// if they fail their checksum.
     pub async fn read(&self, tokens: Range<u64>) -> Result<Tokens> {
-        reread(|| async {
-            let fetched = self.fetch(tokens.clone()).await?;
-            if fetched.is_raw() {
-                // A copy costs less than the hand-over, and its source is in this core's cache.
-                return fetched.decode();
+        self.read_into(tokens, Vec::new()).await
+    }
+
+    /// [`Self::read`], into the memory of ids that are no longer needed.
+    #[doc(hidden)]
+    pub async fn read_into(&self, tokens: Range<u64>, mut spare: Vec<u8>) -> Result<Tokens> {
+        reread(|| {
+            let (fetch, spare) = (self.fetch(tokens.clone()), std::mem::take(&mut spare));
+            async move {
+                let fetched = fetch.await?;
+                if fetched.tokens() <= QUICK_TOKENS {
+                    // No thread has to wake, and the frames are in this core's cache.
+                    return fetched.decode_into(spare);
+                }
+                compute(move || fetched.decode_into(spare)).await
             }
-            compute(move || fetched.decode()).await
         })
         .await
     }
@@ -119,9 +129,8 @@ impl Fetched {
         self.pieces.iter().map(|piece| piece.frames.len() as u64).sum()
     }
 
-    /// Whether it is small, and was stored without compression.
-    fn is_raw(&self) -> bool {
-        self.bytes() <= RAW_BYTES && self.pieces.iter().all(|piece| frame::is_raw(&piece.frames))
+    fn tokens(&self) -> u64 {
+        self.pieces.iter().map(|piece| piece.tokens.end - piece.tokens.start).sum()
     }
 
     fn check(&mut self) -> Result<()> {
@@ -141,13 +150,15 @@ impl Fetched {
 
     /// Checks and decodes the frames. After [`ErrorKind::Damaged`], a new fetch may do better.
     pub fn decode(&self) -> Result<Tokens> {
+        self.decode_into(Vec::new())
+    }
+
+    fn decode_into(&self, mut ids: Vec<u8>) -> Result<Tokens> {
         let manifest = self.dataset.manifest();
         let (width, size) = (manifest.token_width, manifest.frame_tokens);
-        let total: u64 =
-            self.pieces.iter().map(|piece| piece.tokens.end - piece.tokens.start).sum();
-        let mut out = Tokens::new(width);
-        out.ids.reserve_exact(total as usize * width);
-        let mut whole = Vec::new();
+        ids.clear();
+        ids.reserve_exact(self.tokens() as usize * width);
+        let mut out = Tokens { ids, ..Tokens::new(width) };
         for Piece { shard: number, tokens, frames } in &self.pieces {
             let (shard, mut data) = (&manifest.shards[*number], &frames[..]);
             for index in tokens.start / size..tokens.end.div_ceil(size) {
@@ -167,8 +178,7 @@ impl Fetched {
                 if at == 0 {
                     out.first_document = self.dataset.0.document_starts[*number] + started - 1;
                 }
-                let ids = frame.ids(width, &mut whole).map_err(damaged)?;
-                out.ids.extend_from_slice(&ids[part.start * width..part.end * width]);
+                frame.append_ids(width, part.clone(), &mut out.ids).map_err(damaged)?;
                 out.extend_marks(at, &frame.starts, &frame.flips, part);
             }
         }

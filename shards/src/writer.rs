@@ -20,7 +20,7 @@ pub struct Layout {
 
 impl Default for Layout {
     fn default() -> Self {
-        Self { codec: Codec::Zstd, shard_tokens: 1 << 28, frame_tokens: 1 << 13 }
+        Self { codec: Codec::default(), shard_tokens: 1 << 28, frame_tokens: 1 << 13 }
     }
 }
 

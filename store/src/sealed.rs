@@ -17,15 +17,20 @@ pub const MAX_BYTES: u64 = 1 << 30;
 pub trait Sealed: Serialize + DeserializeOwned {
     /// The name of the format.
     const FORMAT: &'static str;
-    /// The newest version that this release reads, and the one that it writes.
+    /// The newest version that this release reads.
     const VERSION: u32;
+
+    /// The version that this one is written in.
+    fn version(&self) -> u32 {
+        Self::VERSION
+    }
 
     /// The bytes to store.
     fn seal(&self) -> Result<Bytes> {
         let failed = |error| Error::invalid(format!("cannot encode {}: {error}", Self::FORMAT));
         let body = serde_json::value::to_raw_value(self).map_err(failed)?;
-        let xxh3 = checksum(Self::VERSION, &body);
-        let envelope = Envelope { format: Self::FORMAT, version: Self::VERSION, xxh3, body: &body };
+        let (version, xxh3) = (self.version(), checksum(self.version(), &body));
+        let envelope = Envelope { format: Self::FORMAT, version, xxh3, body: &body };
         let mut data = serde_json::to_vec(&envelope).map_err(failed)?;
         data.push(b'\n');
         Ok(data.into())

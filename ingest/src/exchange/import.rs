@@ -55,14 +55,14 @@ pub struct ImportOptions {
     #[arg(long, value_name = "NAME")]
     pub ids_field: Option<String>,
     /// How shards are compressed
-    #[arg(long, value_name = "zstd|none", default_value = "zstd")]
+    #[arg(long, value_name = "lz|zstd|none", default_value = "lz")]
     pub codec: Codec,
 }
 
 impl ImportOptions {
     /// The defaults, with the settings that have none.
     pub fn new(source: &str, out: &str, format: TokenFormat) -> Self {
-        let (source, out, codec) = (source.into(), out.into(), Codec::Zstd);
+        let (source, out, codec) = (source.into(), out.into(), Codec::default());
         let (tokenizer, vocab_size, eos, dtype, ids_field) = Default::default();
         Self { source, out, format, tokenizer, vocab_size, eos, dtype, ids_field, codec }
     }

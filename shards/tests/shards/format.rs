@@ -3,7 +3,7 @@
 use std::{fs, os::unix::fs::FileExt, sync::Arc};
 
 use shardmill_shards::{Codec, Dataset, Layout, Manifest};
-use shardmill_store::{ErrorKind, Hash, Result, Store, block_on, put};
+use shardmill_store::{ErrorKind, Hash, Result, Store, block_on, put, sealed::Sealed};
 use shardmill_testkit::scratch;
 
 use crate::{
@@ -83,8 +83,9 @@ fn the_golden_files_of_version_1_are_read() {
 #[test]
 fn a_malformed_frame_is_refused_though_its_checksum_matches() {
     type Bend = fn(&mut Frame);
-    let cases: [(Bend, &str); 10] = [
-        (|frame| frame.codec = 2, "its codec is 2"),
+    let cases: [(Bend, &str); 11] = [
+        (|frame| frame.codec = 3, "its codec is 3"),
+        (|frame| frame.codec = 2, "copies are malformed"),
         (|frame| frame.codec = 1, "zstd says"),
         (|frame| frame.payload.truncate(6), "6 bytes of ids, not 8"),
         (|frame| frame.tokens = u32::MAX, "not the manifest's"),
@@ -174,12 +175,23 @@ fn an_impossible_manifest_is_refused_at_opening() {
 }
 
 #[test]
+fn only_a_dataset_that_needs_version_2_has_it() {
+    for (codec, version) in [(Codec::None, 1), (Codec::Zstd, 1), (Codec::Lz, 2)] {
+        let (_folder, store) = scratch();
+        let dataset = write(&store, &sample(), 300, Layout { codec, ..Layout::default() });
+        let sealed = dataset.manifest().seal().unwrap();
+        let sealed: serde_json::Value = serde_json::from_slice(&sealed).unwrap();
+        assert_eq!(sealed["version"], version);
+    }
+}
+
+#[test]
 fn a_later_version_asks_for_an_upgrade() {
     let (_folder, store) = scratch();
     write_sample(&store);
-    let sum = Hash(Hash::of(b"{}").0 ^ 2);
+    let sum = Hash(Hash::of(b"{}").0 ^ 3);
     let later =
-        format!(r#"{{"format":"shardmill-dataset","version":2,"xxh3":"{sum}","body":{{}}}}"#);
+        format!(r#"{{"format":"shardmill-dataset","version":3,"xxh3":"{sum}","body":{{}}}}"#);
     let error = forge::publish_bytes(&store, later.into()).map(drop).unwrap_err();
     assert!(error.kind() == ErrorKind::Invalid && error.to_string().contains("upgrade"), "{error}");
 }

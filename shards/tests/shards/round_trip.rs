@@ -61,7 +61,7 @@ pub fn write(
 
 #[test]
 fn any_range_of_any_layout_gives_its_ids_boundaries_and_mask() {
-    for seed in 0..12 {
+    for seed in 0..16 {
         let (mut rng, (_folder, store)) = (Rng::with_seed(seed), scratch());
         let (vocab, width) = [(1 << 16, 2), ((1 << 16) + 1, 3), (u32::MAX, 4)][seed as usize % 3];
         let documents = documents(&mut rng, 700, [3, 60, 300, 2000][seed as usize % 4], vocab);
@@ -70,7 +70,7 @@ fn any_range_of_any_layout_gives_its_ids_boundaries_and_mask() {
         let mut starts = vec![0];
         documents.iter().for_each(|d| starts.push(starts[starts.len() - 1] + d.0.len()));
         let layout = Layout {
-            codec: [Codec::None, Codec::Zstd][usize::from(seed > 3)],
+            codec: [Codec::None, Codec::Zstd, Codec::Lz, Codec::Lz][seed as usize / 4],
             shard_tokens: ids.len() as u64 / rng.u64(1..5),
             frame_tokens: rng.u64(1..400),
         };
