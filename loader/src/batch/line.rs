@@ -5,7 +5,10 @@ use std::ops::Range;
 use shardmill_shards::Tokens;
 use shardmill_store::Result;
 
-use super::{NO_LOSS, simd::widen};
+use super::{
+    NO_LOSS,
+    simd::{widen, widen_both},
+};
 use crate::{device::Resident, random::Key, rows::Piece, state::Mask};
 
 pub(crate) struct Line<'a> {
@@ -35,8 +38,7 @@ impl Line<'_> {
         let mut at = 0;
         for &(piece, offset) in self.pieces {
             let len = piece.len as usize;
-            widen(self.tokens, offset, &mut inputs[at..at + len]);
-            widen(self.tokens, offset + 1, &mut targets[at..at + len]);
+            widen_both(self.tokens, offset, &mut inputs[at..at + len], &mut targets[at..at + len]);
             at += len;
         }
         self.boundaries(starts, |part| targets[part].fill(NO_LOSS));

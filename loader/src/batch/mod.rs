@@ -24,6 +24,7 @@ use crate::{
 
 /// The target of a position that has no loss.
 pub const NO_LOSS: i64 = -100;
+const QUICK_CELLS: usize = 1 << 17;
 
 /// One rank's part of one optimizer step.
 #[derive(Debug, PartialEq)]
@@ -83,6 +84,12 @@ impl Builder {
             frames.pass("this objective needs the ids on the host");
         }
         Narrow::suits(recipe).then(|| Arc::clone(frames))
+    }
+
+    /// Whether such a batch is made sooner than a hand-over to another thread would pay off.
+    pub fn is_quick(&self, recipe: &Recipe, rows: usize) -> bool {
+        let is_small = rows * recipe.shape.seq_len <= QUICK_CELLS;
+        is_small && recipe.denoisers.is_empty() && self.stage.is_none()
     }
 
     /// A batch of `rows` rows, of which those past `lines` are padding.

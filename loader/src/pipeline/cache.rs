@@ -16,7 +16,7 @@ use tokio::sync::Semaphore;
 use super::{
     Maker, Task,
     ahead::{Ahead, Turn},
-    extent::Held,
+    extent::{Held, Spares},
     read::Read,
 };
 use crate::{
@@ -58,6 +58,7 @@ pub(super) struct Cache {
     pub ahead: Arc<Ahead>,
     permits: Arc<Semaphore>,
     frames: Option<Arc<Frames>>,
+    spares: Arc<Spares>,
 }
 
 struct Entry {
@@ -99,6 +100,7 @@ impl Cache {
             ahead,
             permits,
             frames,
+            spares: Arc::default(),
         }
     }
 
@@ -191,7 +193,8 @@ impl Cache {
         self.ahead.begin(turn, bytes);
         let (rows, width) = (Arc::clone(rows), self.width);
         let (ahead, frames) = (Arc::clone(&self.ahead), self.frames.clone());
-        let read = Read { rows, numbers, width, turn, bytes, ahead, frames };
+        let spares = Arc::clone(&self.spares);
+        let read = Read { rows, numbers, width, turn, bytes, ahead, frames, spares };
         Task::spawn(read.queued(&self.permits)).boxed().shared()
     }
 }

@@ -1,6 +1,9 @@
 //! Consecutive rows of a source, read together and held as they are stored or as narrow ids.
 
-use std::{ops::Range, sync::OnceLock};
+use std::{
+    ops::Range,
+    sync::{Arc, OnceLock},
+};
 
 use futures::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
@@ -14,6 +17,31 @@ use crate::{
 };
 
 const READS_IN_FLIGHT: usize = 8;
+/// Reads run in bursts of about this many.
+const MOST_SPARES: usize = 128;
+/// The allocator serves less than this well, and an extent of more has unusually long rows.
+const SPARE_BYTES: Range<usize> = 1 << 16..1 << 18;
+
+/// The memory of extents that are over. The allocator would give it back to the system, or cut it
+/// up, and the first touch of new memory is slow. Each new extent uses or frees one, so they take
+/// only room that the budget has given.
+#[derive(Default)]
+pub(super) struct Spares(Mutex<Vec<Vec<u8>>>);
+
+impl Spares {
+    /// Empty, unless one is just that large: no more is charged to the budget.
+    fn take(&self, bytes: usize) -> Vec<u8> {
+        let spare = SPARE_BYTES.contains(&bytes).then(|| self.0.lock().pop()).flatten();
+        spare.filter(|spare| spare.capacity() == bytes).unwrap_or_default()
+    }
+
+    fn keep(&self, ids: Vec<u8>) {
+        let mut spares = self.0.lock();
+        if SPARE_BYTES.contains(&ids.capacity()) && spares.len() < MOST_SPARES {
+            spares.push(ids);
+        }
+    }
+}
 
 /// Where an extent's rows lie in their dataset.
 pub(super) struct Outline {
@@ -32,6 +60,8 @@ pub(super) struct Held {
     tokens: OnceLock<Result<Tokens>>,
     /// If its ids were read straight to a device, and are not in its tokens.
     pub resident: Option<Box<Resident>>,
+    /// Where its ids go in the end.
+    spares: Option<Arc<Spares>>,
 }
 
 impl Outline {
@@ -71,26 +101,35 @@ impl Outline {
         dataset: &Dataset,
         to_keep: bool,
         frames: Option<&Frames>,
+        spares: Arc<Spares>,
     ) -> Result<Held> {
+        let narrow = self.tokens() * dataset.manifest().token_width;
+        let mut spare = spares.take(narrow);
+        let (stored, tokens) = <_>::default();
+        let mut held = Held { outline: self, stored, tokens, resident: None, spares: None };
+        let needed = &held.outline.needed;
         if let Some(frames) = frames
-            && let Some(resident) = frames.read(dataset, &self.needed).await
+            && let Some(resident) = frames.read(dataset, needed).await
         {
-            let (tokens, resident) = (Ok(resident.marks.clone()).into(), Some(Box::new(resident)));
-            return Ok(Held { outline: self, stored: Mutex::default(), tokens, resident });
+            held.tokens = Ok(resident.marks.clone()).into();
+            held.resident = Some(Box::new(resident));
+            return Ok(held);
         }
         // Ranges that may share a frame are read together, and what lies between is dropped.
-        let reads = stream::iter(merged(self.needed.clone(), dataset.manifest().frame_tokens));
+        let reads = stream::iter(merged(needed.clone(), dataset.manifest().frame_tokens));
         if !to_keep {
-            let read = async |range: Range<u64>| Ok((range.start, dataset.read(range).await?));
+            let read = |range: Range<u64>| {
+                let spare = std::mem::take(&mut spare);
+                async move { Ok((range.start, dataset.read_into(range, spare).await?)) }
+            };
             let found = reads.map(read).buffered(READS_IN_FLIGHT).try_collect().await?;
-            let tokens = Ok(self.join(found)).into();
-            return Ok(Held { outline: self, stored: Mutex::default(), tokens, resident: None });
+            (held.tokens, held.spares) = (Ok(held.outline.join(found)).into(), Some(spares));
+            return Ok(held);
         }
+        drop(spare);
         let fetch =
             async |range: Range<u64>| Ok((range.start, dataset.fetch_checked(range).await?));
-        let stored = Mutex::new(reads.map(fetch).buffered(READS_IN_FLIGHT).try_collect().await?);
-        let narrow = self.tokens() * dataset.manifest().token_width;
-        let held = Held { outline: self, stored, tokens: OnceLock::new(), resident: None };
+        held.stored = Mutex::new(reads.map(fetch).buffered(READS_IN_FLIGHT).try_collect().await?);
         if held.stored_bytes().is_some_and(|bytes| bytes < narrow as u64) {
             return Ok(held);
         }
@@ -119,10 +158,14 @@ impl Held {
         let outline =
             (size_of_val(&pieces[..]) + size_of_val(&rows[..]) + size_of::<Self>()) as u64;
         let frames = || self.stored.lock().iter().map(|(_, frames)| frames.bytes()).sum::<u64>();
-        self.tokens.get().is_none().then(|| outline + frames())
+        (!self.is_decoded()).then(|| outline + frames())
     }
 
-    /// Its ids. The first call may have to decode them, so this is for the compute threads.
+    pub fn is_decoded(&self) -> bool {
+        self.tokens.get().is_some()
+    }
+
+    /// Its ids. Until they are decoded, this is for the compute threads.
     pub fn tokens(&self) -> Result<&Tokens> {
         let decode = || {
             let stored = std::mem::take(&mut *self.stored.lock());
@@ -136,5 +179,13 @@ impl Held {
     pub fn row(&self, index: usize) -> (&[(Piece, usize)], u64) {
         let (part, truncated) = &self.outline.rows[index];
         (&self.outline.pieces[part.clone()], *truncated)
+    }
+}
+
+impl Drop for Held {
+    fn drop(&mut self) {
+        if let (Some(spares), Some(Ok(tokens))) = (&self.spares, self.tokens.take()) {
+            spares.keep(tokens.ids);
+        }
     }
 }

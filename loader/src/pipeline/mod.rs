@@ -88,7 +88,9 @@ impl Maker {
         for Wanted { extent, index } in wanted {
             found.push((extent.await?, index));
         }
-        compute(move || {
+        let is_quick = self.builder.is_quick(&self.recipe, rows)
+            && found.iter().all(|(extent, _)| extent.is_decoded());
+        let make = move || {
             let noise = Key(self.state.seed).of(Purpose::Noise);
             let mut lines = Vec::with_capacity(found.len());
             for ((extent, index), (source, number)) in found.iter().zip(samples) {
@@ -110,8 +112,8 @@ impl Maker {
                 });
             }
             self.builder.build(&self.recipe, step, rows, &lines)
-        })
-        .await
+        };
+        if is_quick { make() } else { compute(make).await }
     }
 }
 
@@ -161,7 +163,8 @@ impl Pipeline {
             let build = |work: Result<Option<Work>>| {
                 let maker = Arc::clone(&maker);
                 async move {
-                    Ok(if let Some(work) = work? { Some(maker.build(work).await?) } else { None })
+                    let Some(work) = work? else { return Ok(None) };
+                    Task::spawn(maker.build(work)).await.map(Some)
                 }
             };
             let work = stream::poll_fn(|context| queue.poll_recv(context));

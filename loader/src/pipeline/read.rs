@@ -16,7 +16,7 @@ use tokio::{
 
 use super::{
     ahead::{Ahead, Trouble, Turn},
-    extent::{Held, Outline},
+    extent::{Held, Outline, Spares},
 };
 use crate::{device::Frames, rows::Rows};
 
@@ -35,6 +35,7 @@ pub(super) struct Read {
     pub bytes: u64,
     pub ahead: Arc<Ahead>,
     pub frames: Option<Arc<Frames>>,
+    pub spares: Arc<Spares>,
 }
 
 impl Read {
@@ -70,7 +71,8 @@ impl Read {
             let attempt = async {
                 let outline = Outline::of(rows, numbers.clone(), *width).await?;
                 first_token.get_or_init(|| outline.first_token());
-                outline.read(&rows.view.dataset, turn.far, self.frames.as_deref()).await
+                let (frames, spares) = (self.frames.as_deref(), Arc::clone(&self.spares));
+                outline.read(&rows.view.dataset, turn.far, frames, spares).await
             };
             let error = match Priority::Urgent.apply(attempt).await {
                 Ok(held) => return Ok(held),
