@@ -28,8 +28,6 @@ use crate::{Options, Special, chat::Chat, encode::Encoded, fields::Shape};
 
 const FAST: &str = "tokenizers 1.0.0-rc.3";
 const REFERENCE: &str = "tokenizers 0.23";
-/// The engines load a larger file in turn, so that the second reuses the memory that the first frees.
-const LARGE_BYTES: usize = 4 << 20;
 
 /// A buffer for a document's ids.
 pub(crate) type Ids = Vec<PipelineToken>;
@@ -63,15 +61,9 @@ impl Tokenizer {
         };
         let cuttable = !file["pre_tokenizer"].to_string().contains("FixedLength");
         let text = serde_json::to_string(&file).map_err(|error| invalid(error.to_string()))?;
-        let load_fast = || guarded(|| Fast::load(file, parse));
+        // The fast engine takes as long to load as all the rest.
         thread::scope(|scope| {
-            // The fast engine takes as long to load as all the rest.
-            let fast = if text.len() < LARGE_BYTES {
-                scope.spawn(load_fast)
-            } else {
-                let loaded = load_fast();
-                scope.spawn(|| loaded)
-            };
+            let fast = scope.spawn(|| guarded(|| Fast::load(file, parse)));
             let mut reference = guarded(move || text.parse::<Reference>()).map_err(invalid)?;
             reference.set_encode_special_tokens(!parse);
             let chat =
