@@ -10,7 +10,17 @@ from pathlib import Path
 
 from .harness import CACHE, CORES, Row, note
 
-PARTS = ("ingest", "ingest_dedup", "loader", "checkpoint", "convert", "supervision", "storage")
+PARTS = (
+    "ingest",
+    "ingest_dedup",
+    "loader",
+    "checkpoint",
+    "convert",
+    "supervision",
+    "size",
+    "scaling",
+    "storage",
+)
 
 
 def machine() -> str:

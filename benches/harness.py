@@ -39,7 +39,7 @@ class Row:
     @property
     def ratio(self) -> float | None:
         """How many times better we are."""
-        if self.peer is None:
+        if not self.peer:
             return None
         return self.peer / self.ours if self.lower_is_better else self.ours / self.peer
 
@@ -153,7 +153,7 @@ def measure(*command: object, env: Mapping[str, str] | None = None) -> Measured:
 
     def watch() -> None:
         nonlocal peak
-        while not done.wait(0.05):
+        while not done.wait(min(0.05, (time.perf_counter() - start) / 20 + 0.001)):
             peak = max(peak, peak_mib(process.pid))
 
     watcher = threading.Thread(target=watch, daemon=True)
