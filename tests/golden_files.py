@@ -42,7 +42,7 @@ def write(scratch):
         for n in range(20)
     ]
     Path("answers.jsonl").write_text("\n".join(map(json.dumps, pairs)))
-    fields = {"text": ["--shard-tokens", 1000], "answers": ["--codec", "none"]}
+    fields = {"text": ["--shard-tokens", 1000, "--codec", "zstd"], "answers": ["--codec", "none"]}
     fields["answers"] += ["--prompt-field", "q", "--completion-field", "a"]
     for name, more in fields.items():
         command("ingest", f"{name}.jsonl", "--tokenizer", "tokenizer.json", "--out", name, *more)
@@ -106,6 +106,16 @@ def write_rarer(scratch):
         os.remove(f"kinds/log/{entry:012}.json")
 
 
+def write_lz():
+    """Literals of every size, common and not, among copies that overlap and that do not."""
+    rng = np.random.default_rng(0)
+    words = [np.tile(rng.integers(60_000, size=n % 4 + 1) >> n % 13, n % 5 + 1) for n in range(400)]
+    ids = np.concatenate([words[n] for n in rng.integers(400, size=1200)])
+    ids.astype(np.uint16).tofile("lz.bin")
+    command("data", "import", "lz.bin", "lz", "--format", "bin", "--dtype", "uint16", "--eos", 1)
+    os.remove("lz.bin")
+
+
 def read_rarer():
     wide, grown = shardmill.Dataset("wide"), [shardmill.Dataset("grown", n) for n in (1, 2)]
     found = {"wide": [len(wide), wide[273].tolist(), list(wide.origin(299))]}
@@ -158,5 +168,6 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         write(Path(folder))
         write_rarer(Path(folder))
+        write_lz()
     lines = [f"{json.dumps(name)}: {json.dumps(value)}" for name, value in read().items()]
     Path("expected.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")

@@ -42,7 +42,7 @@ def test_each_kind_of_key_and_value_comes_back(golden):
 
 
 def test_the_specifications_are_enough_to_read_them(golden):
-    for name in "text", "answers", "wide", "grown":
+    for name in "text", "answers", "wide", "grown", "lz":
         _, documents = spec_reader.dataset(golden / name)
         assert [ids for ids, _ in documents] == [ids.tolist() for ids in shardmill.Dataset(name)]
 
