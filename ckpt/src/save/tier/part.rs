@@ -6,7 +6,7 @@ use std::{collections::BTreeMap, ops::Range, sync::Arc};
 
 use futures::FutureExt;
 use serde::{Deserialize, Serialize};
-use shardmill_store::{ALIGN, Bytes, Error, Hash, Result, Store};
+use shardmill_store::{ALIGN, Bytes, Error, Hash, Result, Store, check_path};
 
 use crate::{
     DatasetRef, Header, Parent, Region,
@@ -108,6 +108,7 @@ impl Part {
         let in_order = |tiles: &Vec<Tile>| tiles.is_sorted_by(|a, b| a.bytes.end <= b.bytes.start);
         self.label.rank < self.label.ranks
             && self.label.job.chars().all(|c| c.is_ascii_alphanumeric())
+            && self.files.keys().all(|name| check_path(name).is_ok())
             && self.headers.iter().all(|header| header.check().is_ok())
             && self.chunks.iter().all(|tiles| tiles.iter().all(sound) && in_order(tiles))
     }

@@ -60,6 +60,7 @@ fn no_save_is_acknowledged_that_could_not_be_loaded() {
     check(&index, (0, 0), &[("0/packs/0/0", json!("../x"))], "rank-00001.index is damaged");
     let spool = Target::named("spool");
     check(&spool, (0, 0), &[("0/chunks/0/0/2/start", json!(MAX))], "holds no checkpoint");
+    check(&spool, (0, 0), &[("0/files", json!({"../x": []}))], "holds no checkpoint");
     let empty = |header: &Value| header["key"] == "model/none";
     let found = errors(&spool, (0, 0), |sample| {
         let headers = sample.documents[0]["headers"].as_array_mut().unwrap();
