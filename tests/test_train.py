@@ -20,6 +20,7 @@ from train_support import (
     flags,
     ingest,
     saved_steps,
+    status,
 )
 
 
@@ -41,6 +42,7 @@ def killed_run(data, run_dir, *more, ranks=1):
     given = flags(data, run_dir, *STEADY, "--save-every", 4, *more, steps=ENDLESS)
     acknowledged = train_until_killed(given, ranks)
     latest = saved_steps(run_dir)[-1]
+    assert status(run_dir)["durable_step"] == latest
     assert latest >= acknowledged
     return latest
 

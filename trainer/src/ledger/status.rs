@@ -3,6 +3,7 @@
 use std::fs;
 
 use serde::{Deserialize, Serialize};
+use shardmill_ckpt::History;
 use shardmill_store::{Result, Store, block_on};
 
 use super::{
@@ -11,6 +12,7 @@ use super::{
     now,
     read::{absent, job_numbers},
 };
+use crate::run::{MAIN, checkpoints_of};
 
 /// A job that has written nothing for longer is taken for dead. Storage may stall for less.
 const SILENCE_SECONDS: f64 = 300.0;
@@ -41,7 +43,15 @@ pub struct Status {
 pub fn status(run_dir: &str) -> Result<Status> {
     let store = shardmill_store::open(run_dir)?;
     let (_, recorded) = block_on(last_job(&*store))?;
-    Ok(recorded.ok_or_else(|| absent(&*store))?.status())
+    let mut status = recorded.ok_or_else(|| absent(&*store))?.status();
+    if status.state == State::Failed {
+        // Its last save may have committed after its last word.
+        let history = shardmill_store::open(&checkpoints_of(run_dir)).map(History::new);
+        if let Ok(latest) = history.and_then(|history| history.open(MAIN, None)) {
+            status.durable_step = Some(latest.description().step);
+        }
+    }
+    Ok(status)
 }
 
 /// The highest number that a job has taken, and the last job that can be read.
