@@ -47,11 +47,11 @@ def speed(folder: Path) -> list[Row]:
     cases: dict[str, tuple[str, dict[str, Any]]] = {
         "LitData, raw": ("litdata", fastest("litdata", folder, "workers")),
         "LitData, torch's collation": ("litdata", {"workers": 0, "quick_collation": False}),
-        "Compressed shards": ("ours", {"data": "lz"}),
-        "With document masks": ("ours", {"data": "lz", "document_masks": True}),
+        "Compressed shards": ("ours", {"data": "zstd"}),
+        "With document masks": ("ours", {"data": "zstd", "document_masks": True}),
         "A mixture of ten": ("ours", {"data": "part*"}),
-        "Packed by best_fit": ("ours", {"data": "lz", "packing": "best_fit"}),
-        "Shards in zstd": ("ours", {"data": "zstd"}),
+        "Packed by best_fit": ("ours", {"data": "zstd", "packing": "best_fit"}),
+        "Shards in lz": ("ours", {"data": "lz"}),
         "Uncompressed shards": ("ours", {"data": "none"}),
         "numpy gather": ("gather", {}),
         "Grain": ("grain", fastest("grain", folder, "threads")),
@@ -75,7 +75,7 @@ def speed(folder: Path) -> list[Row]:
         ("With document masks", "LitData, raw", 2),
         ("A mixture of ten", "LitData, raw", 2),
         ("Packed by best_fit", "LitData, raw", None),
-        ("Shards in zstd", "LitData, raw", None),
+        ("Shards in lz", "LitData, raw", None),
         ("Uncompressed shards", "numpy gather", 0.5),
     ]
     return [row(ours, ours, peer, target) for ours, peer, target in targets] + [
@@ -85,9 +85,9 @@ def speed(folder: Path) -> list[Row]:
 
 
 def scale(folder: Path) -> list[Row]:
-    enlarge(folder / "lz", folder / "huge", TEN_TRILLION)
+    enlarge(folder / "zstd", folder / "huge", TEN_TRILLION)
     for source in range(MANY_SOURCES):
-        enlarge(folder / "lz", folder / f"many/{source}", TEN_TRILLION / MANY_SOURCES)
+        enlarge(folder / "zstd", folder / f"many/{source}", TEN_TRILLION / MANY_SOURCES)
     rows = []
     for name, data in [("10T tokens", "huge"), (f"10T in {MANY_SOURCES:,} sources", "many/*")]:
         starts = timed("ours", folder, data=data, starts_only=True)
@@ -120,7 +120,7 @@ def amplification(folder: Path) -> list[Row]:
     """
     weights = {folder / f"mix{n}": weight for n, weight in enumerate([50, 25, 15, 7, 3])}
     for source in weights:
-        token_bytes = enlarge(folder / "lz", source, TEN_TRILLION / len(weights))
+        token_bytes = enlarge(folder / "zstd", source, TEN_TRILLION / len(weights))
     layouts = [(8, 8), (64, 8), (200, 12), (512, 8), (1000, 8), (4096, 8)]
     rows = []
     for name, data, limit in [("", min(weights), 1.3), (", five sources", weights, 1.45)]:
@@ -165,7 +165,7 @@ def quality(folder: Path) -> list[Row]:
     ends = np.array(json.loads((folder / "topics.json").read_text())) // LENGTH
     ours = []
     for seed in range(4):
-        loader = shardmill.Loader(folder / "lz", LENGTH, ROWS, seed, framework="numpy")
+        loader = shardmill.Loader(folder / "zstd", LENGTH, ROWS, seed, framework="numpy")
         steps = range(1, ends[-1] // ROWS // 64 * 64 + 1)
         ours += [sample["row"] for step in steps for sample in loader.samples_at(step)]
     rng = np.random.default_rng(0)

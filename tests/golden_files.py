@@ -112,7 +112,8 @@ def write_lz():
     words = [np.tile(rng.integers(60_000, size=n % 4 + 1) >> n % 13, n % 5 + 1) for n in range(400)]
     ids = np.concatenate([words[n] for n in rng.integers(400, size=1200)])
     ids.astype(np.uint16).tofile("lz.bin")
-    command("data", "import", "lz.bin", "lz", "--format", "bin", "--dtype", "uint16", "--eos", 1)
+    flags = ["--format", "bin", "--dtype", "uint16", "--eos", 1, "--codec", "lz"]
+    command("data", "import", "lz.bin", "lz", *flags)
     os.remove("lz.bin")
 
 

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use shardmill_shards::{Codec, Dataset};
+use shardmill_shards::Dataset;
 use shardmill_store::{FileRef, Hash, Hasher};
 
 use crate::{Counts, Options, Special, Summary, input::Part};
@@ -55,12 +55,8 @@ pub(crate) fn settings(options: &Options) -> Value {
 }
 
 pub(crate) fn fingerprint(options: &Options, tokenizer_files: Hash, files: &[Part]) -> Hash {
-    let (mut hasher, mut settings) = (Hasher::default(), settings(options));
-    // A command that made a dataset while zstd was the default must still find it done.
-    if options.codec == Codec::Lz {
-        settings["codec"] = json!(Codec::Zstd);
-    }
-    hasher.update(format!("{settings} {tokenizer_files}").as_bytes());
+    let mut hasher = Hasher::default();
+    hasher.update(format!("{} {tokenizer_files}", settings(options)).as_bytes());
     for Part { name, size, .. } in files {
         hasher.update(format!("{name}\0{size}\0").as_bytes());
     }

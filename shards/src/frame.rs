@@ -29,14 +29,15 @@ thread_local! {
 /// How a frame's ids are stored.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
+#[non_exhaustive]
 pub enum Codec {
     /// As they are.
     None = 0,
     /// Compressed with zstd, wherever that makes them smaller.
+    #[default]
     Zstd = 1,
     /// Compressed as whole ids, which is about as small and decodes faster. Ids of four bytes are
     /// left to zstd.
-    #[default]
     Lz = 2,
 }
 
@@ -48,7 +49,7 @@ impl FromStr for Codec {
             "none" => Ok(Self::None),
             "zstd" => Ok(Self::Zstd),
             "lz" => Ok(Self::Lz),
-            _ => Err(Error::invalid("the codecs are lz, zstd and none")),
+            _ => Err(Error::invalid("the codecs are zstd, lz and none")),
         }
     }
 }

@@ -49,7 +49,8 @@ pub(crate) fn manifest() -> Target {
 }
 
 pub(crate) fn shard() -> Target {
-    let stores = [written(Codec::None, 12), written(Codec::Zstd, 12), written(Codec::Zstd, 260)];
+    let stores = [(Codec::None, 12), (Codec::Zstd, 12), (Codec::Zstd, 260), (Codec::Lz, 12)]
+        .map(|(codec, documents)| written(codec, documents));
     let seeds = stores
         .iter()
         .map(|(files, shard)| Sample::of_blobs(vec![files.0[&shard.file.path].to_vec()]));
