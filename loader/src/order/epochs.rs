@@ -8,6 +8,7 @@ use shardmill_store::{Result, Store};
 use super::Lanes;
 use crate::{
     Packing,
+    options::require,
     random::Key,
     rows::{Rows, View},
     state::Cut,
@@ -15,6 +16,8 @@ use crate::{
 
 /// The tokens that are fetched in one read, decoded once, and used up over many steps.
 pub(crate) const EXTENT_TOKENS: u64 = 1 << 16;
+/// In one epoch. A row is found through all earlier widths, and each takes room on the stack.
+const MAX_WIDTH_CHANGES: usize = 1000;
 
 /// A dataset's split, with the ways it has been cut into rows: some take long to work out.
 pub(crate) struct Material {
@@ -48,8 +51,8 @@ pub(crate) struct Epochs {
 pub(crate) struct Pass {
     pub first: u64,
     epoch: u64,
-    /// Whether `rows` are all of the source's, and not what another width left.
-    whole: bool,
+    /// How many other widths have left `rows`. With 0 they are all of the source's.
+    changes: usize,
     pub cut: Cut,
     pub rows: Arc<Rows>,
     /// Its order, if other lanes had taken some of `rows`.
@@ -120,10 +123,18 @@ impl Epochs {
                     let dealt = Some(lanes.dealt_again(at.index, cut.lanes));
                     Pass { first, epoch, cut, rows: Arc::clone(&at.pass.rows), dealt, ..*at.pass }
                 } else {
+                    let changes = at.pass.changes + 1;
+                    require(changes <= MAX_WIDTH_CHANGES, || {
+                        format!(
+                            "the length of rows has changed more than {MAX_WIDTH_CHANGES} times \
+                             in one epoch of {}; keep seq_len and the objective until it ends",
+                            material.view.dataset.store().location()
+                        )
+                    })?;
                     let (rows, skipped) =
                         at.pass.rows.rest((lanes, at.index), cut.width, cache).await?;
                     self.skipped.push((first, skipped));
-                    Pass { first, epoch, whole: false, cut, rows: Arc::new(rows), dealt: None }
+                    Pass { first, epoch, changes, cut, rows: Arc::new(rows), dealt: None }
                 });
             }
         }
@@ -133,7 +144,7 @@ impl Epochs {
             self.passes.push(rest);
         }
         let rows = material.rows(cut.width).await?;
-        self.passes.push(Pass { first, epoch, whole: true, cut, rows, dealt: None });
+        self.passes.push(Pass { first, epoch, changes: 0, cut, rows, dealt: None });
         Ok(())
     }
 
@@ -165,7 +176,7 @@ impl Epochs {
     pub fn epochs_in(&self, samples: u64) -> f64 {
         let Position { pass, epoch, index } = self.position(samples);
         let left = (pass.samples() - index) as f64;
-        let rows = if pass.whole {
+        let rows = if pass.changes == 0 {
             pass.rows.len as f64
         } else {
             (self.view.tokens() as f64 / pass.rows.width as f64).max(pass.rows.len as f64)

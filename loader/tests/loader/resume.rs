@@ -248,6 +248,24 @@ fn a_resume_against_changed_data_or_settings_says_what_changed() {
     assert!(refusal(Loader::open(both)).contains("ingest them with the same one"));
 }
 
+#[test]
+fn the_length_of_rows_may_change_a_thousand_times_in_an_epoch() {
+    let data = Data::new(1..9000, 100);
+    let mut loader = open(&LoaderOptions { shuffle: false, ..data.options(2, 1) });
+    loader.seek(2001).unwrap();
+    let saved = serde_json::to_value(loader.state()).unwrap();
+    let changed = |times: u64| {
+        let cut = |n: u64| json!({"sample": n, "width": 2 + n % 2, "lanes": 1, "extent_rows": 1});
+        let mut state = saved.clone();
+        state["sources"][0]["cuts"] = Value::Array((0..=times).map(cut).collect());
+        State::from_json(state).unwrap()
+    };
+    assert!(refusal(loader.load_state(changed(1001))).contains("more than 1000 times"));
+    loader.load_state(changed(1000)).unwrap();
+    // 1,500 rows of two tokens and 500 of three lie before.
+    assert_eq!(sorted_tokens(&take(&mut loader, 1)), [4501, 4502]);
+}
+
 /// Every number in a JSON value, by its pointer.
 fn numbers(value: &Value, pointer: &str) -> Vec<String> {
     match value {
