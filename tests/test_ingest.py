@@ -120,6 +120,10 @@ def test_bad_parquet_is_named(ingest, tmp_path):
     )
     save("sum.parquet", (tmp_path / "sum.parquet").read_bytes().replace(b"whole", b"whale", 1))
     assert "checksum" in ingest("sum.parquet", status=1)
+    pq.write_table(pa.table({"text": ["whole"]}), "many.parquet", compression="none")
+    one, many = b"\x4c\x15\x02\x15", b"\x4c\x15\x7e\x15"  # A dictionary page's count of values.
+    save("many.parquet", (tmp_path / "many.parquet").read_bytes().replace(one, many, 1))
+    assert "more values than bytes" in ingest("many.parquet", status=1)
     assert ingest("in.parquet", "--on-error", "skip")["rejected"] == 1
     assert texts() == ["a", "b"]
 

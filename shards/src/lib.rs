@@ -54,6 +54,7 @@ pub use writer::{Layout, Writer};
 #[doc(hidden)]
 pub use {
     batch::Entry,
+    provenance::checked_column,
     raw::{Marks, RawFrame},
     series::Series,
     version::Draft,

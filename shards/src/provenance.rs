@@ -12,7 +12,7 @@ use parquet::{
     basic::{Compression, Encoding, ZstdLevel},
     column::{
         page::{Page, PageMetadata, PageReader},
-        reader::{ColumnReaderImpl, get_column_reader},
+        reader::{ColumnReader, ColumnReaderImpl, get_column_reader},
     },
     data_type::{ByteArray, ByteArrayType, DataType, Int64Type},
     errors::{ParquetError, Result},
@@ -174,10 +174,8 @@ fn read_column<T: DataType>(
     rows: &Range<u64>,
 ) -> Result<Vec<Option<T::T>>> {
     let missing = || failure("a column is missing or of another type");
-    let kind = group.metadata().columns().get(column).ok_or_else(missing)?.column_descr_ptr();
-    let pages = Box::new(Checked(group.get_column_page_reader(column)?));
     let mut reader: ColumnReaderImpl<T> =
-        T::get_column_reader(get_column_reader(kind, pages)).ok_or_else(missing)?;
+        T::get_column_reader(checked_column(group, column)?).ok_or_else(missing)?;
     reader.skip_records(rows.start as usize)?;
     let (mut present, mut values) = (Vec::new(), Vec::new());
     let count = (rows.end - rows.start) as usize;
@@ -185,6 +183,13 @@ fn read_column<T: DataType>(
     let mut values = values.into_iter();
     let value = |row| if present.get(row) == Some(&0) { None } else { values.next() };
     Ok((0..read).map(value).collect())
+}
+
+/// A reader of a Parquet column, which refuses a dictionary that claims more than it can hold.
+pub fn checked_column(group: &dyn RowGroupReader, column: usize) -> Result<ColumnReader> {
+    let found = group.metadata().columns().get(column);
+    let kind = found.ok_or_else(|| failure("a column is missing"))?.column_descr_ptr();
+    Ok(get_column_reader(kind, Box::new(Checked(group.get_column_page_reader(column)?))))
 }
 
 /// A column's pages. The parquet crate makes room for as many values as a dictionary claims.

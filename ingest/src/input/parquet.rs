@@ -18,6 +18,7 @@ use parquet::{
     file::reader::{ChunkReader, FileReader, Length, SerializedFileReader},
     schema::types::SchemaDescriptor,
 };
+use shardmill_shards::checked_column;
 use shardmill_store::{Error, Result};
 
 use super::{
@@ -109,7 +110,7 @@ fn read_rows(source: &Arc<Source>, wanted: &Wanted, emit: Emit) -> Result<()> {
     for at in groups {
         let group = file.get_row_group(at).map_err(failed)?;
         let column =
-            |leaf| Ok((group.get_column_reader(leaf)?, schema.column(leaf).max_def_level()));
+            |leaf| Ok((checked_column(&*group, leaf)?, schema.column(leaf).max_def_level()));
         let mut texts = text.map(column).transpose().map_err(failed)?;
         let mut ids = id.map(column).transpose().map_err(failed)?;
         let batches = arrow.clone().map(|arrow| {
