@@ -124,12 +124,12 @@ impl Pile {
     }
 }
 
-/// In a task of its own, so that it goes on while the caller computes.
 /// The error for a record of some pile that no task can have written.
 pub(crate) fn malformed(store: &dyn Store) -> Error {
     Error::damaged(store.url("data"), "a work file holds a malformed record")
 }
 
+/// In a task of its own, so that it goes on while the caller computes.
 async fn fetch(store: &Arc<dyn Store>, pile: &Pile, range: Range<u64>) -> Result<Bytes> {
     let (store, path) = (Arc::clone(store), pile.path.clone());
     let read =
