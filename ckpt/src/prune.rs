@@ -11,7 +11,7 @@ use shardmill_store::{
 
 use crate::{
     Retention, Summary,
-    description::{Attempt, DESCRIPTION},
+    description::{Attempt, DESCRIPTION, check_run},
     retention::{abandoned, committed, garbage},
 };
 
@@ -95,7 +95,8 @@ async fn uncommitted_files(store: &dyn Store, state: &State) -> Result<Vec<Liste
     let is_uncommitted = |folder: &String| {
         Attempt::holding(&format!("{folder}/")).is_some_and(|it| !committed.contains(&*it.id()))
     };
-    for run in store.children("").await?.1.into_iter().filter(|run| run != "log") {
+    // A folder that is no run may be closed to us, as `lost+found` is.
+    for run in store.children("").await?.1.into_iter().filter(|run| check_run(run).is_ok()) {
         folders.extend(store.children(&run).await?.1.into_iter().filter(is_uncommitted));
     }
     let listings = stream::iter(folders).map(|folder| async move { store.list(&folder).await });

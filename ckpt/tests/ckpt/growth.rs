@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 use shardmill_ckpt::{Options, State};
-use shardmill_store::Store;
+use shardmill_store::{Bytes, Store, block_on};
 use shardmill_testkit::{Faulty, Op, scratch};
 
 use crate::ranks::{alone, options, steps};
@@ -26,6 +26,7 @@ fn state(step: u64) -> State<'static> {
 #[test]
 fn retention_lists_the_files_of_no_checkpoint_that_it_keeps() {
     let ((_folder, store), calls) = (scratch(), Calls::default());
+    block_on(store.create("lost+found/file", Bytes::from_static(b"x"))).unwrap();
     let options = Options { keep_last: Some(1), keep_every: Some(2), ..options() };
     let mut checkpoints = alone(&watched(&store, &calls), &options).checkpoints;
     for step in 1..=6 {
