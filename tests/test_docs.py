@@ -32,6 +32,7 @@ NOT_RUN = {
     ("docs/doctor.md", "shardmill doctor"): "measures for a minute",
     ("docs/faults.md", "tests.faulty"): "needs FUSE, and the checkout as its folder",
     ("docs/faults.md", "make soak"): "builds",
+    ("docs/faults.md", "make fuzz"): "builds",
     ("docs/gpu.md", 'device="cuda"'): "needs a GPU",
     ("docs/gpu.md", "make gpu-check"): "needs a GPU",
     ("docs/guides/slow-storage.md", "shardmill doctor"): "measures for a minute",
