@@ -140,7 +140,7 @@ def bytes_a_token(data: Any, ranks: int, rows: int, sharers: int) -> float:
         ranks * rows,
         rank=world_size // 3,
         world_size=world_size,
-        memory_budget=sharers * (256 << 20),
+        memory_budget=sharers * (320 << 20),
         framework="numpy",
     )
 

@@ -17,6 +17,8 @@ from .harness import SHARDMILL, TOKENIZER, corpus, measure, note
 # Two-byte ids that fill the loader's default memory budget over three times.
 LEAST_TOKENS = (1 << 30) // 2
 SOURCES = 10
+# What an ingest of 64 GiB or more chooses, so that `enlarge` lists shards of a huge dataset's size.
+TASK_BYTES = 1 << 30
 
 
 def prepare(folder: Path) -> None:
@@ -43,7 +45,7 @@ def prepare(folder: Path) -> None:
     for link, path in links.items():
         link.symlink_to(path)
     for codec in "lz", "zstd", "none":
-        ingest(list(links), folder / codec, "--codec", codec)
+        ingest(list(links), folder / codec, "--codec", codec, "--task-bytes", str(TASK_BYTES))
 
 
 def ingest(files: Any, out: Path, *flags: str) -> None:

@@ -16,12 +16,12 @@ from unittest import mock
 import shardmill
 
 from .harness import ROOT, Row, corpus, measure, peak_mib, scratch
-from .loader_data import enlarge, ingest
+from .loader_data import TASK_BYTES, enlarge, ingest
 
 TOKENS, LENGTH, BATCH = 15e12, 8192, 2048
 RANKS, DATA_RANKS = 16_384, 128
 # Copies of the corpus that fill one task of a huge ingest, and so make shards of that one's size.
-COPIES, TASK_BYTES = 7, 1 << 30
+COPIES = 7
 # Pipeline stages and FSDP shards, over a tensor parallelism of 8: the saver's, and the loaders'.
 LAYOUTS = {"16x128": ["16x128", "16x64", "8x256"], "1x64": ["1x256", "16x16"]}
 
