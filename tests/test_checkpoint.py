@@ -285,6 +285,20 @@ def test_pruning_keeps_the_last_the_milestones_and_the_pinned(tmp_path):
     assert len(list(tmp_path.glob("main/*"))) == 4
 
 
+def test_pruning_one_step_spares_the_latest_and_the_pinned(tmp_path):
+    save_steps(tmp_path, [1, 2, 2, 3, 4])
+    shardmill("ckpt", "pin", tmp_path, "--step", 3)
+    prune = ("ckpt", "prune", tmp_path, "--step")
+    for step, why in [(3, "pinned"), (4, "no newer checkpoint"), (9, "step 9")]:
+        assert why in shardmill(*prune, step, status=1).stderr
+    shardmill(*prune, 2, "--keep-last", 1, status=2)
+    (planned,) = shardmill_json(*prune, 2, "--dry-run")
+    assert shardmill_json(*prune, 2) == [planned | {"dry_run": False}]
+    assert [dropped["step"] for dropped in planned["dropped"]] == [2, 2]
+    assert Checkpointer(tmp_path).steps() == [1, 3, 4]
+    shardmill("ckpt", "verify", tmp_path)
+
+
 def test_a_follower_holds_the_step_that_it_is_reading(tmp_path):
     save_steps(tmp_path, [1])
     reader, seen = Checkpointer(tmp_path), []

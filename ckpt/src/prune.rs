@@ -10,9 +10,9 @@ use shardmill_store::{
 };
 
 use crate::{
-    Retention, Summary,
+    Summary,
     description::{Attempt, DESCRIPTION, check_run},
-    retention::{abandoned, committed, garbage},
+    retention::{Unwanted, abandoned, committed, garbage},
 };
 
 const REQUESTS_IN_FLIGHT: usize = 32;
@@ -32,12 +32,12 @@ pub(crate) async fn prune(
     store: &dyn Store,
     log: &mut Log,
     run: &str,
-    retention: Retention,
+    unwanted: Unwanted,
     dry_run: bool,
 ) -> Result<Pruned> {
     let (mut dropped, mut imagined) = (Vec::new(), dry_run.then(|| log.state().clone()));
     let expired = |state: &State| {
-        dropped = retention.expired(state, run, now()).into_iter().map(Summary::of).collect();
+        dropped = unwanted.among(state, run, now()).into_iter().map(Summary::of).collect();
         dropped.retain(|summary: &Summary| !crate::mirror::is_being_copied(store, &summary.id));
         dropped.iter().map(|summary| summary.id.clone()).collect()
     };

@@ -40,7 +40,7 @@ impl Retention {
 
     /// Only live checkpoints count towards `keep_last`, and a step saved twice counts once. Rewound
     /// and damaged ones stay until that many live ones have come after them.
-    pub(crate) fn expired<'a>(self, state: &'a State, run: &str, time: u64) -> Vec<&'a Record> {
+    fn expired<'a>(self, state: &'a State, run: &str, time: u64) -> Vec<&'a Record> {
         let last = self.keep_last.unwrap_or(1) as usize;
         let mut newest: Vec<_> = state.live(run).rev().collect();
         newest.dedup_by_key(|record| record.commit.step);
@@ -55,6 +55,33 @@ impl Retention {
             .iter()
             .take_while(|r| oldest.is_some_and(|oldest| r.number < oldest.number));
         older.filter(|r| r.commit.run == run && !milestone(r) && !r.pinned(time)).collect()
+    }
+}
+
+/// Which of a run's checkpoints a prune is to drop.
+#[derive(Clone, Copy)]
+pub(crate) enum Unwanted {
+    Expired(Retention),
+    /// The saves of this step that a newer live checkpoint has followed, unless they are pinned.
+    Step(u64),
+}
+
+impl From<Retention> for Unwanted {
+    fn from(retention: Retention) -> Self {
+        Self::Expired(retention)
+    }
+}
+
+impl Unwanted {
+    pub(crate) fn among<'a>(self, state: &'a State, run: &str, time: u64) -> Vec<&'a Record> {
+        match self {
+            Self::Expired(retention) => retention.expired(state, run, time),
+            Self::Step(step) => {
+                let latest_alone = Retention { keep_last: Some(1), keep_every: None };
+                let older = latest_alone.expired(state, run, time).into_iter();
+                older.filter(|record| record.commit.step == Some(step)).collect()
+            }
+        }
     }
 }
 

@@ -2,7 +2,9 @@
 
 use clap::{Args, Subcommand};
 use serde_json::json;
-use shardmill_ckpt::{Description, History, Options, Parent, Reference, Retention, Summary};
+use shardmill_ckpt::{
+    Description, History, Options, Parent, Pruned, Reference, Retention, Summary,
+};
 use shardmill_store::{Error, ErrorKind, Result, log::Status};
 
 use crate::output::{Output, bytes, count, note, printable, table};
@@ -38,6 +40,9 @@ pub(crate) enum Command {
         /// Also keep each checkpoint whose step is a multiple of this
         #[arg(long, value_name = "K", value_parser = clap::value_parser!(u64).range(1..))]
         keep_every: Option<u64>,
+        /// Delete this step alone, which may not be the latest
+        #[arg(long, value_name = "N", conflicts_with_all = ["keep_last", "keep_every"])]
+        step: Option<u64>,
         /// Say what would be deleted, and change nothing
         #[arg(long)]
         dry_run: bool,
@@ -110,8 +115,13 @@ pub(crate) fn run(command: Command, output: &Output) -> Result<()> {
             };
             output.result(&summary, || format!("{} is {state}", name(&summary.run, summary.step)))
         }
-        Command::Prune { store, run, keep_last, keep_every, dry_run } => {
-            prune(&history(&store)?, &run, Retention { keep_last, keep_every }, dry_run, output)
+        Command::Prune { store, run, keep_last, keep_every, step, dry_run } => {
+            let history = history(&store)?;
+            let pruned = match step {
+                Some(step) => history.prune_step(&run, step, dry_run),
+                None => history.prune(&run, Retention { keep_last, keep_every }, dry_run),
+            };
+            tell_pruned(&pruned?, dry_run, output)
         }
         Command::Convert(command) => crate::convert::run(command, output),
         Command::Rebuild { store } => {
@@ -238,14 +248,7 @@ fn verify(which: &Which, output: &Output) -> Result<()> {
     }
 }
 
-fn prune(
-    history: &History,
-    run: &str,
-    retention: Retention,
-    dry_run: bool,
-    output: &Output,
-) -> Result<()> {
-    let pruned = history.prune(run, retention, dry_run)?;
+fn tell_pruned(pruned: &Pruned, dry_run: bool, output: &Output) -> Result<()> {
     let value = json!({
         "dry_run": dry_run, "dropped": pruned.dropped, "files": pruned.files, "bytes": pruned.bytes,
     });

@@ -9,7 +9,7 @@ use shardmill_store::{
 };
 
 /// The weight and AdamW's two moments, in float32.
-const BYTES_A_PARAMETER: f64 = 12.0;
+pub(crate) const BYTES_A_PARAMETER: u64 = 12;
 /// An id of a large vocabulary. Compression about pays for the frames at an extent's ends.
 const BYTES_A_TOKEN: f64 = 3.0;
 /// A busy neighbour can leave this share of a shared store's speed.
@@ -115,7 +115,8 @@ pub fn advise(found: &Findings, run: &Workload) -> Advice {
         }
         _ => {}
     }
-    let of_parameters = run.parameters.map(|parameters| (parameters * BYTES_A_PARAMETER) as u64);
+    let of_parameters =
+        run.parameters.map(|parameters| (parameters * BYTES_A_PARAMETER as f64) as u64);
     match run.checkpoint_size.or(of_parameters) {
         Some(bytes) => advice.on_saving(found, bytes, write, need.unwrap_or(0.0), flaky),
         None => {

@@ -6,7 +6,9 @@ use serde::Deserialize;
 use shardmill_store::{Error, Result};
 
 use crate::{
-    Backend, Breakdown, Event, Model, Options, Replay, Start, State, Step, Verdict, export,
+    Backend, Breakdown, Event, Model, Options, Replay, Start, State, Step, Verdict,
+    advice::BYTES_A_PARAMETER,
+    export,
     feed::Feed,
     learner::{Learner, Observer, attachments},
     options::require,
@@ -16,8 +18,6 @@ use crate::{
     validation::Validation,
 };
 
-/// A weight and AdamW's two moments, in float32.
-const BYTES_A_PARAMETER: u64 = 12;
 /// How far a loss in bfloat16 moves with the order of its sums.
 const BF16_TOLERANCE: f64 = 5e-3;
 

@@ -21,6 +21,7 @@ use crate::{
     checkpoint::read_description,
     mirror::{Mirrors, Survey},
     prune::prune,
+    retention::Unwanted,
 };
 
 /// The holder of the pins that users set by hand.
@@ -211,16 +212,35 @@ impl History {
     /// Before it drops any, it verifies one that is kept. A dry run does not.
     pub fn prune(&self, run: &str, retention: Retention, dry_run: bool) -> Result<Pruned> {
         retention.check()?;
+        self.drop_unwanted(run, retention.into(), dry_run)
+    }
+
+    /// [`prune`](Self::prune) for one step, which must be older than the run's latest and not pinned.
+    pub fn prune_step(&self, run: &str, step: u64, dry_run: bool) -> Result<Pruned> {
+        let (log, unwanted) = (block_on(open_log(&self.store))?, Unwanted::Step(step));
+        let record = find(self.store.location(), log.state(), run, Some(step))?;
+        let why = if record.pinned(now()) {
+            "it is pinned; `shardmill ckpt pin --unpin` lets go of it, unless a follower holds it"
+        } else if !unwanted.among(log.state(), run, now()).contains(&record) {
+            "the run has no newer checkpoint; save one first"
+        } else {
+            return self.drop_unwanted(run, unwanted, dry_run);
+        };
+        let location = self.store.location();
+        Err(Error::invalid(format!("step {step} of run {run} stays in {location}, as {why}")))
+    }
+
+    fn drop_unwanted(&self, run: &str, unwanted: Unwanted, dry_run: bool) -> Result<Pruned> {
         let mut log = block_on(open_log(&self.store))?;
         let state = log.state();
         if !state.runs.contains_key(run) {
             return Err(absent(self.store.location(), state, run, None));
         }
-        let expired = retention.expired(state, run, now());
+        let expired = unwanted.among(state, run, now());
         if !dry_run && !expired.is_empty() {
             self.verify_one(state.live(run).rev().filter(|record| !expired.contains(record)))?;
         }
-        block_on(prune(&*self.store, &mut log, run, retention, dry_run))
+        block_on(prune(&*self.store, &mut log, run, unwanted, dry_run))
     }
 
     fn verify_one<'a>(&self, kept: impl Iterator<Item = &'a Record>) -> Result<()> {

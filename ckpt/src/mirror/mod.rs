@@ -114,7 +114,7 @@ impl Mirrors {
         {
             let tidy = async {
                 let mut log = Log::open(Arc::clone(&self.primary)).await?;
-                prune(&*self.primary, &mut log, &self.options.run, retention, false).await
+                prune(&*self.primary, &mut log, &self.options.run, retention.into(), false).await
             };
             if let Err(error) = tidy.await {
                 log::warn!("old checkpoints remain: {error}");

@@ -300,7 +300,7 @@ impl Mirror {
         if added
             && retention.drops_any()
             && let Err(error) =
-                prune(&**store, pair.destination_log(), &options.run, retention, false).await
+                prune(&**store, pair.destination_log(), &options.run, retention.into(), false).await
         {
             self.warn(&format!("keeps old files: {error}"));
         }

@@ -297,7 +297,7 @@ impl Writer {
         let retention = self.options.retention();
         if retention.drops_any() {
             let log = self.log_so_far(carried).await?;
-            prune(&*self.store, log, &attempt.run, retention, false).await?;
+            prune(&*self.store, log, &attempt.run, retention.into(), false).await?;
         }
         Ok(())
     }
