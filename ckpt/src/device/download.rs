@@ -19,32 +19,30 @@ use crate::{
 pub(crate) struct Downloads<B, T> {
     plan: Arc<Plan>,
     /// By source. Empty if none is on a device.
-    memories: Arc<[Option<Arc<DeviceMemory>>]>,
+    memories: Vec<Option<Arc<DeviceMemory>>>,
     /// The download comes first, since its drop waits until the buffer may go.
     flying: VecDeque<(Download, B, T)>,
 }
 
 impl<B: AsMut<[u8]>, T> Downloads<B, T> {
     pub fn new(plan: &Arc<Plan>, sources: &[Data<'_>]) -> Result<Self> {
-        let mut memories: Vec<_> = sources.iter().map(DeviceMemory::of).collect();
+        let on_device = |data: &Data<'_>| match data {
+            Data::Device(memory) => Some(Arc::clone(memory)),
+            _ => None,
+        };
+        let mut memories: Vec<_> = sources.iter().map(on_device).collect();
         for (held, memory) in plan.signature.tensors.iter().zip(&memories) {
             memory.iter().try_for_each(|memory| held.layout.check(memory.len))?;
         }
         if memories.iter().all(Option::is_none) {
             memories.clear();
         }
-        Ok(Self { plan: Arc::clone(plan), memories: memories.into(), flying: VecDeque::new() })
+        Ok(Self { plan: Arc::clone(plan), memories, flying: VecDeque::new() })
     }
 
     /// One of the devices that the sources are on.
     pub fn device(&self) -> Option<Device> {
         self.memories.iter().flatten().next().map(|memory| memory.written.device())
-    }
-
-    /// Tells, by its number, whether a source's tiles are copied here.
-    pub fn covers(&self) -> impl Fn(usize) -> bool + Send + Sync + use<B, T> {
-        let memories = Arc::clone(&self.memories);
-        move |source| memories.get(source).is_some_and(Option::is_some)
     }
 
     /// Starts on the tiles of `chunk` that are on a device. `landed` is given the buffer once they

@@ -4,17 +4,10 @@ mod download;
 mod pinned;
 mod upload;
 
-use std::{
-    collections::BTreeMap,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
-};
+use std::sync::Arc;
 
-use parking_lot::Mutex;
 use shardmill_gpu::{Event, parts::Mover};
-use shardmill_store::{Bytes, Result};
+use shardmill_store::Result;
 
 pub(crate) use self::{
     download::Downloads,
@@ -55,62 +48,28 @@ impl DeviceMemory {
     }
 
     /// As the data of a source with this layout.
-    ///
-    /// To anything but a snapshot it is a [`Data::Later`] that makes a plain copy, which is how
-    /// replicas are compared.
     pub fn into_data(mut self, layout: &Layout) -> Data<'static> {
         let reach = layout.parts.iter().map(Part::reach).max().unwrap_or(0) as usize;
         self.len = self.len.min(reach.saturating_mul(layout.header.dtype.size.into()));
-        let memory = Arc::new(self);
-        ANY_LENT.store(true, Relaxed);
-        let function = Arc::new_cyclic(|function| {
-            let listing = Listing::new(function, memory);
-            move || listing.read().map(Bytes::from)
-        });
-        Data::Later(function)
+        Data::Device(Arc::new(self))
     }
 
-    /// The device's memory behind `data`, if that is what it stands for.
-    pub(crate) fn of(data: &Data<'_>) -> Option<Arc<Self>> {
-        match data {
-            Data::Later(function) if ANY_LENT.load(Relaxed) => {
-                LENT.lock().get(&Arc::as_ptr(function).addr()).cloned()
-            }
-            _ => None,
-        }
+    /// A plain copy, by which replicas are compared.
+    #[doc(hidden)]
+    pub fn read(&self) -> Result<Vec<u8>> {
+        let Self { address, len, written, .. } = self;
+        // SAFETY: by the contract of `new`.
+        unsafe { Mover::of(written.device())?.lane().read(written, *address, *len) }
     }
 }
 
 impl Data<'_> {
     /// Whether it is copied after `save` returns.
     pub(crate) fn is_later(&self) -> bool {
-        DeviceMemory::of(self).map_or(matches!(self, Self::Later(_)), |memory| memory.later)
-    }
-}
-
-/// Users match on [`Data`], so it can have no variant for a device. Instead the functions that
-/// stand for device memory are listed here, by their addresses.
-static LENT: Mutex<BTreeMap<usize, Arc<DeviceMemory>>> = Mutex::new(BTreeMap::new());
-static ANY_LENT: AtomicBool = AtomicBool::new(false);
-
-/// Such a function owns its listing, which therefore ends before its address can be used again.
-struct Listing(usize, Arc<DeviceMemory>);
-
-impl Listing {
-    fn new<F>(function: &std::sync::Weak<F>, memory: Arc<DeviceMemory>) -> Self {
-        LENT.lock().insert(function.as_ptr().addr(), Arc::clone(&memory));
-        Self(function.as_ptr().addr(), memory)
-    }
-
-    fn read(&self) -> Result<Vec<u8>> {
-        let DeviceMemory { address, len, written, .. } = &*self.1;
-        // SAFETY: by the contract of `DeviceMemory::new`.
-        unsafe { Mover::of(written.device())?.lane().read(written, *address, *len) }
-    }
-}
-
-impl Drop for Listing {
-    fn drop(&mut self) {
-        LENT.lock().remove(&self.0);
+        match self {
+            Self::Now(_) => false,
+            Self::Later(_) => true,
+            Self::Device(memory) => memory.later,
+        }
     }
 }

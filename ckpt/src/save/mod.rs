@@ -81,12 +81,15 @@ impl<'a> Source<'a> {
 
 /// A tensor's memory.
 #[derive(Clone)]
+#[non_exhaustive]
 pub enum Data<'a> {
     /// Copied before `save` returns.
     Now(&'a [u8]),
     /// Asked for after `save` returns, by one thread that takes sources in order, and then copied.
     /// [`Saving::wait_copied`] tells when that is over.
     Later(Arc<dyn Fn() -> Result<Bytes> + Send + Sync>),
+    /// On a GPU, as [`DeviceMemory::into_data`](crate::DeviceMemory::into_data) gives it.
+    Device(Arc<crate::DeviceMemory>),
 }
 
 /// How a box that several ranks hold is treated. It is always written once.

@@ -149,8 +149,11 @@ impl Snapshot {
         let mut downloads = Downloads::new(&self.plan, &sources)?;
         let waited = self.copy(0, senders, &sources, &mut downloads)?;
         if !self.senders.is_empty() {
-            let keep =
-                |data| if let Data::Later(get) = data { Data::Later(get) } else { Data::Now(&[]) };
+            let keep = |data| match data {
+                Data::Now(_) => Data::Now(&[]),
+                Data::Later(get) => Data::Later(get),
+                Data::Device(memory) => Data::Device(memory),
+            };
             let sources: Vec<Data<'static>> = sources.into_iter().map(keep).collect();
             let rest = move || {
                 let senders = std::mem::take(&mut self.senders);
@@ -172,12 +175,12 @@ impl Snapshot {
         sources: &[Data<'_>],
         downloads: &mut Downloads<Leased, (usize, Sender)>,
     ) -> Result<Duration> {
-        let (plan, on_device, mut last) = (&*self.plan, &downloads.covers(), None);
+        let (plan, mut last) = (&*self.plan, None);
         cpu_pool().in_place_scope(|scope| {
             self.each_chunk(first, senders, downloads, |to, (number, sender)| {
-                let lent = lend_chunk(plan, number, sources, on_device, &mut last);
+                let lent = lend_chunk(plan, number, sources, &mut last);
                 scope.spawn(move |_| {
-                    let fill = |to| Ok(fill(plan, number, sources, &lent?, on_device, to));
+                    let fill = |to| Ok(fill(plan, number, sources, &lent?, to));
                     drop(sender.send(to.and_then(fill)))
                 });
             })
@@ -245,11 +248,10 @@ fn lend_chunk(
     plan: &Plan,
     chunk: usize,
     sources: &[Data<'_>],
-    on_device: &impl Fn(usize) -> bool,
     last: &mut Option<(usize, Bytes)>,
 ) -> Result<HashMap<usize, Bytes>> {
     let mut lent = HashMap::new();
-    for slot in plan.chunks[chunk].slots.iter().filter(|slot| !on_device(slot.source)) {
+    for slot in &plan.chunks[chunk].slots {
         if let Data::Later(get) = &sources[slot.source] {
             let layout = &plan.signature.tensors[slot.source].layout;
             let held = last.take().filter(|(source, _)| *source == slot.source);
@@ -266,7 +268,6 @@ fn fill(
     chunk: usize,
     sources: &[Data<'_>],
     lent: &HashMap<usize, Bytes>,
-    on_device: &impl Fn(usize) -> bool,
     mut leased: Leased,
 ) -> Leased {
     let mut end = 0;
@@ -274,7 +275,7 @@ fn fill(
         leased.buffer[end..slot.bytes.start].fill(0);
         end = slot.bytes.end;
         let data = match &sources[slot.source] {
-            _ if on_device(slot.source) => continue,
+            Data::Device(_) => continue,
             Data::Now(data) => data,
             Data::Later(_) => &lent[&slot.source][..],
         };
@@ -297,6 +298,10 @@ pub(super) fn hash_part(source: &Source<'_>, part: usize, hasher: &mut Hasher) -
         Data::Now(data) => data,
         Data::Later(get) => {
             lent = lend(layout, &**get)?;
+            &lent[..]
+        }
+        Data::Device(memory) => {
+            lent = lend(layout, &|| memory.read().map(Bytes::from))?;
             &lent[..]
         }
     };

@@ -72,8 +72,8 @@ fn a_replicas_copy_needs_its_wait_for_the_producer_and_for_the_copy() {
     each_is_needed(Gpu::new, &[STREAM_WAIT, STREAM_SYNC], |gpu, warm| {
         warm();
         let state = lend(&Tensor::all(gpu, &layout, 1), false);
-        let shardmill_ckpt::Data::Later(get) = &state.tensors[0].data else { return false };
-        Arc::clone(get)().unwrap() == contents(&layout[0], 1)[..400]
+        let shardmill_ckpt::Data::Device(memory) = &state.tensors[0].data else { return false };
+        memory.read().unwrap() == contents(&layout[0], 1)[..400]
     });
 }
 
