@@ -1,46 +1,47 @@
 //! The memory that a load fills, and how a verified tile gets there.
 
-use std::marker::PhantomData;
+use std::{marker::PhantomData, sync::Arc};
 
+use parking_lot::{Mutex, MutexGuard};
 use shardmill_gpu::Stream;
 use shardmill_store::{Hash, Result};
 
 use crate::{Header, Layout, Part, cast::Float, catalog::Tile, copy::copy, device::Uploads};
 
 /// Memory that a load writes into. Several targets may share it, as tied weights do.
-///
-/// Its copies stand for one exclusive borrow, and the compiler cannot keep them apart. Loads that
-/// run at the same time must not be given the same bytes, nor may boxes with different contents
-/// overlap in it: their writes would race.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub struct Memory<'a> {
     pub(crate) address: *mut u8,
     pub(crate) len: usize,
     /// The device that it is on, and the stream that uses it.
     pub(crate) device: Option<(u32, usize)>,
+    /// Nobody vouches that the boxes in a plain slice, or the loads into it, keep apart.
+    turns: Option<Arc<Mutex<()>>>,
     borrow: PhantomData<&'a mut [u8]>,
 }
 
 // SAFETY: its bytes are borrowed exclusively, and only a load's threads touch them, within the
-// load. Those write different tiles to different bytes, as the type's documentation demands.
+// load. Those take turns, or else write different bytes, as the unsafe constructors demand.
 unsafe impl Send for Memory<'_> {}
 // SAFETY: a shared reference gives no more than a copy does.
 unsafe impl Sync for Memory<'_> {}
 
 impl<'a> From<&'a mut [u8]> for Memory<'a> {
     fn from(bytes: &'a mut [u8]) -> Self {
-        Self { address: bytes.as_mut_ptr(), len: bytes.len(), device: None, borrow: PhantomData }
+        let (address, len, turns) = (bytes.as_mut_ptr(), bytes.len(), Some(Arc::default()));
+        Self { address, len, device: None, turns, borrow: PhantomData }
     }
 }
 
 impl Memory<'_> {
-    /// Memory that something other than Rust owns.
+    /// Memory that something other than Rust owns. Unlike a slice, many threads fill it at once.
     ///
     /// # Safety
     ///
-    /// `len` bytes at `address` stay valid for writes, and unused by others, during the load.
+    /// `len` bytes at `address` stay valid for writes, and unused by others, during the load. Boxes
+    /// with different contents do not overlap in it.
     pub unsafe fn from_raw(address: *mut u8, len: usize) -> Self {
-        Self { address, len, device: None, borrow: PhantomData }
+        Self { address, len, device: None, turns: None, borrow: PhantomData }
     }
 
     /// A GPU's memory. The load writes it after all that is queued on `stream`, and has finished
@@ -52,7 +53,11 @@ impl Memory<'_> {
     /// and are used by no other work.
     pub unsafe fn on_device(stream: &Stream, address: u64, len: usize) -> Self {
         let device = Some((stream.device().ordinal(), stream.handle()));
-        Self { address: address as *mut u8, len, device, borrow: PhantomData }
+        Self { address: address as *mut u8, len, device, turns: None, borrow: PhantomData }
+    }
+
+    fn turn(&self) -> Option<MutexGuard<'_, ()>> {
+        self.turns.as_deref().map(Mutex::lock)
     }
 }
 
@@ -73,7 +78,8 @@ impl Target<'_> {
         if let Some(bytes) = uploads.read(self, len) {
             return Ok(Hash::of(&bytes?));
         }
-        // SAFETY: these bytes lie in the memory, which only this load uses.
+        let _turn = self.memory.turn();
+        // SAFETY: these bytes lie in the memory, which nothing writes meanwhile.
         Ok(Hash::of(unsafe { std::slice::from_raw_parts(self.memory.address, len) }))
     }
 }
@@ -100,6 +106,7 @@ pub(super) fn scatter(
     if let Some(started) = uploads.upload(&tile.region, data, target) {
         return started;
     }
+    let _turn = target.memory.turn();
     for part in &target.layout.parts {
         if let Some(common) = part.region.intersect(&tile.region) {
             // SAFETY: `common` lies in both boxes and is not empty. The assertion bounds the tile,
