@@ -83,12 +83,13 @@ impl Pair {
     pub async fn renewed(mut self, run: &str) -> Result<Self> {
         // An entry that was unreadable may have been restored.
         let is_sound = |state: &State| state.entries > 0 && state.unreadable.is_empty();
-        if !(is_sound(self.destination()) && is_sound(self.source())) {
+        if !(is_sound(self.destination())
+            && is_sound(self.source())
+            && self.destination.ends_as_it_did().await == Ok(true))
+        {
             return Self::open(self.transfer, self.trust).await?.following(run);
         }
-        if self.destination.refresh_or_reopen().await? {
-            self.held = Held::default();
-        }
+        self.destination.refresh().await?;
         self.source.refresh_or_reopen().await?;
         (self.led, self.provided) = <_>::default();
         self.check_contents().await?;

@@ -121,19 +121,27 @@ impl Log {
     /// again with whatever has taken its place, and gives `true`.
     #[doc(hidden)]
     pub async fn refresh_or_reopen(&mut self) -> Result<bool> {
-        let last = self.state.entries;
-        let same = last == 0
-            || match read_entry(&*self.store, last).await {
-                Ok(entry) => self.last_writer.as_ref().is_none_or(|known| *known == entry.writer),
-                Err(error) if error.kind() == ErrorKind::NotFound => false,
-                Err(error) if error.kind() == ErrorKind::Damaged => true,
-                Err(error) => return Err(error),
-            };
+        let same = match self.ends_as_it_did().await {
+            Err(error) if error.kind() == ErrorKind::Damaged => true,
+            same => same?,
+        };
         if same {
             return self.refresh().await.map(|()| false);
         }
         *self = Self::open(Arc::clone(&self.store)).await?;
         Ok(true)
+    }
+
+    /// Whether the last entry that was read is still in its place.
+    pub(crate) async fn ends_as_it_did(&self) -> Result<bool> {
+        if self.state.entries == 0 {
+            return Ok(true);
+        }
+        match read_entry(&*self.store, self.state.entries).await {
+            Ok(entry) => Ok(self.last_writer.as_ref().is_none_or(|known| *known == entry.writer)),
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(false),
+            Err(error) => Err(error),
+        }
     }
 
     /// Whether this log has had `commit`, or a later one of its job, even if that is dropped now.
