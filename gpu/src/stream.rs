@@ -73,7 +73,7 @@ impl Stream {
     }
 
     /// Blocks until all that has been queued is done.
-    pub fn synchronize(&self) -> Result<()> {
+    pub(crate) fn synchronize(&self) -> Result<()> {
         let _current = self.device.enter()?;
         // SAFETY: the handle is live.
         unsafe { call!(cuStreamSynchronize(self.raw())) }
@@ -162,7 +162,7 @@ impl Event {
     }
 
     /// Blocks until the work that it stands for is done.
-    pub fn synchronize(&self) -> Result<()> {
+    pub(crate) fn synchronize(&self) -> Result<()> {
         let _current = self.device.enter()?;
         // SAFETY: the handle is live.
         unsafe { call!(cuEventSynchronize(self.raw())) }

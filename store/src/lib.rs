@@ -30,6 +30,7 @@ pub mod probe;
 mod remote;
 mod reread;
 mod runtime;
+#[doc(hidden)]
 pub mod sealed;
 mod stats;
 
@@ -38,7 +39,6 @@ use std::{ops::Range, sync::Arc, time::SystemTime};
 use async_trait::async_trait;
 pub use bytes::Bytes;
 
-pub use buffer::{ALIGN, Buffer, Pool};
 pub use cache::{CacheStats, DiskCache};
 pub use error::{Error, ErrorKind, Result};
 pub use file::{FileRef, FileWriter, check_path, get, put, read_exact, verify};
@@ -47,15 +47,16 @@ pub use hash::{Hash, Hasher, checksum, unique_id};
 pub use limit::{RateLimit, parse_bytes};
 pub use local::{Engine, Local};
 pub use remote::Remote;
-pub use reread::twice;
-pub use runtime::{block_on, compute, cpu_pool, interruptible, spawn};
+pub use runtime::{block_on, interruptible};
 pub use stats::{Latency, OperationStats, StoreStats};
 
 // Whatever is hidden from the documentation serves Shardmill's own crates, and may change.
 #[doc(hidden)]
 pub use {
+    buffer::{ALIGN, Buffer, Pool},
     local::{Lock, inspect},
-    reread::reread,
+    reread::{reread, twice},
+    runtime::{compute, cpu_pool, spawn},
 };
 
 /// A place that holds files. Paths are relative, with `/` between their parts.

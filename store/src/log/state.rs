@@ -115,6 +115,7 @@ impl State {
 
     /// Whether a copy is bringing in files that look like garbage until it commits. No file may be
     /// deleted then.
+    #[doc(hidden)]
     pub fn awaits_a_copy(&self, time: u64) -> bool {
         let mut pins = self.commits.iter().flat_map(|record| &record.pins);
         pins.any(|(holder, until)| holder.starts_with(COPY_HOLDER) && Some(time) < *until)
@@ -126,16 +127,19 @@ impl State {
     }
 
     /// The writers of a run.
+    #[doc(hidden)]
     pub fn writers(&self, run: &str) -> Writers {
         self.runs.get(run).cloned().unwrap_or_default()
     }
 
     /// Fails if an entry after number `after` cannot be read.
+    #[doc(hidden)]
     pub fn readable_after(&self, after: u64) -> Result<()> {
         self.unreadable.range(after + 1..).next().map_or(Ok(()), |(_, error)| Err(error.clone()))
     }
 
     /// The paths of all files that some commit needs.
+    #[doc(hidden)]
     pub fn held_files(&self) -> HashSet<&str> {
         self.commits.iter().flat_map(|r| r.commit.all_files()).map(|file| &*file.path).collect()
     }

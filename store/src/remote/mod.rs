@@ -162,14 +162,6 @@ impl Remote {
         store.object("log").map(|_| store)
     }
 
-    /// The store at `s3://bucket/prefix`, configured by the `AWS_*` among `variables`.
-    pub fn s3(url: &str, variables: impl IntoIterator<Item = (String, String)>) -> Result<Self> {
-        if !url.starts_with("s3://") {
-            return Err(Error::invalid(Cloud::S3.form()));
-        }
-        Self::new(url, variables)
-    }
-
     fn client(&self) -> Result<Arc<dyn Bucket>> {
         let refusal = |error: object_store::Error| {
             let cause = without_queries(&error.to_string());

@@ -8,7 +8,7 @@ use shardmill_testkit::{Call, Effect, Faults, Minio, Rule};
 #[test]
 fn a_missing_bucket_or_a_wrong_key_is_never_an_empty_store() {
     let server = Minio::start();
-    let missing = Remote::s3("s3://absent/x", server.variables()).unwrap();
+    let missing = Remote::new("s3://absent/x", server.variables()).unwrap();
     for error in [block_on(missing.list("log")).err(), block_on(missing.read("a", 0..1)).err()] {
         let error = error.unwrap();
         assert_eq!(error.kind(), ErrorKind::Refused);
@@ -17,7 +17,7 @@ fn a_missing_bucket_or_a_wrong_key_is_never_an_empty_store() {
 
     let mut variables = server.variables();
     variables.push(("AWS_ACCESS_KEY_ID".into(), "hunter2".into()));
-    let error = block_on(Remote::s3("s3://test/x", variables).unwrap().list("log")).unwrap_err();
+    let error = block_on(Remote::new("s3://test/x", variables).unwrap().list("log")).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Refused);
     let message = error.to_string();
     assert!(message.contains("credentials") && !message.contains("hunter2"), "{message}");
@@ -26,7 +26,7 @@ fn a_missing_bucket_or_a_wrong_key_is_never_an_empty_store() {
 #[test]
 fn credentials_in_a_url_are_refused_and_not_repeated() {
     for url in ["s3://key:hunter2@bucket/x", "s3://key:hun/hunter2@bucket/x"] {
-        let message = Remote::s3(url, []).err().unwrap().to_string();
+        let message = Remote::new(url, []).err().unwrap().to_string();
         assert!(message.contains("AWS_ACCESS_KEY_ID") && !message.contains("hunter2"));
     }
 }
@@ -34,7 +34,7 @@ fn credentials_in_a_url_are_refused_and_not_repeated() {
 #[test]
 fn with_the_metadata_service_disabled_missing_keys_are_an_error_before_any_request() {
     let variables = [("AWS_EC2_METADATA_DISABLED".into(), "true".into())];
-    let error = Remote::s3("s3://bucket/x", variables).err().unwrap();
+    let error = Remote::new("s3://bucket/x", variables).err().unwrap();
     assert!(error.to_string().contains("no credentials"));
 }
 
@@ -45,7 +45,7 @@ fn with_profiles(config: &str, keys: &str, variables: &[(&str, &str)]) -> Result
     std::fs::write(home.path().join(".aws/config"), config).unwrap();
     std::fs::write(home.path().join(".aws/credentials"), keys).unwrap();
     let own = [("HOME", home.path().to_str().unwrap()), ("AWS_EC2_METADATA_DISABLED", "true")];
-    Remote::s3("s3://test/x", own.iter().chain(variables).map(|&(k, v)| (k.into(), v.into())))
+    Remote::new("s3://test/x", own.iter().chain(variables).map(|&(k, v)| (k.into(), v.into())))
 }
 
 #[test]
@@ -104,7 +104,7 @@ fn wrong_profiles_and_endpoints_are_refused_before_any_request() {
 fn a_failed_part_alone_is_sent_again_and_a_lost_completion_is_recognised() {
     let server = Minio::start();
     let (proxy, variables) = server.proxy();
-    let store = Retrying::new(Arc::new(Remote::s3("s3://test/x", variables).unwrap()));
+    let store = Retrying::new(Arc::new(Remote::new("s3://test/x", variables).unwrap()));
     let once = |effect, call| Rule { times: Some(1), ..Rule::new(effect, &[call]) };
     let rules = vec![once(Effect::SlowDown, Call::Write), once(Effect::LoseReply, Call::Rename)];
     proxy.link().set(Faults { rules, ..Faults::default() });

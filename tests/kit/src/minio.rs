@@ -71,7 +71,7 @@ impl Minio {
     /// The store under `prefix`, with retries: MinIO drops a connection on which it refused a write.
     pub fn store(&self, prefix: &str) -> Arc<dyn Store> {
         let remote =
-            Remote::s3(&format!("s3://test/{prefix}"), self.variables()).expect("a client");
+            Remote::new(&format!("s3://test/{prefix}"), self.variables()).expect("a client");
         Arc::new(Retrying::new(Arc::new(remote)))
     }
 }

@@ -5,7 +5,7 @@ use shardmill_testkit::{Call, Effect, Faults, Minio, Rule};
 fn each_fault_reaches_the_client() {
     let server = Minio::start();
     let (proxy, variables) = server.proxy();
-    let store = Remote::s3("s3://test/a", variables).unwrap();
+    let store = Remote::new("s3://test/a", variables).unwrap();
     let only = |effect, call| proxy.link().set(Faults::only(Rule::new(effect, &[call])));
 
     only(Effect::LoseReply, Call::Link);

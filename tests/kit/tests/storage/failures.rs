@@ -75,7 +75,8 @@ fn case_4_a_put_or_a_completed_upload_that_reports_failure_is_recognised() {
                 let (prefix, before) = (prefixes.next().unwrap(), proxy.link().counters().faults);
                 let rule = Rule { skip, times: Some(1), ..Rule::new(Effect::LoseReply, &[call]) };
                 proxy.link().set(Faults::only(rule));
-                let remote = Remote::s3(&format!("s3://test/{prefix}"), variables.clone()).unwrap();
+                let remote =
+                    Remote::new(&format!("s3://test/{prefix}"), variables.clone()).unwrap();
                 subject.write(&guarded(Arc::new(remote), 60.0), 1).unwrap();
                 assert_eq!(subject.shown(&server.store(&prefix)), [1], "{call:?} {skip}");
                 let hit = proxy.link().counters().faults > before;
