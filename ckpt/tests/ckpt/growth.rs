@@ -55,3 +55,18 @@ fn a_mirror_reads_no_old_entry_again() {
     let is_old = |path: &&String| path.starts_with("log") && path.as_str() < "log/000000000006";
     assert_eq!(calls.lock().iter().map(|(_, path)| path).find(is_old), None);
 }
+
+#[test]
+fn a_mirror_still_notices_that_its_last_entry_is_damaged() {
+    let ((_a, store), (folder, mirror)) = (scratch(), scratch());
+    let mut checkpoints = alone(&store, &options()).checkpoints;
+    checkpoints.add_mirror(Arc::clone(&mirror)).unwrap();
+    checkpoints.save(1, state(1)).unwrap().wait().unwrap();
+    while checkpoints.stats().mirrors[0].step != Some(1) {
+        std::thread::sleep(Duration::from_millis(1));
+    }
+    let last = block_on(mirror.list("log")).unwrap().pop().unwrap();
+    std::fs::write(folder.path().join(last.path), "{}").unwrap();
+    checkpoints.close().unwrap();
+    assert_eq!(steps(&mirror), [1]);
+}
