@@ -32,7 +32,8 @@ pub struct Options {
     pub upload_limit: Option<u64>,
     /// After each save, prune all but this many of the newest checkpoints.
     pub keep_last: Option<u64>,
-    /// When pruning, also keep each checkpoint whose step is a multiple of this.
+    /// Also keep each checkpoint whose step is a multiple of this. Alone, it implies a
+    /// `keep_last` of 1.
     pub keep_every: Option<u64>,
     /// When floating-point tiles are compressed.
     pub codec: Compression,

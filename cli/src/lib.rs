@@ -126,6 +126,12 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>, host: &dyn Host) -> u8
         }
     };
     let output = Output::new(arguments.json);
+    if let Command::Train(train) = &arguments.command
+        && let Err(usage) = train.options.check()
+    {
+        output.failure(&usage);
+        return 2;
+    }
     match dispatch(arguments.command, &output, host) {
         Ok(()) => 0,
         // Whoever read the results has had enough, as `head` does.

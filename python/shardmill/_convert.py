@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from . import _native
 from ._errors import InvalidError
-from ._locations import Location
+from ._locations import Location, as_text
 
 Transform = Callable[[str, Any], Any]
 # A tensor's name, its dtype's name and size, and its shape.
@@ -42,7 +42,7 @@ def import_checkpoint(
     """
     options = _options(prefix, assets, rename, exclude)
     adapter = Adapter(transform) if transform else None
-    return _native.import_checkpoint(os.fspath(source), os.fspath(checkpoint), options, adapter)
+    return _native.import_checkpoint(as_text(source), as_text(checkpoint), options, adapter)
 
 
 def export_checkpoint(
@@ -68,14 +68,14 @@ def export_checkpoint(
     options = _options(prefix, assets, rename, exclude)
     options["dtype"] = None if dtype is None else str(dtype).removeprefix("torch.")
     options["shard_bytes"] = shard_bytes
-    opened = _native.Checkpoint(os.fspath(checkpoint))
+    opened = _native.Checkpoint(as_text(checkpoint))
     adapter = Adapter(transform) if transform else None
-    return _native.export_checkpoint(opened, os.fspath(out), options, adapter)
+    return _native.export_checkpoint(opened, as_text(out), options, adapter)
 
 
 def diff_checkpoints(first: Location, second: Location) -> dict[str, Any]:
     """Which tensors and values differ, and by how much, as `shardmill ckpt diff --json` says."""
-    return _native.diff_checkpoints(*(_native.Checkpoint(os.fspath(c)) for c in (first, second)))
+    return _native.diff_checkpoints(*(_native.Checkpoint(as_text(c)) for c in (first, second)))
 
 
 def _options(
@@ -89,7 +89,7 @@ def _options(
         "rename": list((rename or {}).items()),
         "exclude": [exclude] if isinstance(exclude, str) else list(exclude),
     }
-    return {"prefix": prefix, "assets": [os.fspath(folder) for folder in folders], "names": names}
+    return {"prefix": prefix, "assets": [as_text(folder) for folder in folders], "names": names}
 
 
 class Adapter:

@@ -1,7 +1,6 @@
 """Reading a dataset's documents one by one. To train, use `Loader`."""
 
 import operator
-import os
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple, SupportsIndex
 
@@ -10,7 +9,7 @@ from numpy.typing import NDArray
 
 from . import _native
 from ._errors import InvalidError
-from ._locations import Location, absolute
+from ._locations import Location, absolute, as_text
 
 
 class NoSuchDocumentError(InvalidError, IndexError):
@@ -38,7 +37,7 @@ class Dataset:
     """
 
     def __init__(self, location: Location, version: int | None = None) -> None:
-        self.location = os.fspath(location)
+        self.location = as_text(location)
         if version is not None and not 0 < version < 2**64:
             raise InvalidError(f"a dataset's versions count from 1, so there is no {version}")
         self._native = _native.Dataset(self.location, version)

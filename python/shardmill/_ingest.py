@@ -12,7 +12,7 @@ from typing import Any
 
 from . import _native
 from ._errors import InvalidError
-from ._locations import Location, plain
+from ._locations import Location, as_text, plain
 
 Document = str | Mapping[str, Any]
 
@@ -44,10 +44,10 @@ def ingest(
             Strings are locations if some name a file or look like its name, and no other has a
             space in it.
         tokenizer: A name on the Hugging Face Hub, a `tokenizer.json`, or a folder with one.
-        options: The command's flags, with `_` for `-`, such as `text_field="body"`.
+        options: The command's flags but `--task`, with `_` for `-`, such as `text_field="body"`.
     """
     options = {name: plain(value) for name, value in options.items() if value is not None}
-    options |= {"tokenizer": os.fspath(tokenizer), "out": os.fspath(out)}
+    options |= {"tokenizer": as_text(tokenizer), "out": as_text(out)}
     items = _iterate([inputs] if isinstance(inputs, str | os.PathLike) else inputs)
     head = _head(items)
     items = itertools.chain(head, items)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from . import _layout, _native
 from ._batch import Batch
 from ._errors import InvalidError
-from ._locations import Location, absolute
+from ._locations import Location, absolute, as_text
 from ._workers import Loan, worker_id
 
 if TYPE_CHECKING:
@@ -109,12 +109,12 @@ class Loader:
         counts = {**ranks, "seq_len": seq_len, "seed": seed, "memory_budget": memory_budget}
         if isinstance(data, list | tuple):
             raise InvalidError("give several datasets as a dict from each location to its weight")
-        weights = data if isinstance(data, Mapping) else {_location(data): 1.0}
+        weights = data if isinstance(data, Mapping) else {as_text(data): 1.0}
         options: dict[str, Any] = {
             **{name: _count(name, value) for name, value in counts.items()},
             "sources": [
                 {
-                    "location": _location(location),
+                    "location": as_text(location),
                     "weight": _schedule(f"the weight of {location}", weight, _real),
                 }
                 for location, weight in weights.items()
@@ -134,7 +134,7 @@ class Loader:
             "mean_span_length": _real("mean_span_length", mean_span_length),
             "read_ahead": _real("read_ahead", read_ahead),
             "cache_size": _count("cache_size", cache_size),
-            "cache_dir": None if cache_dir is None else _location(cache_dir),
+            "cache_dir": None if cache_dir is None else as_text(cache_dir),
         }
         if storage_timeout is not None:
             options["storage_timeout"] = _real("storage_timeout", storage_timeout)
@@ -297,7 +297,7 @@ class Loader:
         self._amend(
             self._loader.mask_files,
             self._source(source),
-            [_location(name) for name in names],
+            [as_text(name) for name in names],
             _count("from_step", from_step),
         )
 
@@ -306,7 +306,7 @@ class Loader:
         self._loan.change(lambda: change(*arguments))
 
     def _source(self, source: Location | None) -> str | None:
-        name = None if source is None else _location(source)
+        name = None if source is None else as_text(source)
         return name and self._names.get(name, name)
 
     def _datasets(self) -> list[dict[str, Any]]:
@@ -367,9 +367,3 @@ def _schedule(name: str, value: Any, number: Callable[[str, Any], Any]) -> Any:
     if not isinstance(value, Mapping):
         return number(name, value)
     return [[_count(f"a step of {name}", step), number(name, at)] for step, at in value.items()]
-
-
-def _location(value: Any) -> str:
-    if not isinstance(value, str | os.PathLike):
-        raise InvalidError(f"expected a path or URL, not {value!r}")
-    return os.fsdecode(value)

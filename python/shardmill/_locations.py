@@ -9,6 +9,12 @@ from ._errors import InvalidError
 Location = str | os.PathLike[str]
 
 
+def as_text(location: object) -> str:
+    if not isinstance(location, str | os.PathLike):
+        raise InvalidError(f"expected a path or URL, not {location!r:.80}")
+    return os.fsdecode(location)
+
+
 def plain(value: Any) -> Any:
     """A path as text, and any other value as it is."""
     return os.fspath(value) if isinstance(value, os.PathLike) else value

@@ -9,7 +9,6 @@ Neither class runs a collective of its own, so both work in any process group an
 import dataclasses
 import functools
 import io
-import os
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
@@ -43,7 +42,7 @@ from ._checkpoint.declared import Placement
 from ._checkpoint.lending import Lent
 from ._checkpoint.walk import Hint
 from ._errors import ConflictError, InvalidError
-from ._locations import Location
+from ._locations import Location, as_text
 
 __all__ = ["Reader", "Writer"]
 
@@ -57,15 +56,15 @@ _arrived = threading.local()
 
 class _Located:
     def __init__(self, checkpoint: Location | None) -> None:
-        self._reference = None if checkpoint is None else os.fspath(checkpoint)
+        self._reference = None if checkpoint is None else as_text(checkpoint)
 
     def reset(self, checkpoint_id: Location | None = None) -> None:
         if checkpoint_id:
-            self._reference = os.fspath(checkpoint_id)
+            self._reference = as_text(checkpoint_id)
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: Location) -> bool:
-        scheme, found, _ = os.fspath(checkpoint_id).partition("://")
+        scheme, found, _ = as_text(checkpoint_id).partition("://")
         return not found or scheme in ("file", "s3", "gs", "az")
 
     def _where(self) -> str:

@@ -254,7 +254,8 @@ impl Options {
     }
 
     /// Checks what the loader and the checkpointer do not.
-    pub(crate) fn check(&self) -> Result<()> {
+    #[doc(hidden)]
+    pub fn check(&self) -> Result<()> {
         let (datasets, weights) = (self.data.len(), self.weights.len());
         let given = [
             ("--data", datasets > 0),

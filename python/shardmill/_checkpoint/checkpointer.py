@@ -14,7 +14,7 @@ from typing import Any, Literal, SupportsIndex
 
 from .. import _native
 from .._errors import Error, InvalidError
-from .._locations import Location, mirror_list, plain
+from .._locations import Location, as_text, mirror_list, plain
 from .blocks import gpu_of
 from .group import cpu_group, world
 from .lending import Lent, lend
@@ -47,7 +47,7 @@ class Checkpointer:
         mirrors: Other stores, to which each checkpoint is copied in the background. `load` takes
             the newest from any of them, and from one what another has lost.
         keep_last: After each save, prune all but this many of the newest checkpoints.
-        keep_every: When pruning, also keep the steps that are multiples of this.
+        keep_every: Also keep the multiples of this step. Alone, it implies `keep_last=1`.
         codec: When floats are compressed, without loss. "auto" does so while the store is slow.
         memory_budget: The most bytes for a rank's snapshots. A larger state streams through them.
         timeout: The seconds that a commit waits without any further rank finishing, and that a
@@ -78,7 +78,7 @@ class Checkpointer:
         group: Any = None,
         distributed: bool = True,
     ) -> None:
-        self.location, self.run = os.fspath(location), run
+        self.location, self.run = as_text(location), run
         options = {
             "run": run,
             "mirrors": mirror_list(mirrors),

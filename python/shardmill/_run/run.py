@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 import traceback
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from contextlib import ExitStack, contextmanager
@@ -14,7 +13,7 @@ from .._batch import Batch
 from .._checkpoint import cpu_group
 from .._checkpoint.sizing import snapshot_bytes
 from .._errors import InvalidError
-from .._locations import Location, mirror_list, plain
+from .._locations import Location, as_text, mirror_list, plain
 from . import signals
 from .state import Callback, Held
 
@@ -98,7 +97,7 @@ class Run:
             raise InvalidError("give save_every or save_minutes, not both")
         if "run" in checkpoints:
             raise InvalidError("a Run has no branches; give another location, and init_from")
-        self.location = os.fspath(location)
+        self.location = as_text(location)
         ranks = cpu_group()
         place = (ranks.rank, ranks.size) if ranks else (0, 1)
         self._held = held = Held(state, place, callback)
