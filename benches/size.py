@@ -2,7 +2,7 @@
 
 Usage: python -m benches.size [--scale SHARE] [CASE...]
 
-It needs 20 GB of memory and 40 GB of disk. Ingest's own part runs ten times its corpus.
+It needs 20 GB of memory and 40 GB of disk. Ingest and faulty storage have their own such rows.
 """
 
 import argparse
@@ -72,6 +72,18 @@ def state(folder: Path, times: int, scale: float) -> Figures:
         yield from timed(name, "ckpt", *words)
 
 
+def dcp(folder: Path, times: int, scale: float) -> Figures:
+    store, own = folder / "store", folder / "own"
+    train_state()
+    for name in "dcp_save", "dcp_load":
+        evict(folder)
+        yield from told(case("size_tensors", name, store, STATE, times, scale))
+    shutil.rmtree(store)
+    case("size_tensors", "dcp_own", own, STATE, times, scale)
+    evict(folder)
+    yield from timed("import of DCP", "ckpt", "import", own, f"{store}@1")
+
+
 def tensors(folder: Path, times: int, scale: float) -> Figures:
     store, out = folder / "store", folder / "out"
     yield from told(case("size_tensors", "small", store, round(SMALL_TENSORS * scale * times)))
@@ -113,6 +125,7 @@ def report(folder: Path, times: int, scale: float) -> Figures:
 CASES = {
     "loader": ("Loader, 5.4G tokens", loader),
     "state": ("17 GB state", state),
+    "dcp": ("17 GB state", dcp),
     "tensors": ("100,000 tensors", tensors),
     "checkpoints": ("5,000 checkpoints", checkpoints),
     "report": ("Report, 10M steps", report),

@@ -1,6 +1,6 @@
 """A huge state, and one of many small tensors. Each case is a process, and prints its figures.
 
-Usage: python -m benches.size_tensors save|load|reshard STORE STATE_FILE COPIES SCALE
+Usage: python -m benches.size_tensors CASE STORE STATE_FILE COPIES SCALE
        python -m benches.size_tensors small STORE TENSORS
 
 The huge state is copies of the file's tensors, or of a share of their rows. Copy `n` is rolled by
@@ -18,9 +18,11 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file
 
 import shardmill
+from shardmill.dcp import Reader, Writer
 
 from .harness import peak_mib
 
@@ -58,6 +60,24 @@ def load(store: str, *source: str) -> None:
     with measured("cold load"):
         shardmill.Checkpointer(store).load({"model": state})
     assert all(torch.equal(state[key], tensor) for key, tensor in copies_of(*source))
+
+
+def dcp_save(store: str, *source: str) -> None:
+    state = dict(copies_of(*source))
+    with measured("dcp.save"):
+        dcp.save(state, storage_writer=Writer(store, codec="none"))
+
+
+def dcp_load(store: str, *source: str) -> None:
+    state = {key: torch.ones_like(tensor) for key, tensor in copies_of(*source)}
+    with measured("dcp.load"):
+        dcp.load(state, storage_reader=Reader(store))
+    assert all(torch.equal(state[key], tensor) for key, tensor in copies_of(*source))
+
+
+def dcp_own(folder: str, *source: str) -> None:
+    """Writes DCP's own format, to be imported."""
+    dcp.save(dict(copies_of(*source)), checkpoint_id=folder)
 
 
 def reshard(store: str, *source: str) -> None:
@@ -103,6 +123,7 @@ def small(store: str, count: str) -> None:
 
 
 if __name__ == "__main__":
-    {case.__name__: case for case in (save, load, reshard, small)}[sys.argv[1]](*sys.argv[2:])
+    cases = (save, load, reshard, dcp_save, dcp_load, dcp_own, small)
+    {case.__name__: case for case in cases}[sys.argv[1]](*sys.argv[2:])
     if FIGURES:
         print(json.dumps(FIGURES))

@@ -31,7 +31,7 @@ from .storage_plot import plot
 
 NAMES = {"shardmill": "Shardmill", "litdata": "LitData + DCP", "memmap": "memmap + torch.save"}
 ROUNDS = {"remote": "no local disk", "local": "with a local disk"}
-PARTS = (*ROUNDS, "short")
+PARTS = (*ROUNDS, "tenfold", "short")
 BANDWIDTH = 100e6
 LINK = {"latency": 0.02, "bandwidth": BANDWIDTH}
 SLOW_READS = [{"effect": {"delay": 2}, "calls": ["read"], "share": 0.01}]
@@ -55,13 +55,14 @@ class Case:
     changes: dict[float, dict[str, Any]] = field(default_factory=dict)
     drain: float = 0
     reads: bool = True  # or the saves have the link to themselves
+    times: int = 1  # the tokens of a step, and the state
     after: float = 0  # its start, from that of the first case of its part
 
 
 def cases(part: str, scale: float, minutes: float) -> dict[str, Case]:
     """`scale` shortens every period and the state alike."""
     minute = 60 * scale
-    if part in ROUNDS:
+    if part != "short":
         # Every save meets a stall, and the neighbour comes round at a different point of each.
         faults = {
             "stalls": {"start": minute / 6, "length": minute / 6, "period": minute},
@@ -69,6 +70,10 @@ def cases(part: str, scale: float, minutes: float) -> dict[str, Case]:
             "neighbour_share": 0.8,
         }
         saves = [n * minute for n in range(1, round(minutes))]
+        if part == "tenfold":
+            # The link is no wider, so saves are a tenth as frequent.
+            case = Case("shardmill", minutes * minute, saves[::10], False, faults, times=10)
+            return {"shardmill": case}
         # They start a third of a minute apart, so that their saves do not compete for the cores.
         return {
             name: Case(name, minutes * minute, saves, part == "local", faults, after=n * minute / 3)
@@ -93,7 +98,7 @@ def cases(part: str, scale: float, minutes: float) -> dict[str, Case]:
 def launch(case: Case, scale: float, stack: ExitStack) -> Callable[[], Result]:
     """Mounts, and gets the job ready. Gives what runs it."""
     folder = stack.enter_context(scratch("storage"))
-    link(case.contender, folder / "backing/data")
+    link(case.contender, case.times, folder / "backing/data")
     mount = stack.enter_context(Mount(folder / "backing", folder / "mount"))
     settings = {
         "contender": case.contender,
@@ -105,6 +110,7 @@ def launch(case: Case, scale: float, stack: ExitStack) -> Callable[[], Result]:
         "saves": case.saves,
         "drain": case.drain,
         "reads": case.reads,
+        "times": case.times,
     }
     python = litdata_python() if case.contender == "litdata" else sys.executable
     job = subprocess.Popen(
@@ -177,7 +183,7 @@ def measure_part(part: str, chosen: dict[str, Case], scale: float, folder: Path)
         note(f"    a batch takes {1000 * batch:.2f} ms; pauses (at, for) {pauses[:PAUSES_SHOWN]}")
 
     length = max(case.after + case.seconds for case in chosen.values())
-    note(f"{time.strftime('%X')} {ROUNDS.get(part, 'the other targets')}: about {length:.0f} s")
+    note(f"{time.strftime('%X')} {ROUNDS.get(part, part)}: about {length:.0f} s")
     runs = {}
     with survived(part), ThreadPoolExecutor(len(chosen)) as threads, ExitStack() as stack:
         for name, case in chosen.items():
@@ -287,6 +293,16 @@ def others(results: dict[str, Result]) -> list[Row]:
     return rows
 
 
+def tenfold(result: Result) -> list[Row]:
+    ((taken, end), *_), name = result["saves"], "Ten times the tokens and the state"
+    return [
+        Row(f"{name}: time in steps", "%", share(result)),
+        *(Row(f"{name}: lost to {it}", "s", lost(result, it)) for it in ("start", "data", "save")),
+        Row(f"{name}: the save, until durable", "s", (end or math.inf) - taken),
+        Row(f"{name}: read", "GB", result["mount"]["bytes_read"] / 1e9),
+    ]
+
+
 def report(folder: Path) -> list[Row]:
     results: dict[str, dict[str, Result]] = {part: {} for part in PARTS}
     for part in PARTS:
@@ -301,7 +317,8 @@ def report(folder: Path) -> list[Row]:
     named = {label: {NAMES[name]: it for name, it in all.items()} for label, all in rounds.items()}
     (folder / "storage.svg").write_text(plot(named))
     note(f"The raw results and the plot are in {folder}")
-    return [row for it in rounds.items() for row in headline(*it)] + others(results["short"])
+    rows = [row for it in rounds.items() for row in headline(*it)] + others(results["short"])
+    return rows + [row for result in results["tenfold"].values() for row in tenfold(result)]
 
 
 def run(*arguments: str) -> list[Row]:

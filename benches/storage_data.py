@@ -9,7 +9,7 @@ import numpy as np
 import shardmill
 
 from .checkpoint import CASES, STATE
-from .harness import CACHE, corpus, measure, note, peer_python
+from .harness import CACHE, SHARDMILL, TOKENIZER, corpus, measure, note, peer_python, scratch
 from .loader import PEERS
 from .loader_data import ingest
 
@@ -51,5 +51,13 @@ def prepare() -> None:
     draft.rename(INPUTS)
 
 
-def link(contender: str, folder: Path) -> None:
-    shutil.copytree(INPUTS / contender, folder, copy_function=os.link)
+def link(contender: str, times: int, folder: Path) -> None:
+    """More `times` are for Shardmill alone. They are stored anew, or a cache would serve them."""
+    if times == 1:
+        shutil.copytree(INPUTS / contender, folder, copy_function=os.link)
+        return
+    with scratch("tokens") as links:
+        for n in range(times):
+            (links / f"{n}.bin").symlink_to(INPUTS / "memmap/tokens.bin")
+        flags = ("--format", "bin", "--dtype", "uint16", "--tokenizer", TOKENIZER)
+        measure(*SHARDMILL, "data", "import", links, folder, *flags)

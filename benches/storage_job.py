@@ -21,6 +21,8 @@ import torch
 
 # A step of 200 ms on these takes a million tokens a second.
 STEP_SECONDS, ROWS, LENGTH = 0.2, 98, 2048
+# The loader's and the checkpointer's. Ten times the state is a little more than its default.
+TENFOLD_BUDGETS = {"memory_budget": 3 << 29}, {"memory_budget": 18 << 30}
 Tensors = dict[str, torch.Tensor]
 
 
@@ -35,6 +37,7 @@ class Job:
     saves: list[float]  # when they are due
     drain: float = 0  # how long to wait for the last save, after the clock has stopped
     reads: bool = True  # or one batch is repeated
+    times: int = 1  # the tokens of a step, and the state
     start: float = 0
     saved: dict[int, float] = field(default_factory=dict)  # by step: when, and when durable
     durable: dict[int, float] = field(default_factory=dict)
@@ -63,7 +66,10 @@ class Shardmill:
 
         self.job = job
         cache_dir, local_dir = (job.local and f"{job.local}/{it}" for it in ("cache", "saves"))
-        self.loader = shardmill.Loader(f"{job.mount}/data", LENGTH, ROWS, cache_dir=cache_dir)
+        reading, saving = TENFOLD_BUDGETS if job.times > 1 else ({}, {})
+        self.loader = shardmill.Loader(
+            f"{job.mount}/data", LENGTH, ROWS * job.times, cache_dir=cache_dir, **reading
+        )
         self.batches = (batch["input_ids"] for batch in self.loader)
         if not job.reads:
             self.batches = itertools.repeat(next(self.batches))
@@ -77,7 +83,7 @@ class Shardmill:
                 "loader": self.loader,
             }
             self.checkpoints = shardmill.Checkpointer(
-                f"{job.mount}/saves", keep_last=1, local_dir=local_dir
+                f"{job.mount}/saves", keep_last=1, local_dir=local_dir, **saving
             )
             self.checkpoints.load(self.state)
             self.checkpoints.overlap(self.optimizer)
@@ -134,9 +140,17 @@ def read_state(file: str, share: float) -> Tensors:
     return state
 
 
+def multiplied(file: str, share: float, times: int) -> Tensors:
+    """The state, and further copies of it that share its memory and have a `#` in their keys."""
+    from .size_tensors import copies_of
+
+    copies = ((*key.split(".", 1), it) for key, it in copies_of(file, str(times), str(share)))
+    return {key if n == "0" else f"{key}#{n}": tensor for n, key, tensor in copies}
+
+
 def change(state: Tensors) -> None:
     """Moves every number to the next that its type has, so no save repeats any earlier one."""
-    for tensor in state.values():
+    for tensor in (tensor for key, tensor in state.items() if "#" not in key):
         tensor.view(torch.int16 if tensor.itemsize == 2 else torch.int32).add_(1)
 
 
@@ -156,7 +170,8 @@ def train(job: Job, state: Tensors, make: Callable[[Job, Tensors], Contender]) -
     while job.now() < job.seconds:
         step += 1
         batch = lose("data" if step > 1 else "start", lambda: next(contender.batches))
-        assert batch.dtype == torch.int64 and len(batch) == ROWS and batch.shape[1] >= LENGTH
+        assert batch.dtype == torch.int64 and len(batch) == ROWS * job.times
+        assert batch.shape[1] >= LENGTH
         start = job.now()
         time.sleep(STEP_SECONDS)
         in_steps += job.now() - start
@@ -190,7 +205,11 @@ def main() -> None:
     job = Job(**json.loads(sys.argv[1]))
     make: Any = {"shardmill": Shardmill, "litdata": LitData, "memmap": Memmap}[job.contender]
     make.warm_up()
-    state = read_state(job.state_file, job.state_share) if job.state_file else {}
+    state: Tensors = {}
+    if job.state_file and job.times > 1:
+        state = multiplied(job.state_file, job.state_share, job.times)
+    elif job.state_file:
+        state = read_state(job.state_file, job.state_share)
     if job.local:
         Path(job.local).mkdir()
     print("ready", flush=True)
