@@ -19,7 +19,7 @@ use crate::{
 pub(crate) struct Downloads<B, T> {
     plan: Arc<Plan>,
     /// By source. Empty if none is on a device.
-    memories: Vec<Option<Arc<DeviceMemory>>>,
+    memories: Arc<[Option<Arc<DeviceMemory>>]>,
     /// The download comes first, since its drop waits until the buffer may go.
     flying: VecDeque<(Download, B, T)>,
 }
@@ -37,7 +37,7 @@ impl<B: AsMut<[u8]>, T> Downloads<B, T> {
         if memories.iter().all(Option::is_none) {
             memories.clear();
         }
-        Ok(Self { plan: Arc::clone(plan), memories, flying: VecDeque::new() })
+        Ok(Self { plan: Arc::clone(plan), memories: memories.into(), flying: VecDeque::new() })
     }
 
     /// One of the devices that the sources are on.

@@ -4,8 +4,6 @@
 //! three ways to wait turned into nothing. Once past those checks a path has at most one wait of
 //! each kind in its source, so each of these runs lacks exactly one.
 
-use std::sync::Arc;
-
 use shardmill_ckpt::Compression;
 use shardmill_gpu::Path;
 use shardmill_loader::{Feed, Loader};
