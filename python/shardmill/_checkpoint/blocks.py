@@ -67,7 +67,7 @@ class Piece(NamedTuple):
         if isinstance(tensor, np.ndarray):
             memory = _array_memory(key, tensor, loading)
         else:
-            from .tensors import tensor_memory
+            from shardmill._checkpoint.tensors import tensor_memory
 
             memory = tensor_memory(key, tensor, loading)
         dtype, item, strides, address, size, owner, write_back, gpu, stream = memory

@@ -4,6 +4,7 @@ A level is a dict's string, `#3` for a dict's integer, `[3]` in a list, `(3)` in
 for one rank's own value.
 """
 
+import functools
 import re
 from typing import Any
 from urllib.parse import unquote
@@ -20,10 +21,15 @@ def below(key: str, level: str) -> str:
     return f"{key}/{level}" if key else level
 
 
+@functools.lru_cache(4096)
+def _escaped(name: str) -> str:
+    return _RESERVED.sub(lambda found: f"%{ord(found[0]):02X}", name)
+
+
 def of_name(key: str, name: object) -> str:
     """The key of a dict's entry."""
     if isinstance(name, str) and (name or key):
-        return below(key, _RESERVED.sub(lambda found: f"%{ord(found[0]):02X}", name))
+        return below(key, _escaped(name))
     if type(name) is int:
         return below(key, f"#{name}")
     raise InvalidError(f"{key or 'the state'} has the key {name!r}; use a string or an integer")

@@ -176,7 +176,8 @@ class Walk(ABC):
         if isinstance(tensor, np.ndarray):
             self.piece(Piece(key, tensor, hint.placement), hint)
             return lambda: tensor
-        from . import tensors
+        # This runs for each tensor while training waits, and a relative import is slower.
+        import shardmill._checkpoint.tensors as tensors
 
         if tensors.is_distributed(tensor):
             hint = hint._replace(replicas=tensors.voucher(tensor))
