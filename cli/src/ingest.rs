@@ -33,7 +33,19 @@ struct Report {
     seconds: f64,
 }
 
+/// glibc raises these two limits as large buffers are freed, until each thread's heap keeps tens of
+/// megabytes. They are the whole process's, so the library leaves them alone.
+fn keep_heaps_small() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    // SAFETY: it takes no pointers, and changes only where later allocations come from.
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 4 << 20);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 2 << 20);
+    }
+}
+
 pub(crate) fn run(arguments: &Arguments, output: &Output, host: &dyn Host) -> Result<()> {
+    keep_heaps_small();
     let (options, start, mut meter) = (&arguments.options, Instant::now(), Meter::new());
     // It goes with the call, which clears the bar.
     let progress = move |progress: Progress| {
