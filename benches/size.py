@@ -73,7 +73,8 @@ def state(folder: Path, times: int, scale: float) -> Figures:
 
 
 def dcp(folder: Path, times: int, scale: float) -> Figures:
-    store, own = folder / "store", folder / "own"
+    """At half the size, since DCP's own writer copies all of a state that is made of views."""
+    store, own, scale = folder / "store", folder / "own", scale / 2
     train_state()
     for name in "dcp_save", "dcp_load":
         evict(folder)
@@ -125,7 +126,7 @@ def report(folder: Path, times: int, scale: float) -> Figures:
 CASES = {
     "loader": ("Loader, 5.4G tokens", loader),
     "state": ("17 GB state", state),
-    "dcp": ("17 GB state", dcp),
+    "dcp": ("8.7 GB state", dcp),
     "tensors": ("100,000 tensors", tensors),
     "checkpoints": ("5,000 checkpoints", checkpoints),
     "report": ("Report, 10M steps", report),

@@ -55,7 +55,8 @@ class Case:
     changes: dict[float, dict[str, Any]] = field(default_factory=dict)
     drain: float = 0
     reads: bool = True  # or the saves have the link to themselves
-    times: int = 1  # the tokens of a step, and the state
+    times: int = 1  # the tokens of a step
+    copies: int = 1  # of the state
     after: float = 0  # its start, from that of the first case of its part
 
 
@@ -71,8 +72,11 @@ def cases(part: str, scale: float, minutes: float) -> dict[str, Case]:
         }
         saves = [n * minute for n in range(1, round(minutes))]
         if part == "tenfold":
-            # The link is no wider, so saves are a tenth as frequent.
-            case = Case("shardmill", minutes * minute, saves[::10], False, faults, times=10)
+            # A snapshot of ten times the state would fill a machine of 24 GiB. The link is no
+            # wider, so saves are as much rarer as they are larger.
+            case = Case(
+                "shardmill", minutes * minute, saves[::5], False, faults, times=10, copies=5
+            )
             return {"shardmill": case}
         # They start a third of a minute apart, so that their saves do not compete for the cores.
         return {
@@ -111,6 +115,7 @@ def launch(case: Case, scale: float, stack: ExitStack) -> Callable[[], Result]:
         "drain": case.drain,
         "reads": case.reads,
         "times": case.times,
+        "copies": case.copies,
     }
     python = litdata_python() if case.contender == "litdata" else sys.executable
     job = subprocess.Popen(
@@ -294,11 +299,12 @@ def others(results: dict[str, Result]) -> list[Row]:
 
 
 def tenfold(result: Result) -> list[Row]:
-    ((taken, end), *_), name = result["saves"], "Ten times the tokens and the state"
+    name = "Ten times the tokens, five times the state"
+    slowest = max((end or math.inf) - at for at, end in result["saves"])
     return [
         Row(f"{name}: time in steps", "%", share(result)),
         *(Row(f"{name}: lost to {it}", "s", lost(result, it)) for it in ("start", "data", "save")),
-        Row(f"{name}: the save, until durable", "s", (end or math.inf) - taken),
+        Row(f"{name}: the slowest save, until durable", "s", slowest),
         Row(f"{name}: read", "GB", result["mount"]["bytes_read"] / 1e9),
     ]
 

@@ -21,8 +21,8 @@ import torch
 
 # A step of 200 ms on these takes a million tokens a second.
 STEP_SECONDS, ROWS, LENGTH = 0.2, 98, 2048
-# The loader's and the checkpointer's. Ten times the state is a little more than its default.
-TENFOLD_BUDGETS = {"memory_budget": 3 << 29}, {"memory_budget": 18 << 30}
+# The loader's, to read as many seconds ahead at ten times the tokens.
+TENFOLD_BUDGET = {"memory_budget": 3 << 29}
 Tensors = dict[str, torch.Tensor]
 
 
@@ -37,7 +37,8 @@ class Job:
     saves: list[float]  # when they are due
     drain: float = 0  # how long to wait for the last save, after the clock has stopped
     reads: bool = True  # or one batch is repeated
-    times: int = 1  # the tokens of a step, and the state
+    times: int = 1  # the tokens of a step
+    copies: int = 1  # of the state
     start: float = 0
     saved: dict[int, float] = field(default_factory=dict)  # by step: when, and when durable
     durable: dict[int, float] = field(default_factory=dict)
@@ -66,9 +67,9 @@ class Shardmill:
 
         self.job = job
         cache_dir, local_dir = (job.local and f"{job.local}/{it}" for it in ("cache", "saves"))
-        reading, saving = TENFOLD_BUDGETS if job.times > 1 else ({}, {})
+        budget = TENFOLD_BUDGET if job.times > 1 else {}
         self.loader = shardmill.Loader(
-            f"{job.mount}/data", LENGTH, ROWS * job.times, cache_dir=cache_dir, **reading
+            f"{job.mount}/data", LENGTH, ROWS * job.times, cache_dir=cache_dir, **budget
         )
         self.batches = (batch["input_ids"] for batch in self.loader)
         if not job.reads:
@@ -83,7 +84,7 @@ class Shardmill:
                 "loader": self.loader,
             }
             self.checkpoints = shardmill.Checkpointer(
-                f"{job.mount}/saves", keep_last=1, local_dir=local_dir, **saving
+                f"{job.mount}/saves", keep_last=1, local_dir=local_dir
             )
             self.checkpoints.load(self.state)
             self.checkpoints.overlap(self.optimizer)
@@ -206,8 +207,8 @@ def main() -> None:
     make: Any = {"shardmill": Shardmill, "litdata": LitData, "memmap": Memmap}[job.contender]
     make.warm_up()
     state: Tensors = {}
-    if job.state_file and job.times > 1:
-        state = multiplied(job.state_file, job.state_share, job.times)
+    if job.state_file and job.copies > 1:
+        state = multiplied(job.state_file, job.state_share, job.copies)
     elif job.state_file:
         state = read_state(job.state_file, job.state_share)
     if job.local:
