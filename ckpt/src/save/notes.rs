@@ -31,7 +31,8 @@ const PAUSES: (Duration, Duration) = (Duration::from_millis(2), Duration::from_m
 const PAUSE_A_REQUEST: Duration = Duration::from_micros(250);
 
 impl Writer {
-    /// Tells the committer what this rank wrote, or why it could not.
+    /// Tells the committer what this rank wrote, or why it could not. It is for a rank's first word
+    /// only: once an index has been sent, a commit may need the packs that an error deletes.
     pub(super) async fn publish(&self, attempt: &Attempt, index: Result<Index>) -> Result<()> {
         if index.is_err() {
             // On a full disk, this makes room for the note.
@@ -66,6 +67,7 @@ impl Writer {
         reporter: &Reporter,
     ) -> Result<()> {
         let (id, mut poll) = (attempt.id(), self.poll(2.0));
+        let (index, mut missed) = (index_path(attempt, self.rank), false);
         loop {
             let log = self.log(carried).await?;
             let state = log.state();
@@ -82,11 +84,16 @@ impl Writer {
                     "the run has gone on without it, or pruned it",
                 ));
             }
-            let index = index_path(attempt, self.rank);
-            if std::mem::take(&mut carried.reopened) && self.store.size(&index).await.is_err() {
+            // Rank 0 deletes the indexes after its commit, so the log has been read since the miss.
+            if missed {
                 let lost = Error::damaged(self.store.url(&index), "it was deleted with its store");
-                return self.publish(attempt, Err(lost)).await;
+                let sent = self.store.create(&index, encode_note(&Err::<(), _>(&lost))?).await;
+                if !sent.is_err_and(|error| error.kind() == ErrorKind::Exists) {
+                    return Err(lost);
+                }
             }
+            missed =
+                std::mem::take(&mut carried.reopened) && self.store.size(&index).await.is_err();
             // Each of them asks for the next entry and for the failure.
             poll.pause(reporter, 2 * self.ranks, || "rank 0 has not committed it".into()).await?;
         }

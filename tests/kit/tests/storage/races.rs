@@ -1,6 +1,7 @@
 //! Jobs that run beside each other, and prunes that go wrong.
 
 use std::{
+    mem::replace,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering::SeqCst},
@@ -219,4 +220,39 @@ fn case_7_a_dataset_writer_that_cleans_up_deletes_nothing_live() {
         DATASET.check(&store, written.as_ref().ok().map(|()| 1));
         written.is_err()
     });
+}
+
+/// A read that wrongly finds no log entry makes a job with a mirror suspect that its store is gone.
+#[test]
+fn a_rank_that_wrongly_finds_its_index_gone_spoils_no_commit() {
+    // The late answer comes after rank 0 has committed, and has deleted the index.
+    let late = Fault::Delay(Duration::from_millis(300));
+    let absent = Fault::Fail(ErrorKind::NotFound);
+    for answer in [late, absent, Fault::Fail(ErrorKind::Refused)] {
+        let (store, mirror) = (KEEP_ALL.disk(1).store(), Disk::new([]).store());
+        let is_index = |path: &str| path.ends_with(".index");
+        // Rank 0 sees the index once rank 1 waits for the late answer, or has acted on a wrong one.
+        let release = Arc::new(AtomicBool::new(false));
+        let released = release.clone();
+        let first = Faulty::wrap(&store, move |_, path| {
+            (is_index(path) && !released.load(SeqCst)).then_some(absent)
+        });
+        let (mut calls, mut rounds, mut misread) = (0, 0, false);
+        let second = Faulty::wrap(&store, move |op, path| {
+            calls += u32::from(is_index(path));
+            let asks = *op == Op::Size && is_index(path);
+            let is_late = asks && matches!(answer, Fault::Delay(_));
+            release.fetch_or(is_late || calls > 2 && !is_index(path), SeqCst);
+            rounds += u32::from(path.ends_with("/failed"));
+            let misreads = rounds == 1 && path.starts_with("log/") && !replace(&mut misread, true);
+            asks.then_some(answer).or(misreads.then_some(absent))
+        });
+        let options = Options { timeout: 10.0, ..KEEP_ALL.options() };
+        let outcomes = job(&[first, second], &options, SMALL, |rank| {
+            rank.checkpoints.add_mirror(mirror.clone())?;
+            rank.save(2, 2)?.wait().map(drop)
+        });
+        assert_eq!(KEEP_ALL.shown(&store), [1, 2], "{answer:?}");
+        assert_eq!(outcomes, [Ok(()), Ok(())], "{answer:?}");
+    }
 }
