@@ -128,6 +128,9 @@ impl Schedule {
                 self.events.push("wiped");
                 self.primary.wipe();
                 let store = mirror.store();
+                // What the mirror shows now counts as acknowledged, though a kill may have come
+                // between an entry and its sync. Its packs must be durable without our help.
+                block_on(store.sync("log/any")).unwrap();
                 let newest = job(&[store], &CHECKPOINTS.options(), SMALL, |rank| rank.load(None));
                 self.acknowledged = newest[0].clone().unwrap().into_iter().collect();
                 // A copy of the old store is no copy of the new one.
