@@ -11,12 +11,13 @@ export PATH := $(BIN):$(PATH)
 # Without cached bytecode, each of the tests' many processes would take four times as long to start.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: build wheel demo test lint bench minio azurite faults soak fuzz gpu-check ptx
+.PHONY: build wheel demo test test-full lint bench minio azurite faults soak fuzz gpu-check ptx
 
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check uv
-	$(UV) -r pyproject.toml --extra train --group build --group test
+	DS_BUILD_OPS=0 $(UV) -r pyproject.toml --extra train --group build --group test
+	$(UV) --no-deps --group tokenizer-files
 	touch $@
 
 .cache/minio/bin/minio: | .venv/.installed
@@ -56,7 +57,11 @@ lint: .venv/.installed
 
 test: lint build minio azurite
 	$(CARGO_TEST)
-	pytest --numprocesses 2 --dist worksteal
+	pytest --numprocesses 2 --dist worksteal $(SWEEPS)
+
+# The same, with every case of the sweeps in place of a seeded slice.
+test-full: SWEEPS := --full
+test-full: test
 
 # `make soak SEEDS=17..18` runs one schedule again.
 soak: .venv/.installed

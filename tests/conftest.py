@@ -30,7 +30,19 @@ os.environ.update(
     CUDA_VISIBLE_DEVICES="",
     GLOO_SOCKET_IFNAME="lo" if "lo" in dict(socket.if_nameindex()).values() else "lo0",
     OMP_NUM_THREADS="1",
+    DO_NOT_TRACK="1",
+    WANDB_MODE="disabled",
 )
+
+
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="also run the tests marked as full")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--full"):
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("full")])
+        items[:] = [item for item in items if not item.get_closest_marker("full")]
 
 
 @pytest.fixture(scope="session")
