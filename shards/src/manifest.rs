@@ -81,6 +81,10 @@ pub struct TokenizerInfo {
     pub bos: Option<u32>,
     /// The id that the tokenizer pads with.
     pub pad: Option<u32>,
+    /// The ids with which the chat template ends an assistant's turn, so that a model that is
+    /// trained on these conversations stops at them. Empty for any other dataset.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub turn_ends: Vec<u32>,
     /// By name, such as `tokenizer.json`.
     pub files: BTreeMap<String, FileRef>,
 }
@@ -109,6 +113,7 @@ impl TokenizerInfo {
             eos: None,
             bos: None,
             pad: None,
+            turn_ends: Vec::new(),
             files: BTreeMap::new(),
         }
     }
