@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import traceback
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from contextlib import ExitStack, contextmanager
@@ -15,6 +16,7 @@ from .._checkpoint.sizing import snapshot_bytes
 from .._errors import InvalidError
 from .._locations import Location, as_text, mirror_list, plain
 from . import signals
+from .scaling import skips_overflows
 from .state import Callback, Held
 
 if TYPE_CHECKING:
@@ -182,6 +184,9 @@ class Run:
     ) -> None:
         """Tells what the step has come to, once the optimizer has taken it.
 
+        With a `GradScaler` in the state, a figure that is not finite is that of a step which the
+        scaler has skipped, and is left out.
+
         Args:
             loss: The mean over this rank's targets. A rank that computes none leaves it out.
             grad_norm: Of the whole model's gradient.
@@ -198,6 +203,12 @@ class Run:
         total = (mean * targets if targets else 0.0) if mean is not None else None
         total = sum(rows) if total is None and rows else total
         norm, own = _number(grad_norm), self._pace.end() if self._pace else None
+        if self._held.scalers:
+            is_finite = [figure is None or math.isfinite(figure) for figure in (total, norm)]
+            if not all(is_finite) and skips_overflows(self._held.scalers):
+                norm = None
+                if not is_finite[0]:
+                    total, rows = None, []
         self._native.record(total, targets, tokens, norm, _number(lr), own, rows)
         self._is_recorded = True
 

@@ -8,6 +8,7 @@ from typing import Any
 from .._checkpoint import Loading, lend
 from .._errors import InvalidError
 from .._loader import Loader
+from .scaling import scalers
 
 Callback = Callable[[dict[str, float]], object]
 
@@ -27,6 +28,7 @@ class Held:
             )
         self._state, self._place, self._callback = state, place, callback
         self.loader: Loader = loaders[0]
+        self.scalers = scalers(state)
         self.modules: list[Any] = []
         self.optimizers: list[Any] = []
         #: The keys that hold the modules.
