@@ -45,7 +45,7 @@ def saves(store: str, count: str, options: str) -> dict[str, float]:
 
 def write_ledger(folder: Path, steps: int) -> None:
     """Runs a job of one step in `folder / "run"`, and puts made-up steps in place of that one."""
-    shardmill.ingest(["Any text will do. " * 10], TOKENIZER, folder / "data")
+    shardmill.ingest([{"text": "Any text will do. " * 10}], TOKENIZER, folder / "data")
     loader = shardmill.Loader(folder / "data", 8, 1, framework="numpy")
     with shardmill.Run(folder / "run", {"loader": loader}, steps=1) as run:
         for _ in run:

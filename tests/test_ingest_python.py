@@ -35,12 +35,14 @@ def test_locations_and_documents_give_the_same_dataset():
         Path("in.jsonl"),
         ["*.jsonl"],
         Path().glob("in.*"),
-        TEXTS,
-        np.array(TEXTS),
+        iter(TEXTS),
+        [{"text": text} for text in TEXTS],
         ({"text": text, **extras} for text in TEXTS),
         (database.execute("select ?", [text]).fetchone()[0] for text in TEXTS),
     ]
     summaries = [ingest(way, Path("bytes"), f"out{n}") for n, way in enumerate(ways)]
+    for n, documents in enumerate([TEXTS, np.array(TEXTS), iter(TEXTS)]):
+        summaries.append(ingest(documents=documents, tokenizer="bytes", out=f"given{n}"))
     assert len({summary["content_hash"] for summary in summaries}) == 1
     assert texts("out4") == TEXTS and summaries[4]["documents"] == 3
 
@@ -60,12 +62,25 @@ def test_keywords_are_the_options_and_a_bad_document_is_named():
 
 def test_what_is_meant_as_a_location_never_becomes_a_document():
     absent = ["absent", ["absent.jsonl"], ["corpsu/", "data/web"]]
+    absent += [["train", "valid"], ("train",), {"train"}, np.array(["train"]), TEXTS]
     for inputs in [*absent, ["in.jsonl", "typo"], ["in.jsonl", "my file.csv"]]:
-        with pytest.raises(NotFoundError, match="there is no file or folder"):
+        with pytest.raises(NotFoundError, match=r"(?s)there is no file or folder.* documents="):
             ingest(inputs, "bytes", "out")
     for inputs in [{"train": TEXTS}, b"in.jsonl", 7, []]:
         with pytest.raises(InvalidError, match="location"):
             ingest(inputs, "bytes", "out")
+
+
+def test_documents_are_never_taken_for_locations():
+    names = ["in.jsonl", "data/web"]
+    ingest(documents=names, tokenizer="bytes", out="given")
+    ingest(iter(names), "bytes", "iterated")
+    assert texts("given") == texts("iterated") == names
+    for wrong in [{"documents": "a text"}, {"documents": names, "inputs": names}, {}]:
+        with pytest.raises(InvalidError, match="documents="):
+            ingest(tokenizer="bytes", out="out", **wrong)
+    with pytest.raises(InvalidError, match="documents="):
+        ingest(["A long text. " * 1000], "bytes", "out")
 
 
 def test_an_exception_of_the_iterable_comes_through_and_nothing_is_committed():

@@ -4,57 +4,65 @@ import datetime
 import decimal
 import itertools
 import json
+import logging
 import os
-import re
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from . import _native
-from ._errors import InvalidError
+from ._errors import Error, InvalidError
 from ._locations import Location, as_text, plain
 
 Document = str | Mapping[str, Any]
 
-# The first strings of an iterable show whether it holds locations.
-STRINGS_SEEN = 100
 BATCH_BYTES = 1 << 18
-LOCATION = re.compile(
-    r"(s3|gs|az|file)://.+"
-    r"|(?!\w+://)\S*(/\S*\*\S*|\.(jsonl?|ndjson|parquet|arrow|csv|tsv|txt|gz|zst|xz|bz2))"
-)
-FOLDER = re.compile(r"[\w.~=-]*(/[\w.=-]*)+")
+NO_SUCH_LOCATION = ("there is no file or folder", "no file matches", "name too long")
 
 
 def ingest(
-    inputs: Location | Iterable[Location | Document],
-    tokenizer: Location,
-    out: Location,
+    inputs: Location | Iterable[Location | Document] | None = None,
+    tokenizer: Location | None = None,
+    out: Location | None = None,
+    *,
+    documents: Iterable[Document] | None = None,
     **options: Any,
 ) -> dict[str, Any]:
     """Tokenizes documents into the dataset `out`, and gives the summary that `--json` prints.
 
     >>> texts = ["The first document.", "And the second."]
-    >>> shardmill.ingest(texts, "tokenizer.json", "data/notes")["documents"]
+    >>> summary = shardmill.ingest(documents=texts, tokenizer="tokenizer.json", out="data/notes")
+    >>> summary["documents"]
     2
 
     Args:
-        inputs: A file, folder, glob or URL, or several. Or any iterable of documents, each a string
-            or a dict with the fields of a JSON record. It is read once, on the calling thread.
-            Strings are locations if some name a file or look like its name, and no other has a
-            space in it.
+        inputs: A file, folder, glob or URL, or a list of them. Or documents: dicts with the fields
+            of a JSON record, or an iterator, such as a generator, of those or of texts.
         tokenizer: A name on the Hugging Face Hub, a `tokenizer.json`, or a folder with one.
+        documents: In place of `inputs`, any iterable of texts or dicts. Documents are read once,
+            on the calling thread.
         options: The command's flags but `--task`, with `_` for `-`, such as `text_field="body"`.
     """
     options = {name: plain(value) for name, value in options.items() if value is not None}
     options |= {"tokenizer": as_text(tokenizer), "out": as_text(out)}
-    items = _iterate([inputs] if isinstance(inputs, str | os.PathLike) else inputs)
-    head = _head(items)
-    items = itertools.chain(head, items)
-    if isinstance(inputs, str) or _are_locations(head):
-        return _native.ingest(options | {"inputs": [_location(item) for item in items]}, None)
+    if (inputs is None) == (documents is None):
+        raise InvalidError("give ingest either locations as inputs, or documents=")
+    if isinstance(documents, str | os.PathLike):
+        raise InvalidError("documents= takes an iterable of texts or dicts; put one text in a list")
+    given = documents if inputs is None else inputs
+    items = _iterate([given] if isinstance(given, str | os.PathLike) else given)
+    head = list(itertools.islice(items, 1))
     if not head:
         raise InvalidError("ingest was given no location and no document")
+    items = itertools.chain(head, items)
+    is_text = isinstance(head[0], str) and isinstance(inputs, Iterator)
+    if documents is None and isinstance(head[0], str | os.PathLike) and not is_text:
+        return _ingest_locations(options, [_location(item) for item in items])
+    if is_text and os.path.isfile(head[0]):
+        message = (
+            "an iterator's strings are documents, though %r is a file; give locations in a list"
+        )
+        logging.getLogger("shardmill").warning(message, head[0])
     if "format" in options:
         raise InvalidError("format is for files, and ingest was given documents")
     batches = _batches(items, options.get("text_field", "text"))
@@ -76,43 +84,22 @@ def _iterate(inputs: Any) -> Iterator[Any]:
     return documents
 
 
-def _names_a_file(item: object) -> bool:
-    if not isinstance(item, str):
-        return isinstance(item, os.PathLike)
-    return len(item) < 4096 and (LOCATION.fullmatch(item) is not None or os.path.exists(item))
-
-
-def _may_be_a_location(item: object) -> bool:
-    return _names_a_file(item) or (isinstance(item, str) and len(item.split(maxsplit=1)) == 1)
-
-
-def _head(items: Iterator[Any]) -> list[Any]:
-    head = []
-    for item in itertools.islice(items, STRINGS_SEEN):
-        head.append(item)
-        if not _may_be_a_location(item):
-            break
-    return head
-
-
-def _are_locations(head: list[Any]) -> bool:
-    if any(isinstance(item, os.PathLike) for item in head):
-        return True
-    # Misspelled folders, or ones given from another directory, are no documents.
-    if head and all(isinstance(item, str) and FOLDER.fullmatch(item) for item in head):
-        return True
-    # A name with a space that is missing or misspelled is still no document.
-    named = [item for item in head if _names_a_file(item)]
-    return bool(named) and (_may_be_a_location(head[-1]) or _ends_as_a_file(head[-1]))
-
-
-def _ends_as_a_file(item: object) -> bool:
-    return isinstance(item, str) and "\n" not in item and _names_a_file(item.replace(" ", "_"))
+def _ingest_locations(options: dict[str, Any], locations: list[str]) -> dict[str, Any]:
+    try:
+        return _native.ingest(options | {"inputs": locations}, None)
+    except Error as error:
+        # Whoever has given texts in a list learns how to. Only the message depends on this.
+        if any(kind in error.args[0] for kind in NO_SUCH_LOCATION):
+            error.args = (f"{error.args[0]}; if these are texts, give them as documents=",)
+        raise
 
 
 def _location(item: object) -> str:
     if not isinstance(item, str | os.PathLike):
-        raise InvalidError(f"ingest was given both locations and a {type(item).__name__}")
+        raise InvalidError(
+            f"ingest was given both locations and a {type(item).__name__}; if the strings are "
+            "texts, give them all as documents="
+        )
     return os.fspath(item)
 
 
