@@ -300,10 +300,8 @@ def test_memory_is_flat_over_books_unique_words_and_short_lines(gpt2):
     rng, letters = random.Random(0), bytes(b"etaoins "[n % 8] for n in range(256))
     for number in range(20):
         save(f"{number:02}.book", rng.randbytes(3_000_000).translate(letters))
-    # The first character sends this book to the slow engine.
-    save("slow.txt", "\U000323b0".encode() + rng.randbytes(3_000_000).translate(letters))
     save("lines.txt", b"a\n" * 2_000_000)
     flags = ["--tokenizer", gpt2, "--out"]
     few = peak_mib("0[0-5].book", *flags, "few")
-    assert peak_mib("*.book", "slow.txt", *flags, "many") < few + 64
+    assert peak_mib("*.book", *flags, "many") < few + 64
     assert peak_mib("lines.txt", "--format", "lines", *flags, "lines") < few + 96

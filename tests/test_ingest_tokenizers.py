@@ -1,24 +1,27 @@
-"""Ids equal those of `tokenizers` 0.23, for real tokenizers fetched by name."""
+"""Ids equal those of transformers, which runs `tokenizers` 0.23, for real tokenizers."""
 
+import importlib
 import json
 import random
+import resource
+import subprocess
+import sys
 import sysconfig
+import unicodedata
 from pathlib import Path
 
 import pytest
-from huggingface_hub import hf_hub_download
-from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers
+from filelock import FileLock
+from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors
 
+import real_tokenizers
+import shardmill
+from ingest_support import byte_tokenizer
+from real_tokenizers import ADDITIONS, CACHE, NAMES, folder_of, reference, with_additions
 from shardmill import Dataset
-from support import shardmill_json
+from support import run, shardmill_json
+from sweeps import sliced
 
-END_TOKENS = {
-    "openai-community/gpt2": "<|endoftext|>",
-    "HuggingFaceTB/SmolLM2-135M-Instruct": "<|im_end|>",
-    "google-t5/t5-small": "</s>",
-    "google-bert/bert-base-uncased": "[SEP]",
-    "FacebookAI/xlm-roberta-base": "</s>",
-}
 WORDS = [
     *["the", "Mill", "'s", "'LL", "2024", "3.5", "½", "é", "e\u0301", "İ", "ß", "ﬁ", "привет"],
     *["हिन्दी", "漢字", "かな", "한글", "مرحبا", "🙂", "👩\u200d🔬"],
@@ -28,46 +31,185 @@ WORDS = [
 ]
 
 
-def samples():
+def random_texts(words, count):
     rng = random.Random(0)
+    yield from ("".join(rng.choices(words, k=rng.randint(1, 12))) for _ in range(count))
+    yield "".join(rng.choices(words, k=5 * count))
+    letters = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ "
+    yield "".join(rng.choices(letters, k=20 * count))
+
+
+def source_code():
     sources = sorted(Path(sysconfig.get_path("stdlib"), "json").glob("*.py"))
-    yield from (path.read_text(encoding="utf-8") for path in sources)
-    yield from ("".join(rng.choices(WORDS, k=rng.randint(1, 12))) for _ in range(4000))
-    yield "".join(rng.choices(WORDS, k=20_000)) + "\U000323b0"
+    return [path.read_text(encoding="utf-8") for path in sources]
 
 
-@pytest.mark.parametrize("name", END_TOKENS)
-def test_ids_are_the_references_and_text_is_never_a_special_token(name, tmp_path):
-    reference = Tokenizer.from_file(hf_hub_download(name, "tokenizer.json"))
-    reference.no_truncation()
-    end, texts = reference.token_to_id(END_TOKENS[name]), list(samples())
-    added = reference.get_added_tokens_decoder()
-    spelled = " a".join(token.content for token in added.values() if token.special)
-    lines = (json.dumps({"text": text}) for text in [*texts, spelled])
-    (tmp_path / "in.jsonl").write_text("\n".join(lines))
-    flags = ["--tokenizer", name, "--out", tmp_path / "out"]
-    [summary] = shardmill_json("ingest", tmp_path / "in.jsonl", *flags)
+def ingested(texts, tokenizer, out, **options):
+    shardmill.ingest([{"text": text} for text in texts], tokenizer, out, **options)
+    return [ids.tolist() for ids in Dataset(out)]
 
-    *found, harmless = (ids.tolist() for ids in Dataset(tmp_path / "out"))
-    encoded = reference.encode_batch_fast(texts, add_special_tokens=False)
-    expected = [
-        (text, [*one.ids, end]) for text, one in zip(texts, encoded, strict=True) if one.ids
-    ]
+
+def assert_same_ids(texts, backend, found):
+    backend.no_truncation()
+    encoded = backend.encode_batch_fast(texts, add_special_tokens=False)
+    expected = [(text, one.ids) for text, one in zip(texts, encoded, strict=True) if one.ids]
     for ids, (text, wanted) in zip(found, expected, strict=True):
         assert ids == wanted, ascii(text[:200])
+
+
+BARE = {"bos": "none", "eos": "none"}
+CASES = [f"{name}-{way}" for name in NAMES for way in ADDITIONS]
+QUICK = ["gpt2-config", "pythia-saved", "smollm2-older", "t5-plain", "bert-saved", "llama3-plain"]
+
+
+@pytest.mark.parametrize("case", sliced(CASES, [*QUICK, "mistral-saved", "mistral_legacy-config"]))
+def test_ids_and_their_text_are_the_references(case, tmp_path):
+    folder = with_additions(*case.split("-"), tmp_path / "tokenizer")
+    backend = reference(folder).backend_tokenizer
+    added = backend.get_added_tokens_decoder()
+    alone = [token.content for token in added.values()]
+    texts = [*alone, *(f"a {token}b{token} c\n{token}\n" for token in alone), *source_code()]
+    texts += random_texts([*WORDS, *alone[:3], *alone[-14:]], 2000)
+    found = ingested(texts, folder, tmp_path / "all", parse_special_tokens=True, **BARE)
+    assert_same_ids(texts, backend, found)
+
+    dataset = Dataset(tmp_path / "all")
+    assert dataset.vocab_size == max(backend.get_vocab().values()) + 1
+    for ids in found:
+        assert dataset.decode(ids) == backend.decode(ids, skip_special_tokens=False), ids[:50]
+
+    # By default the ids are the same, but text never becomes a special token.
+    special = {id: token.content for id, token in added.items() if token.special}
+    texts = [
+        text
+        for text, ids in zip(
+            texts, backend.encode_batch_fast(texts, add_special_tokens=False), strict=True
+        )
+        if not special.keys() & ids.ids
+    ]
+    *found, harmless = ingested(
+        [*texts, " a".join(special.values())], folder, tmp_path / "text", **BARE
+    )
+    assert_same_ids(texts, backend, found)
     # T5 has no piece for "<".
-    unknown = {reference.token_to_id("<unk>")} if "t5" in name else set()
-    assert not (set(harmless[:-1]) - unknown) & set(added)
-    assert summary["engine"].startswith("tokenizers 1.0")
-    assert summary["slow_documents"] < len(texts) / 4
+    unknown = {backend.token_to_id("<unk>")} if case.startswith("t5") else set()
+    assert not (set(harmless) - unknown) & special.keys()
+
+
+@pytest.fixture(scope="module")
+def corpus():
+    folder = CACHE / "corpus"
+    with FileLock(CACHE / "corpus.lock"):
+        if not (folder / "MANIFEST").exists():
+            run([sys.executable, CACHE.parent / "benches/make_corpus.py", folder])
+    return sorted(folder.glob("*.jsonl"))
+
+
+@pytest.mark.full
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("name", NAMES)
+def test_the_corpus_gets_the_ids_of_the_reference(name, corpus, tmp_path):
+    folder = with_additions(name, "config", tmp_path / "tokenizer")
+    backend = reference(folder).backend_tokenizer
+    for file in corpus:
+        texts = [json.loads(line)["text"] for line in file.read_bytes().splitlines()]
+        found = ingested(texts, folder, tmp_path / file.stem, parse_special_tokens=True, **BARE)
+        assert_same_ids(texts, backend, found)
+
+
+@pytest.mark.parametrize("name", sliced(["llama3", "llama4", "mistral_legacy"], ["mistral_legacy"]))
+def test_ids_are_those_of_the_makers_own_library(name, tmp_path):
+    texts = [*source_code(), *random_texts([word for word in WORDS if word != "▁"], 500)]
+    if name.startswith("llama"):
+        own = importlib.import_module(f"llama_models.{name}.tokenizer").Tokenizer.get_instance()
+        expected = [own.encode(text, bos=True, eos=True) for text in texts]
+    else:
+        expected = real_tokenizers.mistral_pieces().encode(texts, add_bos=True, add_eos=True)
+    assert ingested(texts, folder_of(name), tmp_path / "out") == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "ids"),
+    [
+        ("gpt2", "the IXKmJQ", [1169, 22631, 42, 76, 41, 48, 50256]),
+        ("pythia", "a\n" + " " * 16 + "b", [66, 187, 50262, 67, 0]),
+    ],
+)
+def test_known_texts_have_their_ids(name, text, ids, tmp_path):
+    assert ingested([text], real_tokenizers.ON_THE_HUB[name], tmp_path / "out") == [ids]
+
+
+@pytest.mark.parametrize("name", sliced(NAMES, ["gpt2", "mistral", "bert"]))
+def test_a_document_starts_as_the_tokenizer_starts_a_text(name, tmp_path):
+    folder = folder_of(name)
+    tokenizer = reference(folder)
+    whole, bare = tokenizer.encode("Hi"), tokenizer.encode("Hi", add_special_tokens=False)
+    expected = whole[: whole.index(bare[0])] + bare
+    assert ingested(["Hi"], folder, tmp_path / "default", eos="none") == [expected]
+    assert ingested(["Hi"], folder, tmp_path / "auto", eos="none", bos="auto") == [expected]
+
+
+def test_every_token_that_a_tokenizer_puts_first_starts_a_document(tmp_path):
+    tokenizer = byte_tokenizer(["<|endoftext|>", "[gMASK]", "<sop>"])
+    starts = [(token, tokenizer.token_to_id(token)) for token in ["[gMASK]", "<sop>"]]
+    steps = [processors.TemplateProcessing("[gMASK] <sop> $A", special_tokens=starts)]
+    tokenizer.post_processor = processors.Sequence([processors.ByteLevel(), *steps])
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    expected = tokenizer.encode("Hi").ids
+    assert ingested(["Hi"], tmp_path, tmp_path / "out", eos="none") == [expected]
+    assert (
+        ingested(["Hi!"], tmp_path, tmp_path / "out", eos="none", append=True)[1][:-1] == expected
+    )
+
+
+@pytest.mark.parametrize(("bos", "start"), [("none", []), ("auto", [1]), ("</s>", [2]), ("7", [7])])
+def test_an_append_starts_documents_as_the_dataset_does(bos, start, tmp_path):
+    folder, out = folder_of("mistral"), tmp_path / "out"
+    a, b = reference(folder).convert_tokens_to_ids(["▁a", "▁b"])
+    ingested(["a"], folder, out, bos=bos)
+    assert ingested(["b"], folder, out, append=True) == [[*start, a, 2], [*start, b, 2]]
+
+
+@pytest.mark.parametrize("flag", ["bos", "eos"])
+def test_an_ordinary_word_starts_or_ends_documents_only_by_its_number(flag, tmp_path):
+    with pytest.raises(shardmill.InvalidError, match=f'--{flag} "true" is an ordinary word.*7942'):
+        ingested(["a"], folder_of("gpt2"), tmp_path / "out", **{flag: "true"})
+    with pytest.raises(shardmill.InvalidError, match="has no token with id 50257"):
+        ingested(["a"], folder_of("gpt2"), tmp_path / "out", **{flag: "50257"})
+    [ids] = ingested(["a"], folder_of("gpt2"), tmp_path / "out", **{flag: "7942"})
+    assert ids == {"bos": [7942, 64, 50256], "eos": [64, 7942]}[flag]
+
+
+@pytest.mark.parametrize("name", sliced(NAMES, ["gpt2", "mistral"]))
+def test_a_huge_word_is_a_bad_record_within_two_gigabytes(name, tmp_path):
+    lines = (json.dumps({"text": text}) for text in ["before", "a" * 60_000_000, "after"])
+    (tmp_path / "in.jsonl").write_text("\n".join(lines))
+    command = [sys.executable, "-m", "shardmill", "ingest", tmp_path / "in.jsonl", "--json"]
+    command += ["--tokenizer", folder_of(name), "--out", tmp_path / "out", "--threads", "2"]
+
+    def capped(*flags):
+        limit = lambda: resource.setrlimit(resource.RLIMIT_DATA, (2 << 30, 2 << 30))  # noqa: E731
+        return subprocess.run([*command, *flags], capture_output=True, text=True, preexec_fn=limit)
+
+    # WordPiece makes one unknown token of any long word.
+    if name != "bert":
+        failed = capped()
+        assert failed.returncode == 1, failed.stderr
+        assert all(part in failed.stderr for part in ["in.jsonl", "line 2", "the limit is 8 MiB"])
+    summary = json.loads(capped("--on-error", "skip").stdout)
+    assert summary["documents"] == (3 if name == "bert" else 2)
+
+
+def test_a_long_text_without_spaces_is_cut_at_line_ends_for_sentencepiece(tmp_path):
+    line, folder = "漢字かな。" * 20 + "\n", folder_of("mistral")
+    [_, mark, *ids] = reference(folder).encode(line)
+    assert ingested([line * 30_000], folder, tmp_path / "out", **BARE) == [[mark, *ids * 30_000]]
 
 
 def bytes_after(normalizer):
     """Its ids show what the normalizer made of a text."""
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = Tokenizer(models.BPE({byte: id for id, byte in enumerate(alphabet)}, []))
+    tokenizer = byte_tokenizer(special=())
     tokenizer.normalizer = normalizer
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     return tokenizer
 
 
@@ -79,7 +221,7 @@ def pieces_of(pre_tokenizer):
 
 
 GPT2_WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-# One for each table of Unicode that the engines hold.
+# One for each table of Unicode that the libraries hold.
 TABLES = {
     "compositions": bytes_after(normalizers.NFKC()),
     "decompositions": bytes_after(
@@ -97,12 +239,7 @@ def test_ids_are_the_references_for_code_points_of_every_age(table, tmp_path):
     points = [*range(0x3400), *range(0xA000, 0xAC00), *range(0xF900, 0x20000)]
     points += range(0x20000, 0x34000, 7)
     texts = [f"a{c}1{c}.{c}\u0334\u0345{c}{c}" for c in map(chr, points)]
-    (tmp_path / "in.jsonl").write_text("\n".join(json.dumps({"text": text}) for text in texts))
     TABLES[table].save(str(tmp_path / "tokenizer.json"))
-    flags = ["--tokenizer", tmp_path, "--eos", "none", "--out", tmp_path / "out"]
-    [summary] = shardmill_json("ingest", tmp_path / "in.jsonl", *flags)
-    found = zip(
-        points, Dataset(tmp_path / "out"), TABLES[table].encode_batch_fast(texts), strict=True
-    )
-    assert [f"U+{point:X}" for point, ids, wanted in found if ids.tolist() != wanted.ids] == []
-    assert summary["slow_documents"] < len(texts) / 3
+    found = ingested(texts, tmp_path, tmp_path / "out", eos="none")
+    found = zip(points, found, TABLES[table].encode_batch_fast(texts), strict=True)
+    assert [f"U+{point:X}" for point, ids, wanted in found if ids != wanted.ids] == []

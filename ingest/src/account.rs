@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use shardmill_shards::Dataset;
 use shardmill_store::{FileRef, Hash, Hasher};
 
-use crate::{Counts, Options, Special, Summary, input::Part};
+use crate::{Counts, Options, Special, Summary, input::Part, tokenizer::chosen};
 
 /// The options that are always among the settings. Any other is there only if it is used, so that
 /// a new option leaves the fingerprints of stored datasets as they are.
@@ -46,6 +46,8 @@ pub(crate) struct Made {
 
 pub(crate) fn settings(options: &Options) -> Value {
     let (mut settings, defaults) = (json!(options), json!(Options::default()));
+    settings["bos"] = chosen(options.bos.as_deref()).into();
+    settings["eos"] = chosen(options.eos.as_deref()).into();
     if let Some(settings) = settings.as_object_mut() {
         settings.retain(|name, value| {
             ALWAYS.contains(&&**name) || (!NEVER.contains(&&**name) && *value != defaults[name])

@@ -42,7 +42,7 @@ impl<'a> Encoder<'a> {
         };
         let Some(encoded) = encoded.map_err(|cause| record.reject(cause))? else { return Ok(None) };
         let mask = matches!(record.body, Body::Chat(_)).then_some(&**mask);
-        let pushed = batch.push(Tokenizer::plain(ids), mask, record.origin.clone());
+        let pushed = batch.push(ids, mask, record.origin.clone());
         pushed.map_err(|error| record.reject(error.to_string()))?;
         Ok(Some(encoded))
     }

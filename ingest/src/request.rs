@@ -15,7 +15,7 @@ use crate::{
         tokenize::{self, Report},
         wanted,
     },
-    tokenizer::Files,
+    tokenizer::{Files, Tokenizer, chosen},
 };
 
 pub(crate) struct Request<'a> {
@@ -118,8 +118,28 @@ impl<'a> Request<'a> {
         Ok(account::input_hash(hashes))
     }
 
+    /// The tokenizer, and the options with which other machines load the same. Without `--bos`, an
+    /// append starts its documents as the dataset does.
+    pub(crate) fn load_tokenizer(&self) -> Result<(Tokenizer, Options)> {
+        let mut options = self.options.clone();
+        let mut tokenizer = Tokenizer::load(&self.tokenizer, &options)?;
+        if let Some(theirs) = self.base.as_ref().map(|base| &base.manifest().tokenizer)
+            && chosen(options.bos.as_deref()).is_none()
+            && theirs.hash == tokenizer.info.hash
+            && theirs.bos != tokenizer.info.bos
+        {
+            options.bos = Some(theirs.bos.map_or("none".into(), |id| id.to_string()));
+            tokenizer = Tokenizer::load(&self.tokenizer, &options)?;
+            if let Some(bos) = &mut tokenizer.bos {
+                bos.source = "the dataset".into();
+            }
+        }
+        self.check_tokenizer(&tokenizer.info)?;
+        Ok((tokenizer, options))
+    }
+
     /// Fails unless documents made with `ours` can follow those that are there.
-    pub(crate) fn check_tokenizer(&self, ours: &TokenizerInfo) -> Result<()> {
+    fn check_tokenizer(&self, ours: &TokenizerInfo) -> Result<()> {
         let Some(base) = &self.base else { return Ok(()) };
         let theirs = &base.manifest().tokenizer;
         let id = |id: Option<u32>| id.map_or("none".into(), |id| format!("id {id}"));

@@ -39,21 +39,22 @@ impl Plan {
             (request, request.version());
         Draft::check_next(store, version)?;
         let mut reader = reader(options)?;
-        let tokenizer = Tokenizer::load(&request.tokenizer, options)?;
-        request.check_tokenizer(&tokenizer.info)?;
+        let (tokenizer, options) = request.load_tokenizer()?;
         let task_bytes = options.task_bytes.map_or_else(|| plan::task_bytes(files), u64::from);
         let task_bytes = (!request.is_stream()).then_some(task_bytes);
         let tasks = plan::cut(&mut reader, files, task_bytes)?;
 
         // Other inputs, or skipping bad records, change nothing in a task that has none.
-        let mut settings = account::settings(options);
+        let mut settings = account::settings(&options);
         (settings["inputs"], settings["on_error"]) = Default::default();
         let (tokenizer_files, base) = (request.tokenizer.hash(), request.base.as_ref());
         let once = request.is_stream().then(unique_id);
         let base = base.map(Dataset::manifest);
+        // Work that another release or engine has left unfinished is done again.
+        let made_by = (env!("CARGO_PKG_VERSION"), &tokenizer.info.engine);
         let context = Context {
-            options: options.clone(),
-            settings: hash_of(&(settings, tokenizer_files, env!("CARGO_PKG_VERSION"), once)),
+            options,
+            settings: hash_of(&(settings, tokenizer_files, made_by, once)),
             tokenizer_files,
             tokenizer: tokenizer.info.clone(),
             version,

@@ -13,13 +13,13 @@ use shardmill_store::{
     log::{Kind, Log},
     sealed::{MAX_BYTES, Sealed},
 };
-use tokenizers::Tokenizer;
 
 use crate::{
     Manifest, Origin, Shard, Tokens,
     index::{Geometry, Pages},
     provenance,
     read::reread,
+    text::Decoder,
 };
 
 /// A dataset's versions are the commits of this run.
@@ -45,7 +45,7 @@ pub(crate) struct Inner {
     pub fetched: [AtomicU64; 2],
     /// The provenance file read last, and its shard.
     provenance: Mutex<Option<(usize, Bytes)>>,
-    tokenizer: OnceLock<Tokenizer>,
+    tokenizer: OnceLock<Decoder>,
 }
 
 impl Dataset {
@@ -239,14 +239,14 @@ impl Dataset {
 
     /// The text of `ids`, special tokens included.
     pub fn decode(&self, ids: &[u32]) -> Result<String> {
-        self.tokenizer()?.decode(ids, false).map_err(|error| self.tokenizer_failed(&error))
+        self.tokenizer()?.decode(ids).map_err(|error| self.tokenizer_failed(&error))
     }
 
-    fn tokenizer(&self) -> Result<&Tokenizer> {
+    fn tokenizer(&self) -> Result<&Decoder> {
         if let Some(tokenizer) = self.0.tokenizer.get() {
             return Ok(tokenizer);
         }
-        let tokenizer = Tokenizer::from_bytes(self.tokenizer_file("tokenizer.json")?);
+        let tokenizer = Decoder::load(&self.tokenizer_file("tokenizer.json")?);
         let tokenizer = tokenizer.map_err(|error| self.tokenizer_failed(&error))?;
         Ok(self.0.tokenizer.get_or_init(|| tokenizer))
     }

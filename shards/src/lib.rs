@@ -33,6 +33,7 @@ mod series;
 mod shard;
 mod simd;
 mod survey;
+mod text;
 mod tokens;
 mod verify;
 mod version;

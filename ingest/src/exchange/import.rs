@@ -148,7 +148,8 @@ fn named_tokenizer(
     options: &ImportOptions,
 ) -> Result<(TokenizerInfo, Vec<(String, Bytes)>)> {
     let files = Files::fetch(name)?;
-    let settings = Options { eos: options.eos.clone(), ..Options::default() };
+    let settings =
+        Options { eos: options.eos.clone(), bos: Some("none".into()), ..Options::default() };
     let info = Tokenizer::load(&files, &settings)?.info;
     Ok((TokenizerInfo { engine: "another tool".into(), ..info }, files.stored()))
 }

@@ -4,8 +4,6 @@ use std::collections::BTreeMap;
 
 use serde_json::Value;
 use shardmill_store::{Error, Result};
-use tokenizers::Tokenizer as Reference;
-use tokenizers_fast::pipeline::PipelineToken;
 
 use super::{
     Ids, Tokenizer,
@@ -34,12 +32,7 @@ pub(super) fn named_tokens(files: &Files) -> Result<BTreeMap<String, String>> {
     Ok(tokens)
 }
 
-pub(super) fn load(
-    reference: &Reference,
-    hidden: &str,
-    files: &Files,
-    options: &Options,
-) -> Result<Chat> {
+pub(super) fn load(added: Vec<Added>, files: &Files, options: &Options) -> Result<Chat> {
     let templates = match options.chat_template.as_deref() {
         Some("none") => BTreeMap::new(),
         _ => templates(files)?,
@@ -51,11 +44,7 @@ pub(super) fn load(
             files.name
         )));
     }
-    let added = reference.get_added_tokens_decoder().into_iter().map(|(id, token)| {
-        let spelling = token.content.strip_prefix(hidden).unwrap_or(&token.content).into();
-        Added { spelling, name: token.content, id }
-    });
-    Chat::new(templates, named_tokens(files)?, added.collect()).map_err(|cause| {
+    Chat::new(templates, named_tokens(files)?, added).map_err(|cause| {
         let source = options.chat_template.as_ref().unwrap_or(&files.name);
         Error::invalid(format!("the chat template of {source} cannot be used: {cause}"))
     })
@@ -88,23 +77,25 @@ impl Tokenizer {
         let chat = self.chat.as_ref().ok_or("the tokenizer was not loaded for conversations")?;
         let Some(spelled) = chat.render(conversation)? else { return Ok(None) };
         ids.clear();
-        let slow = self.engines.encode(&spelled.text, ids)?;
-        *mask = self.mask(chat, &spelled, Self::plain(ids))?;
-        if let Some(bos) = &self.bos {
-            ids.insert(0, PipelineToken::from(bos.id));
-            mask.insert(0, false);
+        self.engine.encode(&spelled.text, ids)?;
+        *mask = self.mask(chat, &spelled, ids)?;
+        // A template may have written the start token already.
+        if !(chat.has_template() && ids.starts_with(&self.start)) {
+            ids.splice(..0, self.start.iter().copied());
+            mask.splice(..0, self.start.iter().map(|_| false));
         }
         if let Some(eos) = &self.eos {
-            ids.push(PipelineToken::from(eos.id));
+            ids.push(eos.id);
             mask.push(!chat.has_template());
         }
-        let encoded = Encoded { tokens: ids.len() as u64, text_bytes: spelled.bytes as u64, slow };
+        let encoded =
+            Encoded { tokens: ids.len() as u64, text_bytes: spelled.bytes as u64, slow: false };
         Ok((!ids.is_empty()).then_some(encoded))
     }
 
     /// A token has loss if any of it lies within an answer.
     ///
-    /// The fast engine gives no offsets. So the text is encoded from the last control token up to
+    /// The engine gives no offsets. So the text is encoded from the last control token up to
     /// an answer's edge, and the tokens of the whole that spell the same lie before that edge.
     fn mask(&self, chat: &Chat, spelled: &Spelled, ids: &[u32]) -> Result<Vec<bool>, String> {
         // The model itself may give the unknown token.
@@ -123,12 +114,12 @@ impl Tokenizer {
             let (from, first) = last.map_or((0, 0), |last| (controls[last].0.start, places[last]));
             before.clear();
             if from < byte {
-                self.engines.encode(&spelled.text[from..byte], &mut before)?;
+                self.engine.encode(&spelled.text[from..byte], &mut before)?;
             }
-            let same = Self::plain(&before).iter().zip(&ids[first..]).take_while(|(a, b)| a == b);
+            let same = before.iter().zip(&ids[first..]).take_while(|(a, b)| a == b);
             let same = same.count();
-            let spelling = |id: &u32| self.engines.reference.id_to_token(*id).unwrap_or_default();
-            let differing: String = Self::plain(&before)[same..].iter().map(spelling).collect();
+            let spelling = |id: &u32| self.engine.token(*id).unwrap_or_default();
+            let differing: String = before[same..].iter().map(spelling).collect();
             let mut left = &*differing;
             let within = ids[first + same..]
                 .iter()

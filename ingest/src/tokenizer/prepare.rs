@@ -1,9 +1,8 @@
-//! Changes to a `tokenizer.json` before an engine loads it. The dataset stores it unchanged.
+//! Changes to a `tokenizer.json` before the engine loads it. The dataset stores it unchanged.
 
 use std::collections::{BTreeMap, HashSet};
 
 use serde_json::Value;
-use tokenizers_fast::utils::byte_level::BYTES_CHAR_LOOKUP;
 
 /// Takes out all that would cut, pad, frame or randomize a document.
 pub(super) fn keep_to_the_text(file: &mut Value) {
@@ -12,9 +11,22 @@ pub(super) fn keep_to_the_text(file: &mut Value) {
             root.remove(part);
         }
     }
+    if let Some(steps) = file.pointer_mut("/pre_tokenizer/pretokenizers") {
+        *steps = flattened(steps.take()).into();
+    }
     if let Some(dropout) = file.pointer_mut("/model/dropout") {
         *dropout = Value::Null;
     }
+}
+
+/// The engine takes no sequence of pre-tokenizers within another.
+fn flattened(steps: Value) -> Vec<Value> {
+    let Value::Array(steps) = steps else { return Vec::new() };
+    let inner = |mut step: Value| match step.get_mut("pretokenizers") {
+        Some(steps) => flattened(steps.take()),
+        None => vec![step],
+    };
+    steps.into_iter().flat_map(inner).collect()
 }
 
 /// Puts `prefix`, which no text holds, before each special token that the model itself knows.
@@ -88,21 +100,4 @@ fn hide(file: &mut Value, prefix: &str, is_special: impl Fn(&Value) -> bool) {
             })
         });
     }
-}
-
-/// Gives a byte-level model, in the fast engine's form, a token for each byte that it lacks, as
-/// that engine demands. Returns the first of the new ids, which are above all others.
-pub(super) fn fill_in_bytes(file: &mut Value) -> Option<u32> {
-    if file["model"]["byte_level"] != true {
-        return None;
-    }
-    let added = file["added_tokens"].as_array().into_iter().flatten().map(|token| &token["id"]);
-    let ids = file["model"]["vocab"].as_object()?.values().chain(added);
-    let first = u32::try_from(ids.filter_map(Value::as_u64).max()?).ok()?.checked_add(1)?;
-    let vocab = file["model"]["vocab"].as_object_mut()?;
-    let mut missing: Vec<_> = BYTES_CHAR_LOOKUP.iter().map(char::to_string).collect();
-    missing.retain(|byte| !vocab.contains_key(byte));
-    let filled = (!missing.is_empty()).then_some(first);
-    vocab.extend(missing.into_iter().zip((u64::from(first)..).map(Value::from)));
-    filled
 }

@@ -1,11 +1,12 @@
 //! Which tokens start and end a document.
 
-use std::collections::HashMap;
-
 use serde_json::Value;
 use shardmill_store::{Error, Result};
 
-use super::files::{CONFIG, Files};
+use super::{
+    files::{CONFIG, Files, TOKENIZER},
+    vocabulary::Vocabulary,
+};
 use crate::Special;
 
 /// The files that may name a token, in the order in which they count.
@@ -13,39 +14,71 @@ const NAMING: [&str; 3] = ["tokenizer_config.json", "special_tokens_map.json", C
 /// For GPT-2 and BERT, whose files may name nothing.
 const USUAL_ENDS: [&str; 2] = ["<|endoftext|>", "[SEP]"];
 
+/// The value of `--bos` or `--eos`, unless it asks for the default.
+pub(crate) fn chosen(flag: Option<&str>) -> Option<&str> {
+    flag.filter(|value| *value != "auto")
+}
+
 pub(super) struct Specials<'a> {
     name: &'a str,
-    vocabulary: &'a HashMap<&'a str, u32>,
+    vocabulary: &'a Vocabulary,
     configs: Vec<(&'static str, Value)>,
 }
 
 impl<'a> Specials<'a> {
-    pub(super) fn new(files: &'a Files, vocabulary: &'a HashMap<&'a str, u32>) -> Result<Self> {
+    pub(super) fn new(files: &'a Files, vocabulary: &'a Vocabulary) -> Result<Self> {
         let configs = NAMING.iter().map(|file| Ok((*file, files.json(file)?)));
         Ok(Self { name: &files.name, vocabulary, configs: configs.collect::<Result<_>>()? })
     }
 
-    /// The token that a flag gives, if it gives one.
-    pub(super) fn given(&self, flag: &str, token: Option<&str>) -> Result<Option<Special>> {
-        token.filter(|token| *token != "none").map(|token| self.spelled(token, flag)).transpose()
+    /// The token that a flag gives: none, any id, or the text of a token that is no ordinary word.
+    pub(super) fn given(&self, flag: &str, value: &str) -> Result<Option<Special>> {
+        if value == "none" {
+            return Ok(None);
+        }
+        if let Ok(id) = value.parse() {
+            return self.numbered(id, flag).map(Some);
+        }
+        let token = self.spelled(value, flag)?;
+        let is_special = self.vocabulary.added.get(&token.id).is_some_and(|added| added.special);
+        let within = |open, close| value.strip_prefix(open)?.strip_suffix(close);
+        let is_bracketed =
+            within('<', '>').or(within('[', ']')).is_some_and(|name| !name.is_empty());
+        if is_special || is_bracketed {
+            return Ok(Some(token));
+        }
+        Err(Error::invalid(format!(
+            "{flag} {value:?} is an ordinary word of tokenizer {}; give a special token, auto or \
+             none, or {flag} {} if this word is meant",
+            self.name, token.id
+        )))
     }
 
-    pub(super) fn eos(&self, given: Option<&str>) -> Result<Option<Special>> {
-        if given.is_some() {
-            return self.given("--eos", given);
-        }
+    pub(super) fn default_end(&self) -> Result<Special> {
         let usual = || {
-            let token = USUAL_ENDS.iter().find(|token| self.vocabulary.contains_key(*token))?;
+            let token =
+                USUAL_ENDS.iter().find(|token| self.vocabulary.ids.contains_key(**token))?;
             Some(self.spelled(token, "the vocabulary"))
         };
         let remedy = "give one with --eos TOKEN, or --eos none";
         match self.named("eos").or_else(|| self.named("sep")).or_else(usual) {
-            Some(Ok(special)) => Ok(Some(special)),
-            Some(Err(error)) => Err(Error::invalid(format!("{error}; {remedy}"))),
+            Some(found) => found.map_err(|error| Error::invalid(format!("{error}; {remedy}"))),
             None => {
                 Err(Error::invalid(format!("tokenizer {} names no end token; {remedy}", self.name)))
             }
         }
+    }
+
+    /// The tokens that a `post_processor` of a `tokenizer.json` puts before a text.
+    pub(super) fn default_start(&self, post_processor: &Value) -> Result<Vec<Special>> {
+        let ids = prefix(post_processor).ok_or_else(|| {
+            Error::invalid(format!(
+                "the post_processor of tokenizer {} does not show what starts a text; give the \
+                 token with --bos TOKEN, or --bos none",
+                self.name
+            ))
+        })?;
+        ids.into_iter().map(|id| self.numbered(id, TOKENIZER)).collect()
     }
 
     /// The token that the files name for a role such as `pad`.
@@ -56,17 +89,17 @@ impl<'a> Specials<'a> {
             if let Some(token) = token.as_str().or_else(|| token["content"].as_str()) {
                 return Some(self.spelled(token, file));
             }
-            let id = id.as_u64().or_else(|| id[0].as_u64())?;
-            let token = self.vocabulary.iter().filter(|(_, held)| u64::from(**held) == id).min();
-            Some(match token {
-                Some((token, _)) => self.spelled(token, file),
-                None => Err(self.unknown(&format!("with id {id}"), file)),
-            })
+            Some(self.numbered(id.as_u64().or_else(|| id[0].as_u64())?, file))
         })
     }
 
+    fn numbered(&self, id: u64, source: &str) -> Result<Special> {
+        let token = self.vocabulary.token(id);
+        self.spelled(token.ok_or_else(|| self.unknown(&format!("with id {id}"), source))?, source)
+    }
+
     fn spelled(&self, token: &str, source: &str) -> Result<Special> {
-        let id = self.vocabulary.get(token);
+        let id = self.vocabulary.ids.get(token);
         let id = *id.ok_or_else(|| self.unknown(&format!("{token:?}"), source))?;
         Ok(Special { token: token.into(), id, source: source.into() })
     }
@@ -76,5 +109,35 @@ impl<'a> Specials<'a> {
             "tokenizer {} has no token {token}, which {source} names",
             self.name
         ))
+    }
+}
+
+/// The ids that a post-processor puts before a single text, or `None` if it cannot be read.
+fn prefix(processor: &Value) -> Option<Vec<u64>> {
+    match processor["type"].as_str() {
+        None if processor.is_null() => Some(Vec::new()),
+        Some("ByteLevel") => Some(Vec::new()),
+        Some("BertProcessing" | "RobertaProcessing") => Some(vec![processor["cls"][1].as_u64()?]),
+        // Each step wraps what the steps before it have made.
+        Some("Sequence") => {
+            let steps = processor["processors"].as_array()?.iter().rev();
+            Some(steps.map(prefix).collect::<Option<Vec<_>>>()?.concat())
+        }
+        Some("TemplateProcessing") => {
+            let mut ids = Vec::new();
+            let pieces = processor["single"].as_array()?.iter();
+            for piece in
+                pieces.take_while(|piece| piece["Sequence"].is_null() && piece["seq"].is_null())
+            {
+                // Version 1.0 of the file names a token here, and version 2.0 gives its ids.
+                let named = piece["SpecialToken"]["id"].as_str();
+                let token = named.map_or(piece, |name| &processor["special_tokens"][name]);
+                for id in token["ids"].as_array()? {
+                    ids.push(id.as_u64()?);
+                }
+            }
+            Some(ids)
+        }
+        _ => None,
     }
 }

@@ -1,9 +1,11 @@
-//! A text to its words, by the fast engine's pre-tokenizer.
+//! A text to its words, by the engine's pre-tokenizer.
 
-use tokenizers_fast::{
+use tokenizers::{
     SplitDelimiterBehavior::Isolated,
-    pipeline::{PipelinePreTokenizer, PreTokenizer, PreTokenizerScratch, Span},
+    pipeline::{PreTokenize, PreTokenizer, PreTokenizerScratch, Span},
 };
+
+use super::boundaries::Boundaries;
 
 #[derive(Default)]
 pub(super) struct Splitter {
@@ -15,17 +17,23 @@ pub(super) struct Splitter {
 impl Splitter {
     pub(super) fn words(
         &mut self,
-        rules: &PipelinePreTokenizer,
+        rules: &PreTokenizer,
+        boundaries: Option<&Boundaries>,
         text: &str,
     ) -> tokenizers::Result<&[Span]> {
         let Self { scratch, parts, words } = self;
         u32::try_from(text.len())?;
         words.clear();
+        parts.clear();
+        if let Some(boundaries) = boundaries {
+            rules.pre_tokenize(text, scratch, parts)?;
+            parts.iter().for_each(|part| boundaries.cut(text, *part, words));
+            return Ok(words);
+        }
         let Some((digits, pattern)) = digits_and_pattern(rules) else {
             rules.pre_tokenize(text, scratch, words)?;
             return Ok(words);
         };
-        parts.clear();
         digits.pre_tokenize(text, scratch, parts)?;
         for part in parts {
             // The engine would run the pattern on each digit, at the cost of a whole line.
@@ -44,10 +52,8 @@ impl Splitter {
 }
 
 /// The two steps of rules such as SmolLM2's, of which the second cuts and never removes.
-fn digits_and_pattern(
-    rules: &PipelinePreTokenizer,
-) -> Option<(&impl PreTokenizer, &impl PreTokenizer)> {
-    use PipelinePreTokenizer::{Digits, Sequence, Split};
+fn digits_and_pattern(rules: &PreTokenizer) -> Option<(&impl PreTokenize, &impl PreTokenize)> {
+    use PreTokenizer::{Digits, Sequence, Split};
     let Sequence(steps) = rules else { return None };
     match steps.pre_tokenizers() {
         [Digits(digits), Split(pattern)] if pattern.behavior == Isolated => Some((digits, pattern)),

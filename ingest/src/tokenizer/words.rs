@@ -1,10 +1,10 @@
 //! The ids of the words that a thread has met, so that the model sees each only once.
 //!
-//! The fast engine has such a table too, but waits for memory at each word, and so must keep it
+//! The library has such a table too, but waits for memory at each word, and so must keep it
 //! small. This one lies on huge pages, and fetches the places of many words before it reads any.
 
 use shardmill_store::{Buffer, Hash, Pool, Result};
-use tokenizers_fast::pipeline::{PipelineToken, Span};
+use tokenizers::pipeline::Span;
 
 use super::Ids;
 
@@ -34,7 +34,7 @@ impl Words {
     pub(super) fn new(lines: usize) -> Result<Self> {
         // A pool that keeps nothing gives fresh memory, which is zeros, and no key is zero.
         let table = Pool::new(0).take(lines * size_of::<[Slot; 2]>())?;
-        let ring = vec![PipelineToken::from(0); 4 * lines.max(LONGEST) + LONGEST];
+        let ring = vec![0; 4 * lines.max(LONGEST) + LONGEST];
         Ok(Self { lines: table, ring, written: 0 })
     }
 
@@ -73,8 +73,8 @@ impl Words {
                     let count = number(16) as usize;
                     if count <= SLOT_IDS {
                         // Writing all and taking some back needs no branch on the count.
-                        let (end, id) = (ids.len() + count, |at| PipelineToken::from(number(at)));
-                        ids.extend_from_slice(&[id(20), id(24), id(28)]);
+                        let end = ids.len() + count;
+                        ids.extend_from_slice(&[number(20), number(24), number(28)]);
                         ids.truncate(end);
                         continue;
                     }
@@ -94,7 +94,7 @@ impl Words {
                 slot[16..20].copy_from_slice(&(new.len() as u32).to_le_bytes());
                 if new.len() <= SLOT_IDS {
                     let room = slot[20..].as_chunks_mut().0.iter_mut();
-                    room.zip(new).for_each(|(room, id)| *room = id.id().to_le_bytes());
+                    room.zip(new).for_each(|(room, id)| *room = id.to_le_bytes());
                 } else {
                     slot[20..28].copy_from_slice(&written.to_le_bytes());
                     ring[in_ring(*written, new.len())].copy_from_slice(new);
@@ -178,11 +178,11 @@ mod tests {
     }
 
     /// From no id to one a byte.
-    fn model(word: &str) -> impl Iterator<Item = PipelineToken> {
+    fn model(word: &str) -> impl Iterator<Item = u32> {
         word.bytes()
             .zip(1..)
             .filter(|(byte, _)| *byte != b'-')
-            .map(|(b, at)| (at * 256 + u32::from(b)).into())
+            .map(|(b, at)| at * 256 + u32::from(b))
     }
 
     fn words(distinct: usize) -> Vec<String> {

@@ -6,7 +6,6 @@ use serde_json::{Map, Value, json};
 use shardmill_ingest::{Options, Summary, ingest};
 use shardmill_shards::Dataset;
 use tempfile::TempDir;
-use tokenizers_fast::utils::byte_level::BYTES_CHAR_LOOKUP;
 
 pub const END: u32 = 256;
 
@@ -18,8 +17,13 @@ pub fn added(id: u32, content: &str, special: bool) -> Value {
 }
 
 pub fn byte_tokenizer() -> Value {
-    let vocab: Map<_, _> =
-        BYTES_CHAR_LOOKUP.iter().zip(0..).map(|(c, id)| (c.to_string(), json!(id))).collect();
+    // A byte-level vocabulary spells the bytes that do not print with the characters from U+100 on.
+    let mut spare = '\u{100}'..;
+    let mut spell = |byte: u8| match byte {
+        b'!'..=b'~' | 0xA1..=0xAC | 0xAE.. => char::from(byte),
+        _ => spare.next().unwrap(),
+    };
+    let vocab: Map<_, _> = (0..=255).map(|byte| (spell(byte).to_string(), json!(byte))).collect();
     json!({
         "version": "1.0",
         "added_tokens": [added(END, "<|endoftext|>", true)],

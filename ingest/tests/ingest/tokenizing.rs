@@ -29,6 +29,24 @@ fn pieces(normalizer: Value, pre_tokenizer: Value) -> Value {
     })
 }
 
+/// The same pieces as a BPE model, whose merges cross spaces and line ends.
+fn merging(normalizer: Value, pre_tokenizer: Value) -> Value {
+    let mut file = pieces(normalizer, pre_tokenizer);
+    let pieces = file["model"]["vocab"].as_array().unwrap().iter().zip(0..);
+    let vocab: Value = pieces.map(|(piece, id)| (piece[0].as_str().unwrap(), id)).collect();
+    let merges = json!([["b", "▁"], ["▁", "▁"], ["\n", "a"], ["▁", "a"], ["a", "b"]]);
+    file["model"] = json!({
+        "type": "BPE", "vocab": vocab, "merges": merges, "unk_token": "<unk>", "fuse_unk": true,
+    });
+    file
+}
+
+fn reference(file: &Value, text: &str) -> Vec<u32> {
+    let file = tk_convert::canonicalize_str(&file.to_string()).unwrap();
+    let options = tokenizers::EncodeOptions::no_specials();
+    tokenizers::from_json(&file).unwrap().encode(text, &options).wait().unwrap()[0].ids().into()
+}
+
 fn metaspace() -> Value {
     json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always", "split": true})
 }
@@ -48,7 +66,7 @@ fn the_end_token_comes_from_the_flag_or_else_the_files_or_else_the_vocabulary() 
     check(&options, &[120, 98], Some("config.json"));
     desk.put("model/tokenizer_config.json", "\u{feff}{\"eos_token\": {\"content\": \"c\"}}");
     check(&options, &[120, 99], Some("tokenizer_config.json"));
-    (options.eos, options.bos) = (Some("d".into()), Some("<|endoftext|>".into()));
+    (options.eos, options.bos) = (Some("100".into()), Some("<|endoftext|>".into()));
     check(&options, &[END, 120, 100], Some("--eos"));
     (options.eos, options.bos) = (Some("none".into()), Some("none".into()));
     check(&options, &[120], None);
@@ -108,17 +126,14 @@ fn a_byte_that_the_vocabulary_lacks_is_dropped_as_the_reference_drops_it() {
     file["model"]["vocab"]["unused"] = 113.into();
     let (summary, found) = texts(&desk_with(&file).file("in.jsonl", jsonl(&["aqb", "q", "c"])));
     assert_eq!(found, ["ab", "c"]);
-    assert_eq!((summary.counts.slow_documents, summary.counts.empty), (1, 1));
-    assert!(summary.engine.contains("1.0"));
+    assert_eq!(summary.counts.empty, 1);
 }
 
 #[test]
-fn a_long_text_on_the_slow_engine_gives_the_ids_of_the_whole() {
+fn our_steps_give_the_ids_of_the_librarys_own_encode() {
     let mut rng = Rng::with_seed(0);
-    let mut word = || rng.choice(["a", "b", "ab", " ", " ", "\n", "é"]).unwrap();
-    // A code point on which the engines differ sends the text to the slow one.
-    let text: String =
-        (0..60_000).map(|n| if n % 40_000 == 9 { "\u{323B0}" } else { word() }).collect();
+    let words = ["a", "b", "ab", " ", " ", "\n", "é", "▁", "\u{3000}", "</s>", "<|endoftext|>"];
+    let text: String = (0..20_000).map(|_| rng.choice(words).unwrap()).collect();
     let mut prefixed = byte_tokenizer();
     prefixed["pre_tokenizer"]["add_prefix_space"] = true.into();
     let mut counted = pieces(Value::Null, json!({"type": "FixedLength", "length": 4}));
@@ -127,21 +142,25 @@ fn a_long_text_on_the_slow_engine_gives_the_ids_of_the_whole() {
         {"type": "Prepend", "prepend": "▁"},
         {"type": "Replace", "pattern": {"String": " "}, "content": "▁"},
     ]});
+    let spaces = json!({"type": "WhitespaceSplit"});
+    let unsplit = |scheme| json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": false});
     let files = [
         byte_tokenizer(),
         prefixed,
         pieces(Value::Null, metaspace()),
-        pieces(llama, Value::Null),
+        pieces(Value::Null, json!({"type": "Sequence", "pretokenizers": [spaces, metaspace()]})),
+        pieces(llama.clone(), Value::Null),
+        merging(llama, Value::Null),
+        merging(Value::Null, unsplit("first")),
+        merging(Value::Null, unsplit("never")),
         counted,
     ];
     for (number, file) in files.iter().enumerate() {
         let desk = desk_with(file);
         let mut options = desk.file("in.txt", &text);
         options.eos = Some("none".into());
-        let reference: tokenizers::Tokenizer = file.to_string().parse().unwrap();
-        let (summary, found) = ids(&options);
-        assert!(found[0] == reference.encode_fast(&*text, false).unwrap().get_ids(), "{number}");
-        assert_eq!(summary.counts.slow_documents, 1);
+        options.parse_special_tokens = true;
+        assert!(ids(&options).1[0] == reference(file, &text), "{number}");
     }
 }
 
@@ -176,9 +195,6 @@ fn digits_that_are_split_off_first_give_the_ids_of_the_reference() {
         let desk = desk_with(&file);
         let mut options = desk.file("in.txt", &text);
         options.eos = Some("none".into());
-        let reference: tokenizers::Tokenizer = file.to_string().parse().unwrap();
-        let (summary, found) = ids(&options);
-        assert!(found[0] == reference.encode_fast(&*text, false).unwrap().get_ids(), "{each}");
-        assert_eq!(summary.counts.slow_documents, 0);
+        assert!(ids(&options).1[0] == reference(&file, &text), "{each}");
     }
 }

@@ -1,0 +1,159 @@
+//! Text to ids by `tokenizers` 1.0, with each thread's table of words in front of its model.
+
+use std::{
+    cell::RefCell,
+    panic::{AssertUnwindSafe, catch_unwind},
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+};
+
+use serde_json::Value;
+use tokenizers::{
+    Token, Tokenizer,
+    pipeline::{Model, ModelScratch, Segment, SpecialSegmentIterator, Tokenize, normalize_all},
+};
+
+use super::{Ids, boundaries::Boundaries, bpe, spaces, split::Splitter, words::Words};
+
+/// The manifest records this as the library that made the ids.
+pub(super) const NAME: &str = "tokenizers 1.0.1";
+/// The table takes 4 MiB a thread. More gains nothing, as nearly all words that it lacks are new.
+const WORD_LINES: usize = 1 << 16;
+/// BPE and Unigram take 40 to 100 bytes of memory for each byte of the word that they work on.
+const MAX_WORD_BYTES: usize = 8 << 20;
+
+pub(super) struct Engine {
+    /// Only its normalizers and its pre-tokenizer are used.
+    rules: Tokenizer,
+    /// Only its model and its added tokens are used.
+    vocabulary: Tokenizer,
+    boundaries: Option<Boundaries>,
+    parse_special_tokens: bool,
+    /// This tells its scratch from that of the process's other tokenizers.
+    number: u64,
+}
+
+/// What one thread keeps from text to text.
+struct Scratch {
+    words: Words,
+    splitter: Splitter,
+    spaced: String,
+    model: ModelScratch,
+    tokens: Vec<Token>,
+}
+
+impl Engine {
+    pub(super) fn load(mut file: Value, parse_special_tokens: bool) -> Result<Self, String> {
+        static LOADED: AtomicU64 = AtomicU64::new(0);
+        catching_panics(move || {
+            tk_convert::canonicalize_value(&mut file)?;
+            let boundaries = Boundaries::of(&file["model"]);
+            let (rules, vocabulary) = if file["model"]["type"] == "BPE" {
+                bpe::assemble(file)?
+            } else {
+                let text = serde_json::to_string(&file)?;
+                drop(file);
+                let whole = tokenizers::from_json(&text)?;
+                (whole.clone(), whole)
+            };
+            let number = LOADED.fetch_add(1, Relaxed);
+            Ok(Self { rules, vocabulary, boundaries, parse_special_tokens, number })
+        })
+    }
+
+    /// The token with this id, as the vocabulary spells it.
+    pub(super) fn token(&self, id: u32) -> Option<String> {
+        self.vocabulary.id_to_token(id)
+    }
+
+    /// Appends the ids of `text`.
+    pub(super) fn encode(&self, text: &str, ids: &mut Ids) -> Result<(), String> {
+        thread_local!(static SCRATCH: RefCell<Option<(u64, Scratch)>> = const { RefCell::new(None) });
+        SCRATCH.with_borrow_mut(|held| {
+            catching_panics(|| {
+                let scratch = match held {
+                    Some((number, scratch)) if *number == self.number => scratch,
+                    _ => &mut held.insert((self.number, self.scratch()?)).1,
+                };
+                self.run(scratch, text, ids)
+            })
+        })
+    }
+
+    fn scratch(&self) -> shardmill_store::Result<Scratch> {
+        Ok(Scratch {
+            words: Words::new(WORD_LINES)?,
+            splitter: Splitter::default(),
+            spaced: String::new(),
+            model: self.vocabulary.get_model().init_scratch(),
+            tokens: Vec::new(),
+        })
+    }
+
+    /// The library's steps, in its order: added tokens, normalizing, more added tokens, and words.
+    fn run(&self, scratch: &mut Scratch, text: &str, ids: &mut Ids) -> tokenizers::Result<()> {
+        self.between_added_tokens(text, false, ids, |text, outer_offset, ids| {
+            let text = normalize_all(self.rules.get_normalizers(), text)?;
+            self.between_added_tokens(&text, true, ids, |text, offset, ids| {
+                self.encode_words(scratch, text, outer_offset + offset == 0, ids)
+            })
+        })
+    }
+
+    fn encode_words(
+        &self,
+        scratch: &mut Scratch,
+        text: &str,
+        starts_document: bool,
+        ids: &mut Ids,
+    ) -> tokenizers::Result<()> {
+        let Scratch { words, splitter, spaced, model: model_scratch, tokens } = scratch;
+        let text = match self.rules.get_piece_normalizer() {
+            Some(rule) => spaces::mark(rule, text, starts_document, spaced)?,
+            None => text,
+        };
+        let spans =
+            splitter.words(self.rules.get_pre_tokenizer(), self.boundaries.as_ref(), text)?;
+        let model = self.vocabulary.get_model();
+        words.encode(text, spans, ids, |word, ids| {
+            if word.len() > MAX_WORD_BYTES && matches!(model, Model::BPE(_) | Model::Unigram(_)) {
+                return Err(format!(
+                    "it has {} bytes in a row that the tokenizer takes as one word, and the limit \
+                     is {} MiB; break them up with spaces or line ends",
+                    word.len(),
+                    MAX_WORD_BYTES >> 20
+                )
+                .into());
+            }
+            tokens.clear();
+            model.tokenize(word, model_scratch, tokens)?;
+            ids.extend(tokens.iter().map(|token| token.id()));
+            Ok(())
+        })
+    }
+
+    /// Appends the id of each added token, and gives `take` the other parts with their offsets.
+    fn between_added_tokens(
+        &self,
+        text: &str,
+        is_normalized: bool,
+        ids: &mut Ids,
+        mut take: impl FnMut(&str, usize, &mut Ids) -> tokenizers::Result<()>,
+    ) -> tokenizers::Result<()> {
+        let (added, as_text) = (self.vocabulary.get_added_vocabulary(), !self.parse_special_tokens);
+        for segment in SpecialSegmentIterator::new(text, added, is_normalized, as_text) {
+            match segment {
+                Segment::SpecialToken(id) => ids.push(id),
+                Segment::Text { text, input_offset } => take(text, input_offset, ids)?,
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The library meets some odd files and texts with a panic.
+fn catching_panics<T>(work: impl FnOnce() -> tokenizers::Result<T>) -> Result<T, String> {
+    match catch_unwind(AssertUnwindSafe(work)) {
+        Ok(result) => result.map_err(|error| error.to_string()),
+        Err(_) => Err(format!("{NAME} panicked on it")),
+    }
+}
