@@ -33,6 +33,13 @@ def test_info_counts_sources_lengths_and_what_was_dropped(made):
     assert "30 empty" in text and "8 to 15" in text and "estimates" not in text
 
 
+def test_bytes_a_token_are_those_of_the_shards(made):
+    [info] = shardmill_json("data", "info", made / "data")
+    each = sum(file.stat().st_size for file in (made / "data").rglob("*.shard")) / 620
+    assert info["stored_bytes_per_token"] == pytest.approx(each)
+    assert f"{each:.2f} bytes a token" in command("data", "info", made / "data").stdout
+
+
 def test_info_on_many_shards_says_that_it_estimates(made):
     [info] = shardmill_json("data", "info", made / "data")
     assert info["survey"]["shards_read"] == 64 < info["shards"]

@@ -92,10 +92,11 @@ def test_a_folder_that_datasets_saved_gives_its_rows_once(tmp_path, caplog):
     (tmp_path / "saved/dataset_dict.json").write_text('{"splits": ["train", "test"]}')
     with caplog.at_level(logging.WARNING):
         ingest("saved/train", "bytes", "one")
-        ingest("saved", "bytes", "both")
+        ingest(["saved/train", "saved/test"], "bytes", "both")
     assert (texts("one"), texts("both")) == (TEXTS, TEXTS * 2)
-    [warning] = caplog.messages
-    assert warning.endswith("splits, and are read too: saved/test/data-00000-of-00001.arrow")
+    assert caplog.messages == []
+    with pytest.raises(InvalidError, match=r"held-out one \(saved/test/data-00000-of-00001"):
+        ingest("saved", "bytes", "mixed")
 
 
 def test_the_cache_of_datasets_gives_its_rows_once(tmp_path):

@@ -1,10 +1,19 @@
 """What `shardmill.Run` lets pass, what it never loses, and what it says before it starts."""
 
+import logging
+import os
+import re
+import shutil
+import signal
+import threading
+import time
+
+import numpy as np
 import pytest
 import torch
 
 import shardmill
-from train_support import saved_steps
+from train_support import saved_steps, status
 
 
 def loader_of(words):
@@ -40,3 +49,62 @@ def test_a_step_that_the_scaler_skips_does_not_end_the_run(words, tmp_path, fact
 def test_a_loss_that_no_scale_makes_finite_has_diverged(words, tmp_path, enabled, step):
     with pytest.raises(shardmill.InvalidError, match=f"step {step} has diverged"):
         train_scaled(words, tmp_path, lambda _: float("nan"), steps=100, enabled=enabled)
+
+
+def test_ctrl_c_while_the_save_file_is_deleted_is_raised(words, mount):
+    def interrupt():
+        deadline = time.monotonic() + 60
+        while not is_deleting() and time.monotonic() < deadline:
+            time.sleep(0.01)
+        os.kill(os.getpid(), signal.SIGINT)
+
+    def is_deleting():
+        return mount.counters()["faults"] > 0
+
+    (mount.backing / "SAVE").touch()
+    mount.set(rules=[{"effect": {"delay": 1.0}, "calls": ["delete"], "path": "SAVE"}])
+    state = {"sums": np.zeros(3), "loader": loader_of(words)}
+    threading.Thread(target=interrupt, daemon=True).start()
+    with pytest.raises(KeyboardInterrupt), shardmill.Run(mount.path, state, steps=50) as run:
+        for _ in run:
+            run.record(1.0)
+    assert run.step < 50 and status(mount.backing)["reason"] == "Ctrl-C"
+
+
+def test_ctrl_c_while_an_ingest_logs_a_warning_is_raised(words, tmp_path):
+    class Interrupting(logging.Handler):
+        def emit(self, record):
+            signal.raise_signal(signal.SIGINT)
+
+    logger, handler = logging.getLogger("shardmill"), Interrupting()
+    shutil.copy(words / "first.jsonl", tmp_path)
+    (tmp_path / "README.md").write_text("This gets a warning.")
+    logger.addHandler(handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            shardmill.ingest(tmp_path, words / "tokenizer.json", tmp_path / "out")
+    finally:
+        logger.removeHandler(handler)
+
+
+@pytest.mark.parametrize(
+    ("keywords", "daily"),
+    [
+        ({}, "11.5 GB"),
+        ({"save_minutes": 60}, "192.0 MB"),
+        ({"keep_last": 2}, None),
+        ({"save_every": 100}, None),
+    ],
+)
+def test_a_run_that_keeps_everything_says_what_that_takes(words, tmp_path, caplog, keywords, daily):
+    state = {"sums": np.zeros(10**6), "loader": loader_of(words)}
+    with shardmill.Run(tmp_path, state, steps=2, **keywords):
+        said = list(caplog.messages)
+    if daily is None:
+        assert said == []
+        return
+    assert len(said) == 1 and f"up to {daily} a day" in said[0] and "keep_last" in said[0]
+    number, unit = re.search(r"are free last ([\d.]+) (\w+)", said[0]).groups()
+    seconds = float(number) * {"s": 1, "minutes": 60, "hours": 3600, "days": 86400}[unit]
+    saves = seconds / (60 * keywords.get("save_minutes", 1))
+    assert saves == pytest.approx(shutil.disk_usage(tmp_path).free / 8e6, rel=0.3)

@@ -11,7 +11,7 @@ use shardmill_store::{Error, ErrorKind, Result};
 
 use crate::{
     exchange, info,
-    output::{Output, bytes, count, note},
+    output::{Output, bytes, count, note, printable},
     progress::Meter,
 };
 
@@ -37,7 +37,8 @@ impl Line {
             return body;
         }
         let id = self.origin.id.as_ref().map(|id| format!(", id {id:?}")).unwrap_or_default();
-        format!("==> document {}, from {}{id} <==\n{body}", self.document, self.origin)
+        let origin = printable(&self.origin.to_string());
+        format!("==> document {}, from {origin}{id} <==\n{body}", self.document)
     }
 }
 

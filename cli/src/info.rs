@@ -25,7 +25,8 @@ pub(crate) fn run(dataset: &Dataset, exact: bool, output: &Output) -> Result<()>
         .iter()
         .map(|name| ((*name).into(), counts[name].as_u64().unwrap_or(0).into()))
         .collect();
-    let each = stored as f64 / manifest.tokens as f64;
+    let shard_bytes = manifest.shards.iter().fold(0, |sum, it| it.file.size.saturating_add(sum));
+    let each = shard_bytes as f64 / manifest.tokens as f64;
     let text = counts["text_bytes"].as_f64().zip(counts["tokens"].as_f64());
     let text = text.filter(|(text, _)| *text > 0.0).map(|(text, tokens)| text / tokens);
     let value = json!({
@@ -38,6 +39,7 @@ pub(crate) fn run(dataset: &Dataset, exact: bool, output: &Output) -> Result<()>
         "token_width": manifest.token_width,
         "frame_tokens": manifest.frame_tokens,
         "shards": manifest.shards.len(),
+        "shard_bytes": shard_bytes,
         "stored_bytes": stored,
         "stored_bytes_per_token": each,
         "text_bytes_per_token": text,
@@ -50,6 +52,7 @@ pub(crate) fn run(dataset: &Dataset, exact: bool, output: &Output) -> Result<()>
         let id = |id: Option<u32>| id.map_or("none".into(), |id| id.to_string());
         let [end, start, pad] = [tokenizer.eos, tokenizer.bos, tokenizer.pad].map(id);
         let masked = (manifest.loss_tokens < manifest.tokens).then_some(manifest.loss_tokens);
+        let shards = format!("{}, of {}", count(manifest.shards.len() as u64), bytes(shard_bytes));
         let width = manifest.token_width;
         let rows = [
             ("dataset", Some(format!("{location}, version {}", dataset.version()))),
@@ -57,8 +60,8 @@ pub(crate) fn run(dataset: &Dataset, exact: bool, output: &Output) -> Result<()>
             ("tokens", Some(format!("{}, as {width}-byte ids", count(manifest.tokens)))),
             ("with loss", masked.map(|n| format!("{} ({})", count(n), share(n, manifest.tokens)))),
             ("dropped", Some(describe_dropped(&dropped))),
-            ("shards", Some(count(manifest.shards.len() as u64))),
-            ("stored", Some(format!("{}, {each:.2} bytes a token", bytes(stored)))),
+            ("shards", Some(format!("{shards}, {each:.2} bytes a token"))),
+            ("stored", Some(format!("{}, with origins and tokenizer", bytes(stored)))),
             ("text", text.map(|each| format!("{each:.2} bytes a token"))),
             ("tokenizer", Some(format!("{}, run by {}", tokenizer.name, tokenizer.engine))),
             (

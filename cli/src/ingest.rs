@@ -13,7 +13,7 @@ use shardmill_store::Result;
 use crate::{
     Host,
     output::{Output, bytes, count, table},
-    progress::Meter,
+    progress::{Measure, Meter},
 };
 
 #[derive(Args)]
@@ -48,13 +48,7 @@ pub(crate) fn run(arguments: &Arguments, output: &Output, host: &dyn Host) -> Re
     keep_heaps_small();
     let (options, start, mut meter) = (&arguments.options, Instant::now(), Meter::new());
     // It goes with the call, which clears the bar.
-    let progress = move |progress: Progress| {
-        let done = match (progress.step, progress.tokens) {
-            (Step::Tokenizing, tokens) => format!("{} tokens", count(tokens)),
-            (step, _) => step.to_string(),
-        };
-        meter.show(progress.done, progress.total, done);
-    };
+    let progress = move |progress| show(&mut meter, &progress);
     if let Some(element) = arguments.task {
         let share = ingest_share(element, options, progress)?;
         return output.result(&share, || describe_share(element, &share, options));
@@ -65,6 +59,17 @@ pub(crate) fn run(arguments: &Arguments, output: &Output, host: &dyn Host) -> Re
     };
     let report = Report { summary, seconds: start.elapsed().as_secs_f64() };
     output.result(&report, || describe(&report))
+}
+
+fn show(meter: &mut Meter, progress: &Progress) {
+    let &Progress { step, stage, stages, done, total, tokens, .. } = progress;
+    let (measure, message) = match step {
+        Step::Tokenizing if total == 0 => (Measure::Endless, format!("{} tokens", count(tokens))),
+        Step::Tokenizing => (Measure::Bytes, format!("{} tokens", count(tokens))),
+        Step::Checking => (Measure::Bytes, String::new()),
+        _ => (Measure::Share, String::new()),
+    };
+    meter.show_stage(&format!("[{stage}/{stages}] {step}  "), measure, (done, total), message);
 }
 
 fn describe_share(element: Element, share: &Share, options: &Options) -> String {
@@ -116,7 +121,14 @@ fn describe(Report { summary, seconds }: &Report) -> String {
         ("files", format!("{} ({})", count(counts.files), bytes(counts.input_bytes))),
         ("records", format!("{}: {}", count(counts.records), fates.join(", "))),
         ("tokens", format!("{} from {} of text", count(counts.tokens), bytes(counts.text_bytes))),
-        ("shards", format!("{} ({})", count(summary.shards), bytes(summary.stored_bytes))),
+        (
+            "shards",
+            format!(
+                "{} ({} with origins and tokenizer)",
+                count(summary.shards),
+                bytes(summary.stored_bytes)
+            ),
+        ),
         ("end token", special(&summary.eos)),
         ("start token", special(&summary.bos)),
         ("engine", format!("{engine}{slow}")),

@@ -117,9 +117,15 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>, host: &dyn Host) -> u8
             return 2;
         }
     }
+    // clap quotes a wrong argument as it is, among its own colours.
+    let has_controls = arguments.iter().any(|it| it.to_string_lossy().contains(char::is_control));
     let matches = command().try_get_matches_from(arguments);
     let arguments = match matches.and_then(|matches| Arguments::from_arg_matches(&matches)) {
         Ok(arguments) => arguments,
+        Err(usage) if has_controls && usage.use_stderr() => {
+            output::note(usage.render().to_string().trim_end());
+            return 2;
+        }
         Err(usage) => {
             drop(usage.print());
             return if usage.use_stderr() { 2 } else { 0 };

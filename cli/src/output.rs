@@ -6,7 +6,7 @@ use std::{
 };
 
 use serde::Serialize;
-use shardmill_store::{Error, ErrorKind, Result};
+use shardmill_store::{Error, ErrorKind, Result, terminal};
 
 pub(crate) struct Output {
     json: bool,
@@ -36,6 +36,7 @@ impl Output {
         };
         line.push('\n');
         let mut stdout = io::stdout().lock();
+        let line = terminal::for_stream(&line, &stdout);
         stdout.write_all(line.as_bytes()).and_then(|()| stdout.flush()).map_err(|error| {
             self.closed.set(error.kind() == io::ErrorKind::BrokenPipe);
             if self.closed() {
@@ -66,6 +67,7 @@ impl Output {
 /// Prints a line of progress.
 pub(crate) fn note(line: &str) {
     // One write, so that the lines of several ranks do not mix.
+    let line = terminal::for_stream(line, &io::stderr());
     drop(io::stderr().write_all(format!("{line}\n").as_bytes()));
 }
 
@@ -79,23 +81,22 @@ pub(crate) fn bytes(size: u64) -> String {
     indicatif::DecimalBytes(size).to_string()
 }
 
-/// Stored text must not steer the terminal.
+/// A name for a line of the results. On a terminal, even its line ends are escaped.
 pub(crate) fn printable(text: &str) -> String {
-    text.replace(char::is_control, "\u{fffd}")
+    terminal::for_line(text, &io::stdout()).into()
 }
 
 /// Rows of cells in aligned columns.
 pub(crate) fn table<R: AsRef<[String]>>(rows: &[R]) -> String {
-    let column = |at: usize| rows.iter().filter_map(move |row| row.as_ref().get(at));
+    let cells = |row: &R| Vec::from_iter(row.as_ref().iter().map(|cell| printable(cell)));
+    let rows = Vec::from_iter(rows.iter().map(cells));
+    let column = |at: usize| rows.iter().filter_map(move |row| row.get(at));
     // A formatter pads to no more than this.
     let width = |at| column(at).map(|cell| cell.chars().count().min(u16::MAX.into())).max();
     let widths = Vec::from_iter((0..).map_while(width));
-    let line = |row: &R| {
-        let cells = row
-            .as_ref()
-            .iter()
-            .zip(widths.iter().copied())
-            .map(|(cell, width)| format!("{cell:width$}"));
+    let line = |row: &Vec<String>| {
+        let cells =
+            row.iter().zip(widths.iter().copied()).map(|(cell, width)| format!("{cell:width$}"));
         cells.collect::<Vec<_>>().join("  ").trim_end().to_owned()
     };
     rows.iter().map(line).collect::<Vec<_>>().join("\n")

@@ -100,7 +100,7 @@ pub(crate) fn run(plan: &Plan, element: Element, report: Report) -> Result<Share
         let names: Vec<_> = tasks.iter().map(|task| task.name).collect();
         let Some(receipts) = site.receipts(&names)?.into_iter().collect() else {
             let own = tasks[element.share(tasks.len())].to_vec();
-            let receipts = run::rework(site, stage, own, None, &mut |_, _| {})?;
+            let receipts = run::rework(site, (step, stage), own, None, report)?;
             return Ok(Share::of(step, &receipts, tasks.len()));
         };
         course.done.push((step, receipts));

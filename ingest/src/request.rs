@@ -70,8 +70,15 @@ impl<'a> Request<'a> {
         &self,
         mut progress: P,
     ) -> impl FnMut(Step, u64, u64) + use<P> {
-        let total = tokenize::bytes(&self.files);
-        move |step, done, tokens| progress(Progress { step, done, total, tokens })
+        let (bytes, is_stream) = (tokenize::bytes(&self.files), self.is_stream());
+        let later = Vec::from_iter(Step::later(self.options, self.base.is_some()));
+        move |step, done, tokens| {
+            let (stage, total) = match later.iter().position(|later| *later == step) {
+                Some(place) => (place + 2, Step::WHOLE),
+                None => (1, if is_stream { 0 } else { bytes }),
+            };
+            progress(Progress { step, stage, stages: later.len() + 1, done, total, tokens });
+        }
     }
 
     /// The earlier ingests with the same settings, and inputs of the same names and sizes.

@@ -6,7 +6,7 @@ use shardmill_shards::{Dataset, Draft, Layout, Shard};
 use shardmill_store::{Hash, Result, unique_id};
 
 use crate::{
-    Cluster, Summary, account, array,
+    Cluster, Step, Summary, account, array,
     cluster::{self, Order},
     finish,
     input::Part,
@@ -100,12 +100,8 @@ impl Plan {
             drop(self);
             give_back_memory();
         })?;
-        let total = made.counts.input_bytes;
         while let Some((step, stage, tasks)) = course.next(&site.context) {
-            let mut report = |done: usize, of: usize| {
-                report(step, (u128::from(total) * done as u128 / of as u128) as u64, 0);
-            };
-            let receipts = rework(&site, stage, tasks, cluster.as_deref_mut(), &mut report)?;
+            let receipts = rework(&site, (step, stage), tasks, cluster.as_deref_mut(), report)?;
             course.done.push((step, receipts));
         }
         finish::commit(request, &site, made, &course)
@@ -135,22 +131,24 @@ impl Plan {
     }
 }
 
-/// Gives the receipts of `tasks`, and runs those that are not done. `report` gets how many of how
-/// many have ended.
+/// Gives the receipts of `tasks`, and runs those that are not done.
 pub(crate) fn rework(
     site: &Site,
-    stage: Stage,
+    (step, stage): (Step, Stage),
     tasks: Vec<Task>,
     cluster: Option<&mut (dyn Cluster + '_)>,
-    report: &mut dyn FnMut(usize, usize),
+    report: Report,
 ) -> Result<Vec<Receipt>> {
     let mut found = site.receipts(&tasks.iter().map(|task| task.name).collect::<Vec<_>>())?;
     let missing = tasks.into_iter().enumerate().filter(|(place, _)| found[*place].is_none());
     let (places, missing): (Vec<_>, Vec<_>) = missing.unzip();
     let mut ended = found.len() - missing.len();
+    let all = found.len().max(1) as u64;
+    let mut report = |ended: usize| report(step, Step::WHOLE * ended as u64 / all, 0);
+    report(ended);
     let take = |at: usize, receipt| {
         (found[places[at]], ended) = (Some(receipt), ended + 1);
-        report(ended, found.len());
+        report(ended);
     };
     let result = match cluster {
         Some(cluster) => {

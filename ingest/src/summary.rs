@@ -5,15 +5,21 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use shardmill_store::Hash;
 
+use crate::Options;
+
 /// How far an ingest has come.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Progress {
     /// What it is doing. Each step starts from 0.
     pub step: Step,
-    /// The bytes of input behind it.
+    /// The number of that step, from 1. [`Step::Checking`] counts as a part of the first.
+    pub stage: usize,
+    /// How many steps the ingest has.
+    pub stages: usize,
+    /// The bytes of input behind it. After tokenizing, it is only a share of `total`.
     pub done: u64,
-    /// The bytes of all inputs, as they are stored.
+    /// What `done` will come to, or 0 while it reads a stream, whose size is not known.
     pub total: u64,
     /// The tokens written.
     pub tokens: u64,
@@ -36,6 +42,23 @@ pub enum Step {
     Sifting,
     /// Writing them in their new order.
     Shuffling,
+}
+
+impl Step {
+    /// The `total` of each step after tokenizing.
+    pub(crate) const WHOLE: u64 = 1_000_000;
+
+    /// The steps that follow tokenizing. `appends` says that there are earlier documents.
+    pub(crate) fn later(options: &Options, appends: bool) -> impl Iterator<Item = Self> + use<> {
+        let dedups = options.dedup.is_some();
+        let steps = [
+            (Self::Indexing, dedups && appends),
+            (Self::Matching, dedups),
+            (Self::Sifting, dedups || options.shuffle),
+            (Self::Shuffling, options.shuffle),
+        ];
+        steps.into_iter().filter_map(|(step, is_needed)| is_needed.then_some(step))
+    }
 }
 
 impl fmt::Display for Step {

@@ -1,8 +1,14 @@
 """The exceptions, each named for what the caller should do next."""
 
+from ._terminal import for_stderr
+
 
 class Error(Exception):
     """The base of every error that Shardmill raises."""
+
+    def __str__(self) -> str:
+        # A traceback prints this. `args` keeps the exact message.
+        return for_stderr(super().__str__())
 
 
 class InvalidError(Error, ValueError):

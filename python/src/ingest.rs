@@ -18,7 +18,7 @@ use shardmill_ingest::{Executor, Options, Progress, Summary};
 use shardmill_store::{Error, ErrorKind, Result, interruptible};
 
 use crate::{
-    call::{call, emit_logs, parse, raised},
+    call::{call, emit_logs, interrupt, parse, raised},
     ray::Ray,
 };
 
@@ -38,11 +38,11 @@ pub(crate) fn ingest<'py>(
         )),
         Some(lines) => feed(options, lines),
         None => {
-            // A warning of the wrong inputs or the slow engine is of no use after hours of work.
+            // A warning of the wrong inputs is of no use after hours of work.
             let mut warned = false;
             run(&options, |_| {
                 if !std::mem::replace(&mut warned, true) {
-                    drop(Python::attach(emit_logs));
+                    Python::attach(emit_logs).unwrap_or_else(interrupt);
                 }
             })
         }

@@ -13,7 +13,7 @@ use shardmill_trainer::{
 };
 
 use crate::{
-    call::{call, exception, parse, raised},
+    call::{allow_cleanup, call, exception, parse, raised},
     checkpoint::{Lent, group, wanted},
     loader::Loader,
     witness::witness,
@@ -106,7 +106,12 @@ impl Run {
         work: impl FnOnce(&mut supervisor::Run, &mut Held) -> Result<T, Stop> + Send,
     ) -> PyResult<T> {
         let ending = |run: &mut supervisor::Run, held: &mut Held| {
-            Ok(work(run, held).inspect_err(|stop| run.fail(held, stop))?)
+            let result = work(run, held);
+            if let Err(stop) = &result {
+                allow_cleanup();
+                run.fail(held, stop);
+            }
+            Ok(result?)
         };
         call(py, || self.locked(ending))
     }

@@ -33,6 +33,8 @@ mod runtime;
 #[doc(hidden)]
 pub mod sealed;
 mod stats;
+#[doc(hidden)]
+pub mod terminal;
 
 use std::{ops::Range, sync::Arc, time::SystemTime};
 
@@ -54,7 +56,7 @@ pub use stats::{Latency, OperationStats, StoreStats};
 #[doc(hidden)]
 pub use {
     buffer::{ALIGN, Buffer, Pool},
-    local::{Lock, inspect},
+    local::{Lock, features::free_space, inspect},
     reread::{reread, twice},
     runtime::{compute, cpu_pool, spawn},
 };

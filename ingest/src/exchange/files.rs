@@ -25,12 +25,15 @@ pub(super) fn find(options: &ImportOptions) -> Result<Vec<TokenFile>> {
         TokenFormat::Bin => &[".bin", ".npy", ".ds"],
         TokenFormat::Parquet => &[".parquet", ".parq", ".pq"],
     };
+    let has_extension = |part: &Part| extensions.iter().any(|last| part.name.ends_with(last));
     let list = |source: &str| {
-        let format = Some(Format::Text);
-        input::find(&Options { format, ..Options::new([source], "", &options.out) })
+        // Any format of records will do, as the files are only listed.
+        let format = Some(Format::Parquet);
+        let options = Options { format, ..Options::new([source], "", &options.out) };
+        input::find_where(&options, &has_extension)
     };
     let source = options.source.strip_prefix("file://").unwrap_or(&options.source);
-    let mut parts = if options.format == TokenFormat::Megatron {
+    let parts = if options.format == TokenFormat::Megatron {
         // A prefix comes first, since Megatron keeps its cache in a folder of that name.
         let prefix = source.strip_suffix(".idx").unwrap_or(source);
         list(&format!("{prefix}.bin")).or_else(|error| match error.kind() {
@@ -43,8 +46,6 @@ pub(super) fn find(options: &ImportOptions) -> Result<Vec<TokenFile>> {
     if parts.iter().any(Part::is_stream) {
         return Err(Error::invalid(format!("{source} is a pipe; save its tokens in a file first")));
     }
-    let has_extension = |part: &Part| extensions.iter().any(|last| part.name.ends_with(last));
-    parts.retain(|part| *part.name == *source || has_extension(part));
     if parts.is_empty() {
         let message = format!("no file of {source} ends in {}", extensions.join(" or "));
         return Err(Error::new(ErrorKind::NotFound, message));

@@ -14,7 +14,7 @@ use arrow_array::{
 };
 use arrow_schema::DataType;
 use parquet::{
-    arrow::{ArrowWriter, ProjectionMask, arrow_reader::ParquetRecordBatchReaderBuilder},
+    arrow::{ArrowWriter, ProjectionMask, arrow_reader::ArrowReaderMetadata},
     basic::{Compression, ZstdLevel},
     file::properties::WriterProperties,
 };
@@ -22,7 +22,7 @@ use shardmill_shards::{Origin, Tokens};
 use shardmill_store::{Error, Result};
 
 use super::{export::Export, files::TokenFile, import::Sink};
-use crate::input::ParquetFile;
+use crate::input::{ParquetFile, parquet_batches};
 
 const IDS: &str = "input_ids";
 const LOSS: &str = "loss_mask";
@@ -40,9 +40,9 @@ pub(super) fn read(file: &TokenFile, field: Option<&str>, sink: &mut Sink) -> Re
         source.failed(format!("it is not a whole Parquet file ({cause}); fetch it again"))
     };
     let read = || {
-        let builder = ParquetRecordBatchReaderBuilder::try_new(ParquetFile(Arc::clone(&source)));
-        let builder = builder.map_err(|error| unreadable(&error))?;
-        let columns = builder.schema().fields();
+        let table = ArrowReaderMetadata::load(&ParquetFile(Arc::clone(&source)), <_>::default());
+        let table = table.map_err(|error| unreadable(&error))?;
+        let columns = table.schema().fields();
         if columns.find(field).is_none() {
             let names: Vec<_> = columns.iter().map(|column| column.name()).collect();
             return Err(source.failed(format!(
@@ -53,10 +53,16 @@ pub(super) fn read(file: &TokenFile, field: Option<&str>, sink: &mut Sink) -> Re
         let wanted = [field, "id", PADDING].into_iter().chain(MASKS.map(|(name, _)| name));
         let wanted: Vec<_> = wanted.filter_map(|name| Some(columns.find(name)?.0)).collect();
         source.expect_cursors(wanted.len());
-        let wanted = ProjectionMask::roots(builder.parquet_schema(), wanted);
-        let all_rows = builder.metadata().file_metadata().num_rows().max(1) as u64;
-        let batches = builder.with_projection(wanted).with_batch_size(ROWS_AT_ONCE).build();
-        for batch in batches.map_err(|error| unreadable(&error))? {
+        let wanted = ProjectionMask::roots(table.parquet_schema(), wanted);
+        let all_rows = table.metadata().file_metadata().num_rows().max(1) as u64;
+        let group = |at| parquet_batches(&source, &table, (at, wanted.clone()), ROWS_AT_ONCE);
+        let groups = (0..table.metadata().num_row_groups()).map(group);
+        let batches = groups.flat_map(|group| {
+            let failure = group.as_ref().err().map(|error| Err(error.to_string()));
+            let batches = group.into_iter().flatten();
+            batches.map(|batch| batch.map_err(|error| error.to_string())).chain(failure)
+        });
+        for batch in batches {
             let batch = batch.map_err(|error| unreadable(&error))?;
             sink.advance(file.size * batch.num_rows() as u64 / all_rows);
             (0..batch.num_rows()).try_for_each(|row| read_row(&batch, row, field, sink))?;

@@ -15,16 +15,18 @@ use bytes::Bytes;
 use serde_json::value::RawValue;
 use shardmill_store::{Error, Result};
 
-use super::{Content, MAX_RECORD_BYTES, Row, too_large};
+use super::{Content, MAX_RECORD_BYTES, Row, oversized::has_placeholder, too_large};
 use crate::{
     fields::{self, Shape, Wanted},
     json,
 };
 
 impl Row {
-    pub(super) fn checked(self) -> Content {
+    /// `was_streamed` says that oversized cells may have been replaced by a placeholder.
+    pub(super) fn checked(self, was_streamed: bool) -> Content {
         let values: usize = self.values.iter().flatten().map(String::len).sum();
-        match self.text.len() + values > MAX_RECORD_BYTES {
+        let bytes = self.text.len() + values + self.id.as_ref().map_or(0, String::len);
+        match bytes > MAX_RECORD_BYTES || (was_streamed && has_placeholder(&self)) {
             true => too_large("split this one"),
             false => Content::Row(self),
         }

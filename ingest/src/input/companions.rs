@@ -1,11 +1,10 @@
 //! Files that stand beside a corpus and are no part of it, and inputs that may not be meant.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 
 use super::{
     Part,
-    find::{format_of, resolve, split},
-    unpack::named_as_archive,
+    find::{format_of, split},
 };
 use crate::Format;
 
@@ -31,8 +30,6 @@ const EXTENSIONS: [&str; 9] =
     [".md5", ".sha1", ".sha256", ".sha512", ".png", ".jpg", ".jpeg", ".gif", ".webp"];
 /// What `datasets` puts beside its Arrow files: both in `save_to_disk`, and the last in its cache.
 const STATES: [&str; 2] = ["state.json", "dataset_info.json"];
-/// The splits that a model should not be trained on.
-const HELD_OUT: [&str; 4] = ["test", "validation", "valid", "dev"];
 const NAMES_SHOWN: usize = 5;
 
 /// A folder's files, less its notes about them if all the others hold records.
@@ -50,15 +47,7 @@ pub(super) fn without(mut files: Vec<Part>) -> Vec<Part> {
         let (folder, name) = split(&file.name);
         saved.contains(folder) && (STATES.contains(&name) || name.starts_with("cache-"))
     };
-    let is_companion = |file: &Part| {
-        let name = split(&file.name).1.to_ascii_lowercase();
-        let holds_records =
-            || format_of(&name).is_ok_and(|kind| kind != Format::Text && !name.ends_with(".json"));
-        of_datasets(file)
-            || EXTENSIONS.iter().any(|extension| name.ends_with(extension))
-            || (COMPANIONS.contains(&name.split('.').next().unwrap_or_default())
-                && !holds_records())
-    };
+    let is_companion = |file: &Part| of_datasets(file) || is_note(file);
     let mut others = files.iter().filter(|file| !is_companion(file)).peekable();
     let all_records = others.peek().is_some() && others.all(|file| file.format != Format::Text);
     let is_left =
@@ -70,41 +59,22 @@ pub(super) fn without(mut files: Vec<Part>) -> Vec<Part> {
     files
 }
 
-/// Of what one folder or glob has given.
-pub(super) fn warn_of_mixtures(files: &[Part]) {
-    let (texts, tables): (Vec<_>, Vec<_>) = files.iter().partition(|f| f.format == Format::Text);
-    let Some(first) = tables.first() else { return };
-    let what = "beside files of records, each of these is taken as one text";
-    warn(what, texts.iter().map(|file| &*file.name));
-    let shared = |folder: &&str| tables.iter().all(|file| file.name.starts_with(folder));
-    let folders = first.name.rmatch_indices('/').map(|(at, _)| &first.name[..=at]);
-    let shared = folders.into_iter().find(shared).map_or(0, str::len);
-    let is_of = |file: &Part, splits: &[&str]| {
-        file.name[shared..].split(['/', '-', '_', '.']).any(|word| splits.contains(&word))
-    };
-    if tables.iter().any(|file| is_of(file, &["train"])) {
-        let held_out = tables.iter().filter(|f| is_of(f, &HELD_OUT) && !is_of(f, &["train"]));
-        warn("these seem to be held-out splits, and are read too", held_out.map(|f| &*f.name));
-    }
+/// Whether a file is named as a note, a checksum or a picture.
+pub(super) fn is_note(file: &Part) -> bool {
+    let name = split(&file.name).1.to_ascii_lowercase();
+    let holds_records =
+        || format_of(&name).is_ok_and(|kind| kind != Format::Text && !name.ends_with(".json"));
+    EXTENSIONS.iter().any(|extension| name.ends_with(extension))
+        || (COMPANIONS.contains(&name.split('.').next().unwrap_or_default()) && !holds_records())
 }
 
-/// Of a file that is reached twice, or that stands beside a compressed one of the same name.
-pub(super) fn warn_of_repeats(inputs: &[Part]) {
-    let (mut folders, mut seen, mut repeats) = (HashMap::new(), HashMap::new(), Vec::new());
-    let mut numbers = HashMap::new();
-    for (number, Part { name, .. }) in inputs.iter().enumerate() {
-        let (folder, file) = split(name);
-        let folder = *folders.entry(folder).or_insert_with(|| {
-            let next = numbers.len();
-            *numbers.entry(resolve(folder)).or_insert(next)
-        });
-        let stem = file.rsplit_once('.').filter(|_| named_as_archive(file)).map(|(stem, _)| stem);
-        let first = *seen.entry((folder, stem.unwrap_or(file))).or_insert(number);
-        if first < number {
-            repeats.push(format!("{name} after {}", inputs[first].name));
-        }
+/// Of what one folder or glob has given.
+pub(super) fn warn_of_mixtures(files: &[Part]) {
+    if files.iter().any(|file| file.format != Format::Text) {
+        let texts = files.iter().filter(|file| file.format == Format::Text);
+        let what = "beside files of records, each of these is taken as one text";
+        warn(what, texts.map(|file| &*file.name));
     }
-    warn("these seem to repeat an earlier input, and their documents are kept again", repeats);
 }
 
 /// One warning for all `names`, if there are any.

@@ -8,28 +8,32 @@ use super::{
     Part, Span, Stores,
     companions::{self, warn},
     glob::Glob,
-    unpack,
+    repeats, splits, unpack,
 };
 use crate::{Format, Options};
 
 pub(super) const STANDARD_INPUT: &str = "-";
 const WILDCARDS: [char; 4] = ['*', '?', '[', '{'];
 
-/// The files of each argument in turn, sorted by path within a folder or a glob.
+/// The files of each argument in turn, sorted by path within a folder or a glob, and each once.
 pub(crate) fn find(options: &Options) -> Result<Vec<Part>> {
-    let mut finder = Finder { options, stores: Stores::default() };
+    find_where(options, &|_| true)
+}
+
+/// [`find`], with only those files of a folder or a glob that are `wanted`. There may be none.
+pub(crate) fn find_where(options: &Options, wanted: &dyn Fn(&Part) -> bool) -> Result<Vec<Part>> {
+    let mut finder = Finder { options, wanted, stores: Stores::default() };
     let mut inputs = Vec::new();
     for argument in &options.inputs {
         inputs.extend(finder.expand(argument.strip_prefix("file://").unwrap_or(argument))?);
     }
-    if inputs.is_empty() {
+    if options.inputs.is_empty() {
         return Err(Error::invalid("there is no input; give files, folders or globs"));
     }
     if inputs.iter().filter(|input| *input.name == *STANDARD_INPUT).count() > 1 {
         return Err(Error::invalid("standard input can be read only once, and - is given twice"));
     }
-    companions::warn_of_repeats(&inputs);
-    Ok(inputs)
+    repeats::without(inputs, &mut finder.stores)
 }
 
 /// The folder of a location, with its last slash, and the name in it.
@@ -39,6 +43,7 @@ pub(crate) fn split(location: &str) -> (&str, &str) {
 
 struct Finder<'a> {
     options: &'a Options,
+    wanted: &'a dyn Fn(&Part) -> bool,
     stores: Stores,
 }
 
@@ -48,20 +53,15 @@ impl Finder<'_> {
             return Ok(vec![file]);
         }
         let wildcard = argument.find(WILDCARDS).filter(|_| !Path::new(argument).is_dir());
-        let found = match wildcard {
-            Some(at) => {
-                let (folder, _) = split(&argument[..at]);
-                self.list(folder, Some(&argument[folder.len()..]))?
-            }
+        let glob = wildcard.map(|at| argument.split_at(split(&argument[..at]).0.len()));
+        let mut found = match glob {
+            Some((folder, pattern)) => self.list(folder, Some(pattern))?,
             None if argument.is_empty() => Vec::new(),
             None if resolve(argument) == resolve(&self.options.out) => {
                 let message = format!("{argument} is both an input and --out; give another --out");
                 return Err(Error::invalid(message));
             }
-            None => {
-                let folder = format!("{}/", argument.trim_end_matches('/'));
-                companions::without(self.list(&folder, None)?)
-            }
+            None => self.list(&format!("{}/", argument.trim_end_matches('/')), None)?,
         };
         if found.is_empty() {
             let message = match wildcard {
@@ -71,6 +71,11 @@ impl Finder<'_> {
             };
             return Err(Error::new(ErrorKind::NotFound, message));
         }
+        found.retain(self.wanted);
+        if glob.is_none() {
+            found = companions::without(found);
+        }
+        splits::check(argument, glob.map(|(_, pattern)| pattern), &found)?;
         companions::warn_of_mixtures(&found);
         Ok(found)
     }

@@ -10,10 +10,13 @@ mod csv;
 mod find;
 mod glob;
 mod lines;
+mod oversized;
 mod parquet;
 mod part;
 mod reader;
+mod repeats;
 mod source;
+mod splits;
 mod unpack;
 mod values;
 
@@ -24,8 +27,8 @@ use parking_lot::Mutex;
 use shardmill_store::{Hash, Result, Store};
 
 pub(crate) use self::{
-    find::{find, split},
-    parquet::File as ParquetFile,
+    find::{find, find_where, split},
+    parquet::{File as ParquetFile, batches as parquet_batches},
     part::{Part, Span},
     reader::Reader,
     source::{Cursor, Source},

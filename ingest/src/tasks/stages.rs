@@ -46,14 +46,7 @@ impl Course {
 
     /// The next step and its tasks, or `None` if only the commit is left.
     pub(crate) fn next(&self, context: &Context) -> Option<(Step, Stage, Vec<Task>)> {
-        let dedups = context.options.dedup.is_some();
-        let steps = [
-            (Step::Indexing, dedups && !self.earlier.is_empty()),
-            (Step::Matching, dedups),
-            (Step::Sifting, context.reworks()),
-            (Step::Shuffling, context.options.shuffle),
-        ];
-        let (step, _) = steps.into_iter().filter(|step| step.1).nth(self.done.len())?;
+        let step = Step::later(&context.options, !self.earlier.is_empty()).nth(self.done.len())?;
         let new = self.tokenized.iter().map(|task| task.counts.documents);
         let documents = context.earlier + new.clone().sum::<u64>();
         let mut stage = Stage { documents, ..Stage::default() };

@@ -1,9 +1,10 @@
 //! A tokenizer's files, from a folder, a bucket or the Hugging Face Hub.
 
-use std::{collections::BTreeMap, path::Path, thread};
+mod hub;
+
+use std::{collections::BTreeMap, path::Path};
 
 use bytes::Bytes;
-use hf_hub::{HFClientSync, HFError};
 use serde_json::Value;
 use shardmill_store::{Error, ErrorKind, Hash, Result, Store, block_on};
 
@@ -13,9 +14,13 @@ pub(super) const TOKENIZER: &str = "tokenizer.json";
 /// The model's file, which may name special tokens and is not stored with the dataset.
 pub(super) const CONFIG: &str = "config.json";
 pub(super) const CHAT_TEMPLATE: &str = "chat_template.jinja";
-const OPTIONAL: [&str; 5] = [
+pub(super) const ADDED_TOKENS: &str = "added_tokens.json";
+/// The folder in which `save_pretrained` puts every chat template but the default one.
+const TEMPLATES: &str = "additional_chat_templates";
+const OPTIONAL: [&str; 6] = [
     "tokenizer_config.json",
     "special_tokens_map.json",
+    ADDED_TOKENS,
     CHAT_TEMPLATE,
     "chat_template.json",
     CONFIG,
@@ -26,18 +31,19 @@ const MAX_BYTES: u64 = 256 << 20;
 pub(crate) struct Files {
     /// As the user gave it.
     pub(super) name: String,
-    files: BTreeMap<&'static str, Bytes>,
+    files: BTreeMap<String, Bytes>,
 }
 
 impl Files {
-    /// Those of `--tokenizer`, with the file of `--chat-template` in place of its own template.
+    /// Those of `--tokenizer`, with the file of `--chat-template` in place of its own templates.
     pub(crate) fn of(options: &Options) -> Result<Self> {
         let mut files = Self::fetch(&options.tokenizer)?;
         if let Some(location) = options.chat_template.as_deref().filter(|given| *given != "none") {
             let (folder, name) = split(location);
             let store = shardmill_store::open(if folder.is_empty() { "." } else { folder })?;
             let template = read(&*store, name).map_err(|error| error.context("--chat-template"))?;
-            files.files.insert(CHAT_TEMPLATE, template);
+            files.files.retain(|path, _| template_name(path).is_none());
+            files.files.insert(CHAT_TEMPLATE.into(), template);
         }
         Ok(files)
     }
@@ -48,8 +54,8 @@ impl Files {
             name.contains("://") || shardmill_store::inspect(name, None, |path| Ok(path.exists()))?;
         let files = if is_location {
             from_store(name)
-        } else if is_hub_name(name) {
-            from_hub(name)
+        } else if hub::is_name(name) {
+            hub::fetch(name)
         } else {
             Err(Error::new(ErrorKind::NotFound, "there is no such file or folder"))
         };
@@ -68,7 +74,18 @@ impl Files {
     /// The files that go with the dataset.
     pub(crate) fn stored(&self) -> Vec<(String, Bytes)> {
         let files = self.files.iter().filter(|(name, _)| **name != CONFIG);
-        files.map(|(name, data)| ((*name).into(), data.clone())).collect()
+        files.map(|(name, data)| (name.clone(), data.clone())).collect()
+    }
+
+    /// The sources of the templates in `additional_chat_templates/`, by names such as `tool_use`.
+    pub(super) fn named_templates(&self) -> Result<BTreeMap<String, String>> {
+        let mut templates = BTreeMap::new();
+        for path in self.files.keys() {
+            if let Some(name) = template_name(path) {
+                templates.insert(name.into(), self.text(path)?.unwrap_or_default().into());
+            }
+        }
+        Ok(templates)
     }
 
     pub(super) fn text(&self, file: &str) -> Result<Option<&str>> {
@@ -88,23 +105,29 @@ impl Files {
     }
 }
 
-fn is_hub_name(name: &str) -> bool {
-    let plain = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
-    let word = |part: &str| part.starts_with(char::is_alphanumeric) && part.chars().all(plain);
-    name.split('/').all(word) && name.matches('/').count() < 2 && !name.ends_with(".json")
+/// The name of the template at this path, if it is one of the named templates.
+fn template_name(path: &str) -> Option<&str> {
+    let name = path.strip_prefix(TEMPLATES)?.strip_prefix('/')?.strip_suffix(".jinja")?;
+    let is_plain = !name.is_empty() && !name.starts_with('.') && !name.contains(['/', '\\', '\0']);
+    is_plain.then_some(name)
 }
 
-fn from_store(location: &str) -> Result<BTreeMap<&'static str, Bytes>> {
+fn from_store(location: &str) -> Result<BTreeMap<String, Bytes>> {
     let is_file = Path::new(location).is_file() || location.ends_with(".json");
     let (folder, main) = if is_file { split(location) } else { (location, TOKENIZER) };
     let store = shardmill_store::open(if folder.is_empty() { "." } else { folder })?;
     let mut files = BTreeMap::new();
     for (name, path) in [(TOKENIZER, main)].into_iter().chain(OPTIONAL.map(|name| (name, name))) {
         match read(&*store, path) {
-            Ok(data) => files.insert(name, data),
+            Ok(data) => files.insert(name.into(), data),
             Err(error) if error.kind() == ErrorKind::NotFound && name != TOKENIZER => None,
             Err(error) => return Err(error),
         };
+    }
+    for file in block_on(store.children(TEMPLATES))?.0 {
+        if template_name(&file.path).is_some() {
+            files.insert(file.path.clone(), read(&*store, &file.path)?);
+        }
     }
     Ok(files)
 }
@@ -114,63 +137,10 @@ fn read(store: &dyn Store, path: &str) -> Result<Bytes> {
         data if data.len() as u64 > MAX_BYTES => {
             Err(Error::invalid(format!("{path} has over {} MiB", MAX_BYTES >> 20)))
         }
-        data if data.starts_with("\u{feff}".as_bytes()) => Ok(data.slice(3..)),
-        data => Ok(data),
+        data => Ok(without_bom(data)),
     }
 }
 
-fn from_hub(name: &str) -> Result<BTreeMap<&'static str, Bytes>> {
-    let offline = std::env::var("HF_HUB_OFFLINE")
-        .is_ok_and(|value| ["1", "on", "yes", "true"].contains(&&*value.to_lowercase()));
-    let (owner, model) = hf_hub::split_id(name);
-    let repository = HFClientSync::new().map_err(hub_failed)?.model(owner, model);
-    let download = |file: &str| match repository
-        .download_file()
-        .filename(file)
-        .local_files_only(offline)
-        .send()
-    {
-        Err(HFError::EntryNotFound { .. } | HFError::LocalEntryNotFound { .. })
-            if file != TOKENIZER =>
-        {
-            Ok(None)
-        }
-        Err(error) => Err(hub_failed(error)),
-        Ok(path) => match std::fs::read(&path) {
-            Ok(data) => Ok(Some(Bytes::from(data))),
-            Err(error) => Err(Error::io("read", path.display(), &error)),
-        },
-    };
-    let mut files: BTreeMap<_, _> =
-        download(TOKENIZER)?.map(|d| (TOKENIZER, d)).into_iter().collect();
-    thread::scope(|scope| {
-        for (file, running) in OPTIONAL.map(|file| (file, scope.spawn(move || download(file)))) {
-            let data = running.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
-            files.extend(data.map(|data| (file, data)));
-        }
-        Ok(files)
-    })
-}
-
-fn hub_failed(error: HFError) -> Error {
-    let unknown = |what: &str| {
-        let message = format!("it is not a file or folder, and {what}");
-        Error::new(ErrorKind::NotFound, message)
-    };
-    match error {
-        HFError::RepoNotFound { .. }
-        | HFError::EntryNotFound { .. }
-        | HFError::AuthRequired { .. }
-        | HFError::Forbidden { .. } => unknown(
-            "the Hugging Face Hub shows no model of that name with a tokenizer.json; check the \
-             name, or set HF_TOKEN if the model is gated",
-        ),
-        HFError::LocalEntryNotFound { .. } => {
-            unknown("HF_HUB_OFFLINE is set and the Hub's cache does not hold it")
-        }
-        error => Error::new(
-            ErrorKind::Unavailable,
-            format!("cannot fetch it from the Hub ({error}); try again, or give a tokenizer.json"),
-        ),
-    }
+fn without_bom(data: Bytes) -> Bytes {
+    if data.starts_with("\u{feff}".as_bytes()) { data.slice(3..) } else { data }
 }

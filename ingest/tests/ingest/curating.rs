@@ -121,7 +121,8 @@ fn the_first_of_each_kind_stays_and_each_copy_names_it() {
 fn an_append_drops_copies_of_earlier_versions_and_nothing_of_those() {
     let desk = Desk::new();
     let (texts, mut options) = repetitive(&desk);
-    let mut first = desk.options(&["in/a.jsonl", "in/a.jsonl"]);
+    std::fs::copy(desk.path("in/a.jsonl"), desk.path("copy.jsonl")).unwrap();
+    let mut first = desk.options(&["in/a.jsonl", "copy.jsonl"]);
     first.shard_tokens = NonZero::new(10_000).unwrap();
     ingest(&first, drop).unwrap();
     (options.append, options.dedup) = (true, Some(Dedup::Near));

@@ -15,7 +15,7 @@ fn arguments_keep_their_order_and_folders_and_globs_are_sorted() {
     }
     let cases: [(&[&str], &[&str]); 7] = [
         (&["in"], &["[1].txt", "a.txt", "a/y.txt", "a/z.md", "b.txt"]),
-        (&["in/b.txt", "in/a/", "in/b.txt"], &["b.txt", "a/y.txt", "a/z.md", "b.txt"]),
+        (&["in/b.txt", "in/a/", "in/b.txt"], &["b.txt", "a/y.txt", "a/z.md"]),
         (&["in/?.txt"], &["a.txt", "b.txt"]),
         (&["in/**/[a-z].txt"], &["a.txt", "a/y.txt", "b.txt"]),
         (&["i?/a"], &["a/y.txt", "a/z.md"]),
@@ -90,10 +90,10 @@ fn a_broken_link_is_an_error_where_it_would_be_read() {
     for (target, link) in [("a.txt", "b.txt"), ("empty.txt", "c.txt"), ("gone", ".#a.txt")] {
         symlink(target, desk.path(&format!("in/{link}"))).unwrap();
     }
-    assert_eq!(texts(&desk.options(&["in"])).1, ["a", "a"]);
+    assert_eq!(texts(&desk.options(&["in"])).1, ["a"]);
     symlink("../gone", desk.path("in/d.jsonl")).unwrap();
     for input in ["in", "in/*.jsonl", "in/d.jsonl"] {
         refused(&desk.options(&[input]), "in/d.jsonl is a link to ../gone, which does not exist");
     }
-    assert_eq!(texts(&desk.options(&["in/*.txt"])).1, ["a", "a"]);
+    assert_eq!(texts(&desk.options(&["in/*.txt"])).1, ["a"]);
 }

@@ -35,6 +35,13 @@ pub(crate) async fn free_bytes(folder: PathBuf) -> Option<u64> {
     (room.all > 0).then_some(room.free)
 }
 
+/// The same for a store's location. A bucket has no such limit.
+pub fn free_space(location: &str) -> Option<u64> {
+    let folder = location.strip_prefix("file://").unwrap_or(location);
+    let ask = || super::inspect(folder, None, Room::at).ok();
+    (!folder.contains("://")).then(ask)?.filter(|room| room.all > 0).map(|room| room.free)
+}
+
 pub(crate) async fn has_hard_links(file: PathBuf) -> bool {
     blocking(move || fs::hard_link(&file, file.with_extension("link")).is_ok()).await
 }

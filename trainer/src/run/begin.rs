@@ -77,6 +77,7 @@ impl Run {
             exchange: Duration::ZERO,
             trouble: None,
             gauged: (Instant::now(), <_>::default()),
+            forecast_interval: None,
             totals: <_>::default(),
             ready: 0.0,
             state: State::Running,
@@ -209,6 +210,7 @@ impl Run {
             Ok(self.ledger.insert(ledger).number())
         })?;
         self.job = Some(number);
+        self.forecast();
         self.saves.checkpointer.reserve(self.plan.bytes / self.ranks.size() as u64);
         let watchdog = Watchdog {
             store: Arc::clone(&self.store),
@@ -279,7 +281,7 @@ fn checkpoint_named(given: &str) -> Result<String> {
 
 /// The settings that are not what they were. An earlier release may not have had them all.
 fn changes(earlier: &Map<String, Value>, plan: &Plan) -> Vec<String> {
-    let incidental = BTreeSet::from(["run_dir", "init_from", "init_weights"]);
+    let incidental = BTreeSet::from(["run_dir", "init_from", "init_weights", "packing"]);
     let change = |(key, now): (&String, &Value)| {
         let then = earlier.get(key).filter(|then| *then != now && !incidental.contains(&**key))?;
         let [then, now] =

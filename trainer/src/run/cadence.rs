@@ -47,7 +47,7 @@ impl Cadence {
         self.interval(now).is_some_and(|interval| now - self.last_save >= interval)
     }
 
-    fn interval(&self, now: f64) -> Option<f64> {
+    pub fn interval(&self, now: f64) -> Option<f64> {
         Some(match self.minutes? {
             Minutes::Every(minutes) => minutes * 60.0,
             Minutes::Auto => {

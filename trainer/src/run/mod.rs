@@ -7,6 +7,7 @@
 mod begin;
 mod cadence;
 mod clock;
+mod forecast;
 mod options;
 mod orders;
 mod progress;
@@ -126,6 +127,8 @@ pub struct Run {
     trouble: Option<Error>,
     /// When storage's latency was last noted, and the reads and writes until then.
     gauged: (Instant, [Latency; 2]),
+    /// The seconds between saves for which the store's growth was last forecast.
+    forecast_interval: Option<f64>,
     totals: Totals,
     /// The job's age when its first step began.
     ready: f64,

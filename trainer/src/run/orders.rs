@@ -84,6 +84,8 @@ impl Orders {
         match block_on(self.store.delete(SAVE)) {
             // A look that is under way may still find it, and cause one more save.
             Ok(()) => [&self.seen.save, &self.seen.served].into_iter().for_each(clear),
+            // The interrupt is raised by whoever has seen it, and the file stays.
+            Err(error) if error.kind() == ErrorKind::Interrupted => {}
             Err(error) => log::warn!("the save is durable, but {error}"),
         }
     }

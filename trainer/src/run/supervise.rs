@@ -221,6 +221,7 @@ impl Run {
         }
         // The ledger should be no older than a checkpoint.
         self.ledger.iter().for_each(|ledger| ledger.flush());
+        self.forecast();
         self.cadence.saving(self.clock.age());
         let settings = (SETTINGS.into(), self.plan.settings.clone().into());
         let metadata = Map::from_iter([settings, (PROGRESS.into(), json!(self.progress))]);

@@ -184,7 +184,9 @@ impl Watchdog {
     /// Warnings wait for the training thread to log them, so this goes straight to stderr.
     fn say(&self, text: &str, stacks: &str) {
         let level = if self.timeout.is_some() { "error" } else { "warning" };
-        drop(std::io::stderr().write_all(format!("{level}: {text}\n{stacks}").as_bytes()));
+        let (text, mut stderr) = (format!("{level}: {text}\n{stacks}"), std::io::stderr());
+        let text = shardmill_store::terminal::for_stream(&text, &stderr);
+        drop(stderr.write_all(text.as_bytes()));
     }
 }
 

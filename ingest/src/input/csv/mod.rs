@@ -110,7 +110,7 @@ impl<'a> Table<'a> {
                 names.len()
             )));
         }
-        Some(self.row(record, cells).map_or_else(Content::Bad, Row::checked))
+        Some(self.row(record, cells).map_or_else(Content::Bad, |row| row.checked(false)))
     }
 
     fn row(&self, record: &[u8], cells: &[Cell]) -> Result<Row, String> {

@@ -3,33 +3,45 @@
 //! A text or an id with one value a row is read a page at a time, without a copy, and so that a
 //! byte that is not UTF-8 costs one row. All else goes through Arrow.
 
-use std::{ops::Range, sync::Arc};
+mod blocks;
+mod header;
+mod pages;
+mod strings;
+
+use std::{
+    ops::Range,
+    sync::{Arc, atomic::Ordering::Relaxed},
+};
 
 use bytes::Bytes;
 use parquet::{
     arrow::{
         ProjectionMask,
-        arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReaderBuilder},
+        arrow_reader::{ArrowReaderMetadata, ArrowReaderOptions, ParquetRecordBatchReader},
+        parquet_to_arrow_field_levels,
     },
     basic::{ConvertedType, Type},
-    column::reader::{ColumnReader, ColumnReaderImpl},
+    column::reader::{ColumnReader, ColumnReaderImpl, get_column_reader},
     data_type::{ByteArray, DataType},
     errors::{ParquetError, Result as Parsed},
     file::reader::{ChunkReader, FileReader, Length, SerializedFileReader},
     schema::types::SchemaDescriptor,
 };
-use shardmill_shards::checked_column;
 use shardmill_store::{Error, Result};
 
+use self::pages::{Group, Seen};
 use super::{
     Content, Emit, Row, Span, Unit,
     cells::{self, Columns},
+    oversized,
     source::{Cursor, Source},
 };
 use crate::fields::{self, Shape, Wanted};
 
 /// Few, since each may be a book.
 const ROWS_AT_ONCE: usize = 16;
+/// Rows that are larger than this on average are read one by one, as any may be near the limit.
+const LARGE_ROW_BYTES: i64 = 16 << 10;
 
 pub(crate) struct File(pub Arc<Source>);
 
@@ -86,7 +98,6 @@ pub(super) fn read(source: &Arc<Source>, wanted: &Wanted, emit: Emit) -> Result<
 }
 
 fn read_rows(source: &Arc<Source>, wanted: &Wanted, emit: Emit) -> Result<()> {
-    let failed = |error: ParquetError| unreadable(source, error);
     let file = open(source)?;
     let schema = file.metadata().file_metadata().schema_descr();
     let Leaves { text, id, others } = Leaves::of(schema, wanted).map_err(|f| source.failed(f))?;
@@ -98,36 +109,54 @@ fn read_rows(source: &Arc<Source>, wanted: &Wanted, emit: Emit) -> Result<()> {
     if groups.end > file.num_row_groups() {
         return Err(source.failed("it has changed since the ingest began"));
     }
-    let arrow = (!others.is_empty()).then(|| {
+    let levels = (!others.is_empty()).then(|| {
         // Only the writer's Arrow schema makes the reader mark a field as JSON.
         let has_json = others.iter().any(|leaf| is_json(schema, *leaf));
         let options = ArrowReaderOptions::new().with_skip_arrow_metadata(!has_json);
-        ArrowReaderMetadata::try_new(Arc::new(file.metadata().clone()), options)
+        let arrow = ArrowReaderMetadata::try_new(Arc::new(file.metadata().clone()), options)?;
+        let mask = ProjectionMask::leaves(schema, others.iter().copied());
+        parquet_to_arrow_field_levels(schema, mask, has_json.then(|| arrow.schema().fields()))
     });
-    let arrow = arrow.transpose().map_err(failed)?;
+    let levels = levels.transpose().map_err(|error| unreadable(source, error))?;
+    let seen = Arc::new(Seen::default());
+    let failed_at = |row: u64, error: &dyn std::fmt::Display| match seen.out_of_memory.load(Relaxed)
+    {
+        true => oversized::out_of_memory(source, row, "page"),
+        false => unreadable(source, error),
+    };
     let before = file.metadata().row_groups()[..groups.start].iter();
     let mut number: u64 = before.map(|group| group.num_rows() as u64).sum();
     for at in groups {
-        let group = file.get_row_group(at).map_err(failed)?;
-        let column =
-            |leaf| Ok((checked_column(&*group, leaf)?, schema.column(leaf).max_def_level()));
+        let failed = |error: ParquetError| unreadable(source, error);
+        let group = Group {
+            source,
+            file: file.metadata(),
+            group: file.metadata().row_group(at),
+            seen: &seen,
+        };
+        let column = |leaf| {
+            let column = schema.column(leaf);
+            let defined = column.max_def_level();
+            Ok((get_column_reader(column, group.pages(leaf)?), defined))
+        };
         let mut texts = text.map(column).transpose().map_err(failed)?;
         let mut ids = id.map(column).transpose().map_err(failed)?;
-        let batches = arrow.clone().map(|arrow| {
-            ParquetRecordBatchReaderBuilder::new_with_metadata(File(Arc::clone(source)), arrow)
-                .with_row_groups(vec![at])
-                .with_projection(ProjectionMask::leaves(schema, others.iter().copied()))
-                .with_batch_size(ROWS_AT_ONCE)
-                .build()
+        let leaves = text.iter().chain(&others).map(|leaf| group.group.column(*leaf));
+        let bytes = leaves.fold(0, |sum, leaf| leaf.uncompressed_size().saturating_add(sum));
+        let is_large = bytes / group.group.num_rows().max(1) > LARGE_ROW_BYTES;
+        let at_once = if is_large { 1 } else { ROWS_AT_ONCE };
+        let batches = levels.as_ref().map(|levels| {
+            ParquetRecordBatchReader::try_new_with_row_groups(levels, &group, at_once, None)
         });
         let mut batches = batches.transpose().map_err(failed)?;
-        let mut left = group.metadata().num_rows() as usize;
+        let mut left = group.group.num_rows() as usize;
         while left > 0 {
-            let rows = left.min(ROWS_AT_ONCE);
+            let (rows, first) = (left.min(at_once), number + 1);
+            let failed = |error: ParquetError| failed_at(first, &error);
             let columns = match batches.as_mut().map(Iterator::next) {
                 None => Columns::default(),
                 Some(Some(Ok(batch))) if batch.num_rows() == rows => Columns::of(&batch, wanted),
-                Some(Some(Err(error))) => return Err(unreadable(source, error)),
+                Some(Some(Err(error))) => return Err(failed_at(first, &error)),
                 Some(_) => return Err(unreadable(source, "its columns differ in length")),
             };
             let ids = ids.as_mut().map(|(ids, defined)| next_ids(ids, *defined, rows));
@@ -150,12 +179,27 @@ fn read_rows(source: &Arc<Source>, wanted: &Wanted, emit: Emit) -> Result<()> {
                 let id = ids.as_mut().map_or_else(|| columns.id(row), |ids| ids.next().flatten());
                 let row = text.map(|text| Row { text, id, values: columns.values(row) });
                 number += 1;
-                emit(Unit::Row, number, row.map_or_else(Content::Bad, Row::checked))?;
+                let checked = |row: Row| row.checked(seen.large_page.load(Relaxed));
+                emit(Unit::Row, number, row.map_or_else(Content::Bad, checked))?;
             }
             left -= rows;
         }
     }
     Ok(())
+}
+
+/// The batches of some columns of one row group, with the same care for large pages as an ingest.
+pub(crate) fn batches(
+    source: &Arc<Source>,
+    file: &ArrowReaderMetadata,
+    (group, columns): (usize, ProjectionMask),
+    rows: usize,
+) -> Parsed<ParquetRecordBatchReader> {
+    let hint = Some(file.schema().fields());
+    let levels = parquet_to_arrow_field_levels(file.parquet_schema(), columns, hint)?;
+    let (file, seen) = (file.metadata(), &Arc::default());
+    let group = Group { source, file, group: file.row_group(group), seen };
+    ParquetRecordBatchReader::try_new_with_row_groups(&levels, &group, rows, None)
 }
 
 /// The columns to read, by their numbers.

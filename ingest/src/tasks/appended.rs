@@ -1,0 +1,54 @@
+//! Refusing an append that would store an earlier version's documents a second time.
+
+use std::{collections::HashSet, sync::Arc};
+
+use shardmill_shards::{Dataset, Shard};
+use shardmill_store::{Error, Result};
+
+use super::Site;
+use crate::{account, request::Request};
+
+/// Each costs a few reads, and a dataset may have had an append a day for years.
+const INGESTS_SAMPLED: usize = 16;
+const ORIGINS_AT_ONCE: u64 = 1 << 14;
+
+/// Looks among the new `shards` for the first and the last document of each recent ingest, with
+/// the same file, row and tokens. Finding one means that a folder or a file has grown since it was
+/// ingested. A file that has been replaced by new documents passes.
+pub(crate) fn check(request: &Request, site: &Site, shards: &[Shard]) -> Result<()> {
+    let Some(base) = &request.base else { return Ok(()) };
+    if request.options.dedup.is_some() || request.is_stream() {
+        return Ok(());
+    }
+    let files: HashSet<_> = request.files.iter().map(|file| &file.name).collect();
+    let (mut samples, mut end) = (Vec::new(), base.manifest().documents);
+    for made in account::history(base).iter().rev().take(INGESTS_SAMPLED) {
+        let start = end.saturating_sub(made.counts.documents);
+        for number in (start..end).take(1).chain((start..end).next_back()) {
+            let origins = base.provenance(number..number + 1)?.into_iter();
+            samples.extend(origins.filter(|it| files.contains(&it.file)).map(|it| (number, it)));
+        }
+        end = start;
+    }
+    if samples.is_empty() {
+        return Ok(());
+    }
+    let (store, context) = (Arc::clone(&site.store), &site.context);
+    let new = Dataset::of_shards(store, context.tokenizer.clone(), context.frame_tokens, shards.into())?;
+    let documents = new.manifest().documents;
+    for first in (0..documents).step_by(ORIGINS_AT_ONCE as usize) {
+        let numbers = first..documents.min(first + ORIGINS_AT_ONCE);
+        for (number, origin) in numbers.clone().zip(new.provenance(numbers)?) {
+            for (earlier, _) in samples.iter().filter(|sample| sample.1 == origin) {
+                if new.document(number)?.to_vec() == base.document(*earlier)?.to_vec() {
+                    return Err(Error::invalid(format!(
+                        "{} already holds {origin}, and this append would store it and others \
+                         again; give only the new files, or add --dedup exact",
+                        request.options.out
+                    )));
+                }
+            }
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,182 @@
+//! A tokenizer's files from the Hugging Face Hub, each checked against its hash.
+//!
+//! hf-hub stores the body of any answer to a GET as the file, an error page included. Its cache
+//! names a file's blob by the hash that the Hub announced, so every read is checked against that
+//! name, and a blob that fails is deleted.
+
+use std::{
+    collections::BTreeMap,
+    fs,
+    path::{Path, PathBuf},
+    thread,
+};
+
+use bytes::Bytes;
+use hf_hub::{HFClientSync, HFError, HFRepositorySync, RepoTypeModel, repository::RepoTreeEntry};
+use shardmill_store::{Error, ErrorKind, Result};
+
+use super::{OPTIONAL, TEMPLATES, TOKENIZER, template_name, without_bom};
+
+pub(super) fn is_name(name: &str) -> bool {
+    let plain = |c: char| c.is_ascii_alphanumeric() || "-_.".contains(c);
+    let word = |part: &str| part.starts_with(char::is_alphanumeric) && part.chars().all(plain);
+    name.split('/').all(word) && name.matches('/').count() < 2 && !name.ends_with(".json")
+}
+
+pub(super) fn fetch(name: &str) -> Result<BTreeMap<String, Bytes>> {
+    let offline = std::env::var("HF_HUB_OFFLINE")
+        .is_ok_and(|value| ["1", "on", "yes", "true"].contains(&&*value.to_lowercase()));
+    let (owner, model) = hf_hub::split_id(name);
+    let hub = &Hub { model: HFClientSync::new().map_err(failed)?.model(owner, model), offline };
+    let path = hub.download(TOKENIZER).map_err(failed)?;
+    let mut files = BTreeMap::from([(TOKENIZER.into(), hub.read(TOKENIZER, &path)?)]);
+    let snapshot = path.parent().unwrap_or(&path);
+    thread::scope(|scope| {
+        let start =
+            |file: String| (file.clone(), scope.spawn(move || hub.optional(&file, snapshot)));
+        let mut running = Vec::from(OPTIONAL.map(String::from).map(start));
+        running.extend(hub.templates(snapshot).into_iter().map(start));
+        for (file, running) in running {
+            let data = running.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+            files.extend(data.map(|data| (file, data)));
+        }
+        Ok(files)
+    })
+}
+
+struct Hub {
+    model: HFRepositorySync<RepoTypeModel>,
+    offline: bool,
+}
+
+impl Hub {
+    /// Gives the file's link in the cache. What it leads to is not checked yet.
+    fn download(&self, file: &str) -> Result<PathBuf, HFError> {
+        self.model.download_file().filename(file).local_files_only(self.offline).send()
+    }
+
+    fn optional(&self, file: &str, snapshot: &Path) -> Result<Option<Bytes>> {
+        match self.download(file) {
+            Ok(link) => self.read(file, &link).map(Some),
+            // A link without a blob is what a failed check leaves, so the model has that file.
+            Err(HFError::LocalEntryNotFound { .. }) if snapshot.join(file).is_symlink() => {
+                Err(self.mismatch(file))
+            }
+            Err(HFError::EntryNotFound { .. } | HFError::LocalEntryNotFound { .. }) => Ok(None),
+            Err(error) => Err(failed(error)),
+        }
+    }
+
+    /// The paths of the named templates that the model may have.
+    fn templates(&self, snapshot: &Path) -> Vec<String> {
+        let list = || self.model.list_tree().path_in_repo(TEMPLATES).send().ok();
+        let path = |entry| match entry {
+            RepoTreeEntry::File { path, .. } => Some(path),
+            RepoTreeEntry::Directory { .. } => None,
+        };
+        let mut paths: Vec<String> = match (!self.offline).then(list).flatten() {
+            Some(entries) => entries.into_iter().filter_map(path).collect(),
+            // Without a listing, the one template that changes the tokens is asked for by name.
+            None => {
+                let cached = fs::read_dir(snapshot.join(TEMPLATES)).into_iter().flatten().flatten();
+                let names = cached.filter_map(|file| file.file_name().into_string().ok());
+                let names = names.chain(["tool_use.jinja".into()]);
+                names.map(|name| format!("{TEMPLATES}/{name}")).collect()
+            }
+        };
+        paths.retain(|path| template_name(path).is_some());
+        paths.sort_unstable();
+        paths.dedup();
+        paths
+    }
+
+    /// A blob that fails its check may be an earlier run's, so it is fetched once more.
+    fn read(&self, file: &str, link: &Path) -> Result<Bytes> {
+        let mut data = self.checked(file, link)?;
+        if data.is_none() && !self.offline {
+            let link = self.model.download_file().filename(file).force_download(true).send();
+            data = self.checked(file, &link.map_err(failed)?)?;
+        }
+        data.map(without_bom).ok_or_else(|| self.mismatch(file))
+    }
+
+    /// The bytes behind a link of the cache, or `None` once a wrong blob has been deleted.
+    fn checked(&self, file: &str, link: &Path) -> Result<Option<Bytes>> {
+        let data = match fs::read(link) {
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => return Ok(None),
+            data => Bytes::from(data.map_err(|error| Error::io("read", link.display(), &error))?),
+        };
+        let blob = fs::read_link(link).ok().map(|target| link.with_file_name(target));
+        let name = blob.as_ref().and_then(|blob| blob.file_name()?.to_str());
+        let is_right = match name.and_then(|name| has_hash(&data, name)) {
+            Some(is_right) => is_right,
+            None if self.offline => true,
+            // A mirror's ETag need not be a hash. This call does look at the answer's status.
+            None => {
+                let fetched = self.model.download_file_to_bytes().filename(file).send();
+                fetched.is_ok_and(|fetched| fetched == data)
+            }
+        };
+        if !is_right && let Some(blob) = blob {
+            // A blob that cannot be deleted fails its check again.
+            drop(fs::remove_file(blob));
+        }
+        Ok(is_right.then_some(data))
+    }
+
+    fn mismatch(&self, file: &str) -> Error {
+        let message = match self.offline {
+            true => format!(
+                "the Hub's cache has a copy of its {file} that does not match its hash; unset \
+                 HF_HUB_OFFLINE to fetch it again"
+            ),
+            false => format!(
+                "what the Hub sent as its {file} does not match that file's hash, and may be an \
+                 error page; try again, check HF_TOKEN and any proxy, or give a folder"
+            ),
+        };
+        Error::new(ErrorKind::Unavailable, message)
+    }
+}
+
+/// Whether `data` has this ETag, or `None` if the ETag is no hash. The Hub gives the id of a git
+/// blob, or the SHA-256 of a large file. Some mirrors give a plain SHA-1.
+fn has_hash(data: &[u8], etag: &str) -> Option<bool> {
+    let is = |digest: &[u8]| {
+        let hex: String = digest.iter().map(|byte| format!("{byte:02x}")).collect();
+        hex.eq_ignore_ascii_case(etag)
+    };
+    let sha1 = |header: &str| {
+        use sha1::Digest;
+        is(&sha1::Sha1::new().chain_update(header).chain_update(data).finalize())
+    };
+    match etag.len() {
+        _ if !etag.bytes().all(|byte| byte.is_ascii_hexdigit()) => None,
+        40 => Some(sha1(&format!("blob {}\0", data.len())) || sha1("")),
+        64 => Some(is(&<sha2::Sha256 as sha2::Digest>::digest(data))),
+        _ => None,
+    }
+}
+
+fn failed(error: HFError) -> Error {
+    let unknown = |what: &str| {
+        let message = format!("it is not a file or folder, and {what}");
+        Error::new(ErrorKind::NotFound, message)
+    };
+    match error {
+        HFError::RepoNotFound { .. }
+        | HFError::EntryNotFound { .. }
+        | HFError::AuthRequired { .. }
+        | HFError::Forbidden { .. } => unknown(
+            "the Hugging Face Hub shows no model of that name with a tokenizer.json; check the \
+             name, or set HF_TOKEN if the model is gated",
+        ),
+        HFError::LocalEntryNotFound { .. } => {
+            unknown("HF_HUB_OFFLINE is set and the Hub's cache does not hold it")
+        }
+        error => Error::new(
+            ErrorKind::Unavailable,
+            format!("cannot fetch it from the Hub ({error}); try again, or give a tokenizer.json"),
+        ),
+    }
+}
