@@ -5,6 +5,26 @@ use shardmill_store::{Error, Result};
 use crate::{Format, Options};
 
 const FIELDS_SHOWN: usize = 40;
+/// The fields that TRL, axolotl or LLaMA-Factory read beside a conversation.
+const BESIDE_CONVERSATIONS: [&str; 17] = [
+    "system",
+    "system_prompt",
+    "tools",
+    "functions",
+    "chat_template_kwargs",
+    "image",
+    "images",
+    "video",
+    "videos",
+    "audio",
+    "audios",
+    "label",
+    "kto_tag",
+    "chosen",
+    "labels",
+    "completion_mask",
+    "assistant_masks",
+];
 
 /// What is read from each record.
 #[derive(Clone, Debug)]
@@ -15,6 +35,9 @@ pub(crate) struct Wanted {
     pub id: String,
     /// Read as JSON: the fields of a conversation, and then the metadata.
     pub values: Vec<String>,
+    /// The fields that a conversation may have beside it: the place of each in `values`, and its
+    /// usual name.
+    pub beside: Vec<(usize, &'static str)>,
     /// Where the metadata start in `values`.
     pub metadata: usize,
     pub format: Option<Format>,
@@ -23,9 +46,9 @@ pub(crate) struct Wanted {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Shape {
     Text,
-    /// The values start with the messages and the tools.
+    /// The values start with the messages.
     Messages,
-    /// The values start with the prompt, the completion and the tools.
+    /// The values start with the prompt and the completion.
     Pair,
 }
 
@@ -49,25 +72,31 @@ impl Wanted {
                 "give --messages-field, or --prompt-field and --completion-field, but not both",
             ));
         }
-        if shape == Shape::Text && options.chat_template.is_some() {
-            return Err(Error::invalid(
-                "--chat-template needs --messages-field, or --prompt-field and --completion-field",
-            ));
+        for (flag, is_given) in [
+            ("--chat-template", options.chat_template.is_some()),
+            ("--chat-template-kwargs", options.chat_template_kwargs.is_some()),
+        ] {
+            if shape == Shape::Text && is_given {
+                return Err(Error::invalid(format!(
+                    "{flag} needs --messages-field, or --prompt-field and --completion-field"
+                )));
+            }
         }
         let named = |given: &Option<String>, usual: &str| given.as_deref().unwrap_or(usual).into();
         let mut values: Vec<String> = match shape {
             Shape::Text => Vec::new(),
-            Shape::Messages => vec![named(messages_field, "messages"), "tools".into()],
-            Shape::Pair => vec![
-                named(prompt_field, "prompt"),
-                named(completion_field, "completion"),
-                "tools".into(),
-            ],
+            Shape::Messages => vec![named(messages_field, "messages")],
+            Shape::Pair => {
+                let prompt: String = named(prompt_field, "prompt");
+                let usual = if prompt == "instruction" { "output" } else { "completion" };
+                vec![prompt, named(completion_field, usual)]
+            }
         };
+        let beside = add_fields_beside(&mut values, shape);
         let first = values.len();
         values.extend_from_slice(metadata);
         let (text, id) = (options.text_field.clone(), options.id_field.clone());
-        Ok(Self { shape, text, id, values, metadata: first, format: options.format })
+        Ok(Self { shape, text, id, values, beside, metadata: first, format: options.format })
     }
 
     /// The fields that every record must have, each with the flag that names it.
@@ -80,6 +109,30 @@ impl Wanted {
             }
         }
     }
+}
+
+/// Adds the paths of the fields that may stand beside those in `paths`, and gives
+/// [`Wanted::beside`]. Beside a nested field, they are looked for there and then at the top.
+fn add_fields_beside(paths: &mut Vec<String>, shape: Shape) -> Vec<(usize, &'static str)> {
+    let Some(first) = paths.first().cloned() else { return Vec::new() };
+    let (parent, name) = first.split_at(first.rfind('.').map_or(0, |dot| dot + 1));
+    let mut names = Vec::from(BESIDE_CONVERSATIONS);
+    if shape == Shape::Pair {
+        names.push("history");
+        // Alpaca's prompt is in two fields, and either stands for both.
+        names.extend(is_alike(name, "instruction").then_some("input"));
+        names.extend(is_alike(name, "input").then_some("instruction"));
+    }
+    let mut beside = Vec::new();
+    for name in names {
+        for path in [format!("{parent}{name}"), name.into()] {
+            if !paths.iter().any(|taken| is_alike(taken, &path)) {
+                beside.push((paths.len(), name));
+                paths.push(path);
+            }
+        }
+    }
+    beside
 }
 
 /// Which of `names` a path starts with, and the rest of the path if there is any.
@@ -108,6 +161,9 @@ pub(crate) fn choose(
 }
 
 fn is_alike(a: &str, b: &str) -> bool {
+    if a.is_ascii() && b.is_ascii() {
+        return a.trim().eq_ignore_ascii_case(b.trim());
+    }
     a.trim().chars().flat_map(char::to_lowercase).eq(b.trim().chars().flat_map(char::to_lowercase))
 }
 
@@ -129,6 +185,9 @@ pub(crate) fn missing(
         Some(name) => format!(", or read conversations with --messages-field {name}"),
         None if has("prompt") && has("completion") => {
             ", or read pairs with --prompt-field prompt --completion-field completion".into()
+        }
+        None if has("instruction") && has("output") => {
+            ", or read Alpaca's pairs with --prompt-field instruction".into()
         }
         None => String::new(),
     };

@@ -57,6 +57,7 @@ use shardmill_store::{Error, ErrorKind, Result};
 
 pub use crate::{
     array::{Element, Share},
+    chat::TemplateVariables,
     cluster::{Cluster, run_task},
     curate::{Condition, Dedup},
     exchange::{

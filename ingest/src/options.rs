@@ -6,7 +6,7 @@ use clap::{Args, ValueEnum};
 use serde::{Deserialize, Serialize};
 use shardmill_shards::{Codec, Layout};
 
-use crate::{Condition, Dedup, input::Stream};
+use crate::{Condition, Dedup, TemplateVariables, input::Stream};
 
 /// The settings of an ingest, which are also the flags of `shardmill ingest`.
 #[derive(Clone, Debug, Args, Serialize, Deserialize)]
@@ -43,6 +43,9 @@ pub struct Options {
     /// A Jinja file that renders conversations, or none to only join pairs [default: the tokenizer's]
     #[arg(long, value_name = "FILE|none")]
     pub chat_template: Option<String>,
+    /// Variables for the chat template, as in '{"enable_thinking": false}'; a record's own count first
+    #[arg(long, value_name = "JSON")]
+    pub chat_template_kwargs: Option<TemplateVariables>,
     /// Take quotes in CSV and TSV files as ordinary text
     #[arg(long)]
     pub no_quotes: bool,
@@ -137,6 +140,7 @@ impl Default for Options {
             prompt_field: None,
             completion_field: None,
             chat_template: None,
+            chat_template_kwargs: None,
             no_quotes: false,
             stream: None,
             on_error: OnError::Fail,

@@ -1,157 +1,204 @@
-//! Where the assistant's answers are in a rendered conversation.
+//! Which parts of a rendered conversation have loss.
 //!
-//! A template with `{% generation %}` says so itself. Otherwise the conversation is rendered once
-//! more, with markers around each answer's content. An answer that is more than its content, as a
-//! call of a tool is, or whose markers the template cuts off, is found as what the conversation up
-//! to it adds to the prompt before it.
+//! A template with `{% generation %}` blocks says so itself, and for any other `turns.rs` finds
+//! out. Either way, no text of another role may lie within them.
 
-use std::ops::Range;
+use std::{cell::Cell, ops::Range};
 
 use minijinja::Value;
 
 use super::{
-    Chat, Conversation,
-    conversation::{attribute, with},
+    MARKERS,
+    controls::Controls,
+    conversation::Settings,
+    dialect::{self, Dialect},
+    layout::{Place, Rendering},
+    message::{Message, Role},
+    pieces::{self, Kind, Markers},
     python::is_space,
-    template::Template,
+    template::{Limits, Template},
+    turns::{Gaps, Habits, Turns},
 };
 
-/// The fields that give a message more to say than its content.
-const MORE: [&str; 5] =
-    ["tool_calls", "function_call", "reasoning_content", "reasoning", "thinking"];
-
-pub(super) struct Search<'a> {
-    pub chat: &'a Chat,
-    pub template: &'a Template,
-    pub conversation: &'a Conversation,
-    /// Two characters that the conversation does not hold.
-    pub markers: [char; 2],
+/// A template, and what trial conversations have shown of it.
+pub(super) struct Format {
+    template: Template,
+    pub dialect: Dialect,
+    habits: Habits,
+    gaps: Gaps,
+    /// The added tokens that end an answer, as they are spelled.
+    pub turn_ends: Vec<String>,
 }
 
-impl Search<'_> {
-    /// The text, and the parts of it that have loss.
-    pub(super) fn render(&self) -> Result<(String, Vec<Range<usize>>), String> {
-        let Conversation { messages, tools, .. } = self.conversation;
-        let answers: Vec<_> = self.conversation.answers().collect();
-        let marked = self.template.render(messages, tools, false, Some(self.markers))?;
-        let (text, tagged) = self.unmark(&marked);
-        let spans = match tagged {
-            Some(tagged) if tagged.len() == answers.len() => tagged,
-            Some(tagged) if !tagged.is_empty() && answers.iter().all(|(_, loss)| *loss) => {
-                return Ok((text, tagged));
+/// A conversation as its template writes it.
+pub(super) struct Rendered {
+    pub text: String,
+    /// The parts that have loss, in order.
+    pub answers: Vec<Range<usize>>,
+    /// Text without loss that is so close to an answer that one token may hold some of both.
+    pub borders: Vec<Range<usize>>,
+}
+
+impl Format {
+    /// `settings` are those of the trials.
+    pub(super) fn new(
+        source: &str,
+        variables: Value,
+        settings: &Settings,
+        controls: &Controls,
+    ) -> Result<Self, String> {
+        let template = Template::new(source, variables, Limits::TRIAL)?;
+        let dialect = Dialect::of(&template, settings);
+        let roles = ["user", "assistant", "user", "assistant"];
+        let plain = Vec::from(roles.map(|role| Message::new(role, "a")));
+        let mut with_thoughts = plain.clone();
+        with_thoughts[3].set("reasoning_content", "t");
+        with_thoughts[3].set("thinking", "t");
+        let trials = [plain, with_thoughts, dialect::trial_with_call()].map(|t| dialect.trial(t));
+        let [escape, open, close] = [0, 1, 2].map(|at| MARKERS.clone().nth(at).unwrap_or_default());
+        let rendering = |messages| rendering(&template, messages, settings, [escape, open, close]);
+        let habits = Habits::of(&rendering(&trials[0]), controls).unwrap_or_else(|| Habits {
+            prompts: source.contains("add_generation_prompt"),
+            closes: true,
+            trailer: String::new(),
+        });
+        let (mut gaps, mut ends, mut within) = (Gaps::default(), Vec::new(), Vec::new());
+        for rendering in trials.iter().map(|messages| rendering(messages)) {
+            let Ok((text, _)) = rendering.text() else { continue };
+            let Ok(places) = rendering.places(&text) else { continue };
+            let (rendering, text, places) = (&rendering, &*text, &*places);
+            let (dialect, habits, known, seen) = (&dialect, &habits, None, gaps);
+            let mut turns =
+                Turns { rendering, text, places, controls, dialect, habits, known, seen };
+            for answer in turns.answers().into_iter().flatten().rev().map(|answer| &text[answer]) {
+                for token in controls.tokens(answer) {
+                    let list = if token.end == answer.len() { &mut ends } else { &mut within };
+                    list.push(answer[token].to_string());
+                }
             }
-            _ => self.search(&text, &answers)?,
-        };
-        let spans = spans.into_iter().zip(answers).filter(|(_, (_, loss))| *loss);
-        Ok((text, spans.map(|(span, _)| span).collect()))
-    }
-
-    fn search(&self, text: &str, answers: &[(usize, bool)]) -> Result<Vec<Range<usize>>, String> {
-        let messages = &self.conversation.messages;
-        let is_simple = |at: &usize| {
-            attribute(&messages[*at], "content").as_str().is_some()
-                && MORE.iter().all(|name| !attribute(&messages[*at], name).is_true())
-        };
-        let all = answers.iter().map(|(at, _)| *at);
-        // Templates cut an answer at the end of its thoughts, and test an empty one.
-        let is_safe = |at: &usize| {
-            let content = attribute(&messages[*at], "content");
-            content
-                .as_str()
-                .is_some_and(|text| !text.trim().is_empty() && !text.contains("</think>"))
-        };
-        let simple: Vec<_> = all.clone().filter(is_simple).filter(is_safe).collect();
-        let found =
-            self.contents(text, &simple, false).or_else(|| self.contents(text, &simple, true));
-        let mut found = simple.into_iter().zip(found.into_iter().flatten()).peekable();
-        let mut spans = Vec::<Range<usize>>::new();
-        for at in all {
-            let from = spans.last().map_or(0, |span| span.end);
-            let span = match found.next_if(|(simple, _)| *simple == at) {
-                Some((_, content)) => Some(self.with_end_of_turn(text, content)),
-                None => self.added(text, at, from)?.or_else(|| {
-                    let content = self.contents(text, &[at], true)?.pop()?;
-                    Some(self.with_end_of_turn(text, content))
-                }),
-            };
-            spans.push(span.ok_or_else(|| {
-                format!(
-                    "the chat template does not show where its message {} is; give --chat-template \
-                     one with {{% generation %}} around each answer",
-                    at + 1
-                )
-            })?);
+            gaps = turns.seen;
         }
-        Ok(spans)
-    }
-
-    /// Where the contents of some messages are in `text`, if markers there change nothing else.
-    /// For a template that trims, `inside` puts them within a content's outer spaces.
-    fn contents(&self, text: &str, these: &[usize], inside: bool) -> Option<Vec<Range<usize>>> {
-        let ([start, end], mut messages) = (self.markers, self.conversation.messages.clone());
-        for &at in these {
-            let content = attribute(&messages[at], "content");
-            let content = content.as_str()?;
-            let rest = if inside { content.trim_start_matches(is_space) } else { content };
-            let core = if inside { rest.trim_end_matches(is_space) } else { rest };
-            let (before, after) = (&content[..content.len() - rest.len()], &rest[core.len()..]);
-            let marked = Value::from(format!("{before}{start}{core}{end}{after}"));
-            messages[at] = with(&messages[at], "content", marked);
+        // gpt-oss ends earlier answers with the token that also ends its thoughts.
+        let mut turn_ends = Vec::new();
+        for end in ends.into_iter().filter(|end| !within.contains(end)) {
+            if !turn_ends.contains(&end) {
+                turn_ends.push(end);
+            }
         }
-        let marked = self.template.render(&messages, &self.conversation.tools, false, None).ok()?;
-        let (unmarked, spans) = self.unmark(&marked);
-        spans.filter(|spans| unmarked == text && spans.len() == these.len())
-    }
-
-    /// What message `at` adds to the prompt before it, as found in `text` after `from`.
-    fn added(&self, text: &str, at: usize, from: usize) -> Result<Option<Range<usize>>, String> {
-        let Conversation { messages, tools, .. } = self.conversation;
-        let Ok(prompt) = self.template.render(&messages[..at], tools, true, None) else {
-            return Ok(None);
-        };
-        let answered = self.template.render(&messages[..=at], tools, false, None)?;
-        let start = shared_start(&prompt, &answered);
-        let (end, end_of_turn) = self.chat.controls.end_of_turn(&answered[start..]);
-        let answer = &answered[start..start + end];
-        Ok(if answer.is_empty() {
-            None
-        } else if text.starts_with(&answered[..start + end]) {
-            Some(start..start + end)
-        } else if let Some(token) = end_of_turn.filter(|_| text.starts_with(&answered[..start])) {
-            // The template writes an earlier answer in another way than the last.
-            text[start..].find(token).map(|at| start..start + at + token.len())
-        } else {
-            // It has moved something, such as the tools, to a later turn.
-            text[from..].find(answer).map(|at| from + at..from + at + answer.len())
+        Ok(Self {
+            template: template.with_limits(Limits::RECORD),
+            dialect,
+            habits,
+            gaps,
+            turn_ends,
         })
     }
 
-    /// The model also writes the spaces before a content, and the token that ends its turn.
-    fn with_end_of_turn(&self, text: &str, content: Range<usize>) -> Range<usize> {
-        let start = text[..content.start].trim_end_matches(' ').len();
-        let rest = text[content.end..].trim_start_matches(is_space);
-        let end = self.chat.controls.first(rest).map(|token| text.len() - rest.len() + token.len());
-        start..end.unwrap_or(content.end)
-    }
-
-    /// A text without the markers, and what they enclose if they come in pairs.
-    fn unmark(&self, marked: &str) -> (String, Option<Vec<Range<usize>>>) {
-        let (mut text, mut places) = (String::with_capacity(marked.len()), Vec::new());
-        let (mut from, mut paired) = (0, true);
-        // Both start with this byte, as all of the last planes do.
-        for at in memchr::memchr_iter(0xF4, marked.as_bytes()) {
-            if let Some(marker) = marked[at..].chars().next().filter(|c| self.markers.contains(c)) {
-                text.push_str(&marked[std::mem::replace(&mut from, at + marker.len_utf8())..at]);
-                paired &= marker == self.markers[places.len() % 2];
-                places.push(text.len());
-            }
+    /// `markers` are three characters that the conversation did not hold. The first is the one
+    /// that breaks the control tokens which it spells.
+    pub(super) fn render(
+        &self,
+        messages: &[Message],
+        settings: &Settings,
+        controls: &Controls,
+        markers: [char; 3],
+    ) -> Result<Rendered, String> {
+        let rendering = &rendering(&self.template, messages, settings, markers);
+        let (text, blocks) = rendering.text()?;
+        let places = &rendering.places(&text)?;
+        rendering.check_tools(&text)?;
+        let answers = if blocks.is_empty() {
+            let Self { dialect, habits, .. } = self;
+            let (known, seen) =
+                (settings.variables.is_none().then_some(&self.gaps), Gaps::default());
+            Turns { rendering, text: &text, places, controls, dialect, habits, known, seen }
+                .answers()?
+        } else {
+            blocks_with_loss(rendering, places, blocks)
+        };
+        let (answers, borders) = without_other_text(rendering, &text, places, answers)?;
+        if answers.is_empty() {
+            return Err("the chat template writes nothing of the answers that have loss".into());
         }
-        text.push_str(&marked[from..]);
-        let (pairs, odd) = places.as_chunks::<2>();
-        (text, (paired && odd.is_empty()).then(|| pairs.iter().map(|[a, b]| *a..*b).collect()))
+        Ok(Rendered { text, answers, borders })
     }
 }
 
-fn shared_start(a: &str, b: &str) -> usize {
-    a.floor_char_boundary(a.bytes().zip(b.bytes()).take_while(|(a, b)| a == b).count())
+fn rendering<'a>(
+    template: &'a Template,
+    messages: &'a [Message],
+    settings: &'a Settings,
+    [escape, open, close]: [char; 3],
+) -> Rendering<'a> {
+    let (pieces, markers) = (pieces::of(messages, escape), Markers([open, close]));
+    Rendering { template, messages, settings, pieces, markers, rendered_bytes: Cell::new(0) }
+}
+
+/// A block belongs to the answers whose text it holds. One that holds none, but only the token
+/// that ends a turn or the like, belongs to the answer just before it, or else to the next.
+fn blocks_with_loss(
+    rendering: &Rendering,
+    places: &[Place],
+    mut blocks: Vec<Range<usize>>,
+) -> Vec<Range<usize>> {
+    let message = |place: &Place| &rendering.messages[rendering.pieces[place.piece].message];
+    let is_answer = |message: &&Message| message.role == Role::Assistant;
+    blocks.retain(|block| {
+        let first = places.partition_point(|place| place.core.start < block.start);
+        let end = places.partition_point(|place| place.core.end <= block.end).max(first);
+        let mut within = places[first..end].iter().map(message).filter(is_answer).peekable();
+        if within.peek().is_some() {
+            return within.any(|answer| answer.loss);
+        }
+        let before = places[..first].last().map(message).filter(is_answer);
+        before
+            .or_else(|| places[first..].iter().map(message).find(is_answer))
+            .is_none_or(|m| m.loss)
+    });
+    blocks
+}
+
+type Ranges = Vec<Range<usize>>;
+
+/// The answers less the assistant's text that has no loss, and their [`Rendered::borders`]. Fails
+/// if they hold text of another role.
+fn without_other_text(
+    rendering: &Rendering,
+    text: &str,
+    places: &[Place],
+    mut answers: Ranges,
+) -> Result<(Ranges, Ranges), String> {
+    let mut borders = Vec::new();
+    for Place { piece, core, whole } in places.iter().filter(|place| !place.core.is_empty()) {
+        let piece = &rendering.pieces[*piece];
+        let message = &rendering.messages[piece.message];
+        if message.loss && piece.kind != Kind::TextWithoutLoss {
+            continue;
+        }
+        let first = answers.partition_point(|answer| answer.end <= core.start);
+        let end = answers.partition_point(|answer| answer.start < core.end);
+        if first < end {
+            if message.role != Role::Assistant {
+                return Err(format!(
+                    "the chat template puts its message {} within {{% generation %}}, though it is \
+                     not the assistant's; give --chat-template one that marks only the answers",
+                    piece.message + 1
+                ));
+            }
+            let rest = [answers[first].start..whole.start, whole.end..answers[end - 1].end];
+            answers.splice(first..end, rest.into_iter().filter(|rest| !rest.is_empty()));
+        }
+        let next = answers.partition_point(|answer| answer.end <= core.start);
+        let is_blank =
+            |gap: Range<usize>| text.get(gap).is_none_or(|gap| gap.chars().all(is_space));
+        let touches = answers[..next].last().is_some_and(|last| is_blank(last.end..whole.start))
+            || answers.get(next).is_some_and(|next| is_blank(whole.end..next.start));
+        if touches {
+            let said = &text[whole.clone()];
+            let start = whole.end - said.trim_start_matches(is_space).len();
+            borders.push(start..whole.start + said.trim_end_matches(is_space).len());
+        }
+    }
+    answers.retain(|answer| !answer.is_empty());
+    Ok((answers, borders))
 }

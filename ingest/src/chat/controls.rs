@@ -8,7 +8,7 @@ use std::{collections::HashSet, ops::Range};
 
 use aho_corasick::{AhoCorasick, MatchKind};
 
-use super::python::is_space;
+use super::{answers::Rendered, python::is_space};
 
 /// A token that the tokenizer finds before its model runs.
 pub(crate) struct Added {
@@ -24,14 +24,19 @@ pub(super) struct Controls {
     finder: AhoCorasick,
     /// What a control token starts with, and is longer than.
     starts: HashSet<String>,
+    /// Whether a control token starts with each byte.
+    first_bytes: [bool; 256],
     ids: HashSet<u32>,
 }
 
 /// A conversation as the engine is given it.
+#[derive(Default)]
 pub(crate) struct Spelled {
     pub text: String,
     /// The parts of the text that have loss.
     pub answers: Vec<Range<usize>>,
+    /// Parts beside them, of which no token may have loss.
+    pub borders: Vec<Range<usize>>,
     /// Where the control tokens are, and their ids.
     pub controls: Vec<(Range<usize>, u32)>,
     /// Of the text as it was rendered.
@@ -51,7 +56,11 @@ impl Controls {
             spelling.char_indices().skip(1).map(|(at, _)| spelling[..at].to_string())
         });
         let (starts, ids) = (starts.collect(), hidden().map(|token| token.id).collect());
-        Ok(Self { added, finder, starts, ids })
+        let mut first_bytes = [false; 256];
+        for byte in hidden().filter_map(|token| token.spelling.bytes().next()) {
+            first_bytes[usize::from(byte)] = true;
+        }
+        Ok(Self { added, finder, starts, first_bytes, ids })
     }
 
     pub(super) fn is_control(&self, id: u32) -> bool {
@@ -63,33 +72,22 @@ impl Controls {
         found.filter(|(_, token)| token.name != token.spelling)
     }
 
-    /// The added token that `text` starts with.
-    pub(super) fn first<'a>(&self, text: &'a str) -> Option<&'a str> {
-        let longest = self.added.first()?.spelling.len();
-        let found = self.finder.find(&text[..text.ceil_char_boundary(longest)])?;
-        (found.start() == 0).then(|| &text[..found.end()])
+    /// Where the added tokens are in `text`, ordinary words among them.
+    pub(super) fn tokens<'a>(&'a self, text: &'a str) -> impl Iterator<Item = Range<usize>> {
+        self.finder.find_iter(text).map(|at| at.range())
     }
 
-    /// Where an answer ends within all that is rendered for it, and the token that ends it. After
-    /// that token a template may write spaces, and one more that ends the whole text.
-    pub(super) fn end_of_turn<'a>(&self, turn: &'a str) -> (usize, Option<&'a str>) {
-        let found: Vec<_> = self.finder.find_iter(turn).map(|at| at.range()).collect();
-        let end = turn.trim_end_matches(is_space).len();
-        match &found[..] {
-            [.., before, last] if last.end == end && turn[before.end..last.start] == *"\n" => {
-                (before.end, Some(&turn[before.clone()]))
-            }
-            [.., last] if last.end == end => (end, Some(&turn[last.clone()])),
-            _ => (end, None),
-        }
+    pub(super) fn id(&self, spelling: &str) -> Option<u32> {
+        self.added.iter().find(|token| token.spelling == spelling).map(|token| token.id)
     }
 
-    /// `text` with a marker in each control token that it spells, or starts to spell at its end,
-    /// where the template may join it to the next. `None` if it needs none.
-    pub(super) fn escape(&self, text: &str, marker: char) -> Option<String> {
+    /// Where `text` spells a control token, or starts to spell one at its end, where the template
+    /// may join it to the next text. The places rise.
+    pub(super) fn spelled_in(&self, text: &str) -> Vec<usize> {
         let trimmed = text.trim_end_matches(is_space);
-        let longest = self.added.first()?.spelling.len();
-        let tail = trimmed.ceil_char_boundary(trimmed.len().saturating_sub(longest))..trimmed.len();
+        let longest = self.added.first().map_or(0, |token| token.spelling.len());
+        let tail = trimmed.len().saturating_sub(longest)..trimmed.len();
+        let tail = tail.filter(|at| self.first_bytes[usize::from(trimmed.as_bytes()[*at])]);
         let begun =
             tail.filter(|at| trimmed.get(*at..).is_some_and(|end| self.starts.contains(end)));
         let mut places: Vec<_> = begun.collect();
@@ -100,26 +98,26 @@ impl Controls {
             from = text.ceil_char_boundary(from + found.start + 1);
         }
         places.sort_unstable();
-        let (mut escaped, mut from) = (String::new(), 0);
-        for at in places.iter().map(|at| text.ceil_char_boundary(at + 1)) {
-            escaped.push_str(&text[std::mem::replace(&mut from, at)..at]);
-            escaped.push(marker);
-        }
-        (!places.is_empty()).then(|| escaped + &text[from..])
+        places
     }
 
     /// Names the control tokens in a rendered text, and takes the marker out.
-    pub(super) fn spell(&self, rendered: &str, answers: &[Range<usize>], marker: char) -> Spelled {
-        let (mut text, mut controls, mut bytes) = (String::new(), Vec::new(), 0);
-        let mut edges = answers.iter().flat_map(|span| [span.start, span.end]).peekable();
-        let (mut moved, mut from) = (Vec::new(), 0);
+    pub(super) fn spell(&self, rendered: &Rendered, marker: char) -> Spelled {
+        let Rendered { text: rendered, answers, borders } = rendered;
+        let ranges = answers.iter().chain(borders);
+        let mut edges: Vec<_> =
+            ranges.flat_map(|range| [range.start, range.end]).zip(0..).collect();
+        edges.sort_unstable();
+        let (mut moved, mut edges) = (vec![0; edges.len()], edges.into_iter().peekable());
+        let (mut text, mut controls) = (String::with_capacity(2 * rendered.len()), Vec::new());
+        let (mut bytes, mut from) = (0, 0);
         let all = self.find(rendered).map(|(at, token)| (at, Some(token)));
         for (at, token) in all.chain([(rendered.len()..rendered.len(), None)]) {
             let before = text.len();
-            while let Some(edge) = edges.next_if(|edge| *edge <= at.start) {
+            while let Some((edge, number)) = edges.next_if(|(edge, _)| *edge <= at.start) {
                 let edge = edge.max(from);
                 text.extend(rendered[std::mem::replace(&mut from, edge)..edge].split(marker));
-                moved.push(text.len());
+                moved[number] = text.len();
             }
             text.extend(rendered[from..at.start].split(marker));
             bytes += text.len() - before + at.len();
@@ -129,7 +127,18 @@ impl Controls {
             }
             from = at.end;
         }
-        let answers = moved.as_chunks::<2>().0.iter().map(|[start, end]| *start..*end).collect();
-        Spelled { text, answers, controls, bytes }
+        let mut moved = moved.as_chunks::<2>().0.iter().map(|[start, end]| *start..*end);
+        let answers = moved.by_ref().take(answers.len()).collect();
+        Spelled { text, answers, borders: moved.collect(), controls, bytes }
     }
+}
+
+/// `text` with a marker after the character at each of `places`. `None` if there are none.
+pub(super) fn broken_at(text: &str, places: &[usize], marker: char) -> Option<String> {
+    let (mut broken, mut from) = (String::new(), 0);
+    for at in places.iter().map(|at| text.ceil_char_boundary(at + 1)) {
+        broken.push_str(&text[std::mem::replace(&mut from, at)..at]);
+        broken.push(marker);
+    }
+    (!places.is_empty()).then(|| broken + &text[from..])
 }

@@ -1,21 +1,20 @@
 //! What templates expect of Python, and of the environment that transformers gives them.
 
+use std::borrow::Cow;
+
 use minijinja::{
     Environment, Error, ErrorKind, State, Value,
     value::{Kwargs, ValueKind},
 };
 use minijinja_contrib::pycompat;
 
-use super::{MARKERS, conversation::entries};
+use super::{MARKERS, memory, values::entries};
 
 const MAX_INDENT: usize = 64;
 /// Above the 128 levels of a record, since a template may wrap it.
 const MAX_DEPTH: usize = 200;
 
 pub(super) fn imitate(environment: &mut Environment<'static>) {
-    environment.set_trim_blocks(true);
-    environment.set_lstrip_blocks(true);
-    environment.set_auto_escape_callback(|_| minijinja::AutoEscape::None);
     environment.set_unknown_method_callback(method);
     environment.add_function("raise_exception", |message: String| -> Result<Value, Error> {
         Err(invalid(message))
@@ -23,11 +22,10 @@ pub(super) fn imitate(environment: &mut Environment<'static>) {
     environment.add_filter("tojson", tojson);
     environment.add_filter("string", str);
     environment.set_formatter(|out, _, value| {
-        let written = match value.as_str() {
-            Some(text) => out.write_str(text),
-            None => out.write_str(&str(value)?),
-        };
-        written.map_err(Error::from)
+        let text =
+            value.as_str().map_or_else(|| str(value).map(Cow::from), |text| Ok(text.into()))?;
+        memory::write(text.len())?;
+        out.write_str(&text).map_err(Error::from)
     });
     environment.add_filter("trim", |text: String, these: Option<String>| match these {
         Some(these) => text.trim_matches(|c| these.contains(c)).to_string(),
@@ -57,16 +55,26 @@ fn method(state: &State, value: &Value, name: &str, arguments: &[Value]) -> Resu
         (Some(text), "strip", []) => Ok(text.trim_matches(is_space).into()),
         (Some(text), "lstrip", []) => Ok(text.trim_start_matches(is_space).into()),
         (Some(text), "rstrip", []) => Ok(text.trim_end_matches(is_space).into()),
-        _ => pycompat::unknown_method_callback(state, value, name, arguments),
+        _ => {
+            memory::reserve_for(name, value, arguments)?;
+            pycompat::unknown_method_callback(state, value, name, arguments)
+        }
     }
 }
 
 /// Python's `str`, which templates also apply to lists and dicts.
-fn str(value: &Value) -> Result<String, Error> {
+pub(super) fn str(value: &Value) -> Result<String, Error> {
     if !matches!(value.kind(), ValueKind::Seq | ValueKind::Map | ValueKind::Number) {
         return Ok(value.to_string());
     }
     let mut dump = Dump { comma: ", ".into(), colon: ": ".into(), repr: true, ..Dump::default() };
+    dump.value(value, 0)?;
+    Ok(dump.out)
+}
+
+/// `json.dumps` without escapes for what is not ASCII.
+pub(super) fn dumps(value: &Value) -> Result<String, Error> {
+    let mut dump = Dump { comma: ", ".into(), colon: ": ".into(), ..Dump::default() };
     dump.value(value, 0)?;
     Ok(dump.out)
 }
@@ -100,6 +108,7 @@ struct Dump {
 
 impl Dump {
     fn value(&mut self, value: &Value, depth: usize) -> Result<(), Error> {
+        memory::reserve(self.out.len() + value.as_str().map_or(0, str::len))?;
         match value.kind() {
             _ if depth > MAX_DEPTH => {
                 return Err(invalid("a value holds itself"));

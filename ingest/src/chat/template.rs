@@ -1,82 +1,108 @@
 //! A chat template, compiled, and rendered within bounds.
 
-use std::{collections::BTreeMap, io};
+use std::collections::BTreeMap;
 
 use jiff::{Timestamp, Zoned, tz::TimeZone};
-use minijinja::{Environment, Error, ErrorKind, State, Value, context};
+use minijinja::{
+    AutoEscape, Environment, Error, ErrorKind, State, Value, context,
+    machinery::{Instructions, Vm, make_string_output},
+};
 
-use super::python;
+use super::{conversation::Settings, memory, program, python};
 
 /// Twice the longest record.
 const MAX_RENDERED_BYTES: usize = 128 << 20;
-/// About a second of work, and thousands of steps for each message of the longest conversation.
-const MAX_STEPS: u64 = 50_000_000;
-/// The names under which a tokenizer may have several templates.
-const DEFAULT: &str = "default";
-const FOR_TOOLS: &str = "tool_use";
+
+/// What one rendering may take.
+#[derive(Clone, Copy)]
+pub(super) struct Limits {
+    steps: u64,
+    memory: usize,
+}
+
+impl Limits {
+    /// The steps are about a second of work, and thousands for each message of the longest
+    /// conversation. The memory holds the longest record several times.
+    pub(super) const RECORD: Self = Self { steps: 50_000_000, memory: 256 << 20 };
+    /// For the few words of a trial conversation, of which dozens are rendered.
+    pub(super) const TRIAL: Self = Self { steps: 1_000_000, memory: 8 << 20 };
+}
 
 pub(super) struct Template {
     environment: Environment<'static>,
-    /// `bos_token` and the like.
-    tokens: Value,
+    program: Instructions<'static>,
+    /// `bos_token` and the like, and the variables that are given for all records.
+    variables: Value,
+    limits: Limits,
+}
+
+/// What follows the last message.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Ending {
+    /// Nothing, as in training.
+    Complete,
+    /// The header after which the model is to answer.
+    Prompt,
 }
 
 impl Template {
-    pub(super) fn new(
-        sources: BTreeMap<String, String>,
-        tokens: BTreeMap<String, String>,
-    ) -> Result<Self, String> {
+    pub(super) fn new(source: &str, variables: Value, limits: Limits) -> Result<Self, String> {
         let mut environment = Environment::new();
         python::imitate(&mut environment);
-        environment.set_fuel(Some(MAX_STEPS));
+        memory::add_filters(&mut environment);
+        environment.add_global(program::ONE, 1);
+        environment.add_global("documents", ());
         environment.add_filter("generation", |state: &State, answer: String| {
             let marker = |name| state.lookup(name).unwrap_or_default();
             format!("{}{answer}{}", marker("_answer_start"), marker("_answer_end"))
         });
-        if !sources.contains_key(DEFAULT) {
-            return Err(
-                "none of its templates is the default; give one with --chat-template".into()
-            );
+        if source.contains("strftime_now") {
+            let now = now();
+            environment.add_function("strftime_now", move |format: &str| {
+                jiff::fmt::strtime::format(format, &now).map_err(|e| python::invalid(e.to_string()))
+            });
         }
-        for (name, source) in sources.into_iter().filter(|(n, _)| n == DEFAULT || n == FOR_TOOLS) {
-            if source.contains("strftime_now") {
-                let now = now();
-                environment.add_function("strftime_now", move |format: &str| {
-                    jiff::fmt::strtime::format(format, &now)
-                        .map_err(|e| python::invalid(e.to_string()))
-                });
-            }
-            let source = with_generation_as_filter(&source.replace("\r\n", "\n"));
-            environment.add_template_owned(name, source).map_err(|error| describe(&error))?;
-        }
-        Ok(Self { environment, tokens: Value::from(tokens) })
+        let program = program::compile(source).map_err(|error| describe(&error, limits))?;
+        Ok(Self { environment, program, variables, limits }.with_limits(limits))
     }
 
-    /// With `prompt`, the text ends as it does where the model is to answer. `markers` are put
-    /// around each `{% generation %}` block.
+    pub(super) fn with_limits(mut self, limits: Limits) -> Self {
+        self.environment.set_fuel(Some(limits.steps));
+        Self { limits, ..self }
+    }
+
+    /// `markers` are put around each `{% generation %}` block.
     pub(super) fn render(
         &self,
-        messages: &[Value],
-        tools: &Value,
-        prompt: bool,
+        messages: Vec<Value>,
+        settings: &Settings,
+        ending: Ending,
         markers: Option<[char; 2]>,
     ) -> Result<String, String> {
-        let for_tools = self.environment.get_template(FOR_TOOLS).ok().filter(|_| !tools.is_none());
         let [start, end] = markers.map_or_else(Default::default, |both| both.map(Value::from));
+        let shared = self.variables.clone();
         let variables = context! {
-            messages => Value::from(messages.to_vec()),
-            tools,
-            documents => (),
-            add_generation_prompt => prompt,
+            messages => Value::from(messages),
+            tools => settings.tools.clone().unwrap_or_else(|| ().into()),
+            add_generation_prompt => ending == Ending::Prompt,
             _answer_start => start,
             _answer_end => end,
-            ..self.tokens.clone()
+            ..match settings.variables.clone() {
+                Some(own) => context! { ..own, ..shared },
+                None => shared,
+            }
         };
-        let mut text = Bounded(Vec::new());
-        let template = for_tools.map_or_else(|| self.environment.get_template(DEFAULT), Ok);
-        let rendered = template.and_then(|t| t.render_captured_to(variables, &mut text).map(drop));
-        rendered.map_err(|error| format!("the chat template refuses it: {}", describe(&error)))?;
-        String::from_utf8(text.0).map_err(|error| error.to_string())
+        let (mut text, blocks) = (String::new(), BTreeMap::new());
+        let rendered = memory::within(self.limits.memory, || {
+            let (vm, mut out) = (Vm::new(&self.environment), make_string_output(&mut text));
+            vm.eval(&self.program, variables, &blocks, &mut out, AutoEscape::None).map(drop)
+        });
+        let fault = match rendered {
+            Ok(()) if text.len() <= MAX_RENDERED_BYTES => return Ok(text),
+            Ok(()) => format!("it gives over {} MiB", MAX_RENDERED_BYTES >> 20),
+            Err(error) => describe(&error, self.limits),
+        };
+        Err(format!("the chat template refuses it: {fault}"))
     }
 }
 
@@ -93,44 +119,12 @@ fn now() -> Zoned {
     })
 }
 
-fn describe(error: &Error) -> String {
+fn describe(error: &Error, limits: Limits) -> String {
     let what = match (error.kind(), error.detail()) {
-        (ErrorKind::WriteFailure, _) => format!("it gives over {} MiB", MAX_RENDERED_BYTES >> 20),
-        (ErrorKind::OutOfFuel, _) => format!("it takes over {MAX_STEPS} steps"),
+        (ErrorKind::OutOfFuel, _) => format!("it takes over {} steps", limits.steps),
         (ErrorKind::InvalidOperation, Some(detail)) => detail.into(),
         (kind, Some(detail)) => format!("{kind}: {detail}"),
         (kind, None) => kind.to_string(),
     };
     error.line().map_or(what.clone(), |line| format!("{what} (line {line} of the template)"))
-}
-
-/// `{% generation %}` is transformers' own tag. A filter block has the same scope and spacing.
-fn with_generation_as_filter(source: &str) -> String {
-    let mut tags = source.split("{%");
-    let mut out = String::from(tags.next().unwrap_or_default());
-    for rest in tags {
-        let tag = rest.split_once("%}").map(|(tag, _)| tag.trim_matches(['-', '+']).trim());
-        out.push_str("{%");
-        out.push_str(&match tag {
-            Some(tag @ "generation") => rest.replacen(tag, "filter generation", 1),
-            Some(tag @ "endgeneration") => rest.replacen(tag, "endfilter", 1),
-            _ => rest.into(),
-        });
-    }
-    out
-}
-
-struct Bounded(Vec<u8>);
-
-impl io::Write for Bounded {
-    fn write(&mut self, data: &[u8]) -> io::Result<usize> {
-        match self.0.len() + data.len() > MAX_RENDERED_BYTES {
-            true => Err(io::ErrorKind::FileTooLarge.into()),
-            false => self.0.write(data),
-        }
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
 }

@@ -10,7 +10,7 @@ use shardmill_store::{Result, Store};
 
 use super::{
     Dedup,
-    sketch::{self, Signature, Sketch},
+    near::{Likeness, Near, Said},
 };
 use crate::spill::{Pile, Sorted, Sorter, malformed, partition_of};
 
@@ -27,15 +27,30 @@ const VERDICT_BYTES: usize = 13;
 /// What one document gives. The threads that tokenize make it, while its ids are in their cache.
 pub(crate) struct Print {
     hash: u128,
-    near: Option<([u64; sketch::BANDS], Signature)>,
+    near: Option<Near>,
+    /// For a conversation that is appended, what stored conversations are compared by.
+    stored: Option<Box<Near>>,
     text_bytes: u32,
 }
 
 impl Print {
+    /// Of a text, or of any document of an earlier version.
     pub(crate) fn of(document: Entry, text_bytes: u64, dedup: Dedup) -> Self {
-        let sketch = (dedup == Dedup::Near).then(|| Sketch::of(document.ids, document.width));
-        let near = sketch.map(|sketch| (sketch.bands(), sketch.signature()));
-        Self { hash: document.hash.0, near, text_bytes: text_bytes as u32 }
+        let near = (dedup == Dedup::Near).then(|| Near::of(document));
+        Self { hash: document.hash.0, near, stored: None, text_bytes: text_bytes as u32 }
+    }
+
+    /// Of a conversation, to find near duplicates. `is_appended` says that it is to be compared
+    /// with those of earlier versions too.
+    pub(crate) fn of_said(
+        document: Entry,
+        text_bytes: u64,
+        said: &Said,
+        is_appended: bool,
+    ) -> Self {
+        let stored = Near::of(document);
+        let (near, stored) = (stored.by(said), is_appended.then(|| Box::new(stored)));
+        Self { near, stored, ..Self::of(document, text_bytes, Dedup::Exact) }
     }
 }
 
@@ -44,11 +59,13 @@ pub(crate) struct Keys {
     sorter: Sorter,
     documents: u64,
     files: HashMap<Arc<str>, u32>,
+    /// A buffer that is reused.
+    likeness: Vec<u8>,
 }
 
 impl Keys {
     pub(crate) fn new() -> Self {
-        Self { sorter: Sorter::new(), documents: 0, files: HashMap::new() }
+        Self { sorter: Sorter::new(), documents: 0, files: HashMap::new(), likeness: Vec::new() }
     }
 
     pub(crate) fn add(&mut self, document: Entry, print: &Print) -> Result<()> {
@@ -58,11 +75,15 @@ impl Keys {
         let (file, number) = (file.to_le_bytes(), u128::from(self.documents));
         self.documents += 1;
         self.sorter.push(print.hash & !(2 * NEAR - 1) | number, &[&text_bytes, &row, &file])?;
-        let Some((bands, signature)) = &print.near else { return Ok(()) };
-        bands.iter().try_for_each(|&band| {
-            let key = u128::from(band) << 64 | NEAR | number;
-            self.sorter.push(key, &[&text_bytes, &row, &file, signature])
-        })
+        for Near { bands, likeness } in print.near.iter().chain(print.stored.as_deref()) {
+            self.likeness.clear();
+            likeness.write(&mut self.likeness);
+            for &band in bands {
+                let key = u128::from(band) << 64 | NEAR | number;
+                self.sorter.push(key, &[&text_bytes, &row, &file, &self.likeness])?;
+            }
+        }
+        Ok(())
     }
 
     pub(crate) fn write(self, store: &dyn Store, path: String) -> Result<Pile> {
@@ -94,7 +115,7 @@ struct Original {
     number: u64,
     row: u64,
     file: u32,
-    signature: Option<Signature>,
+    likeness: Option<Likeness>,
 }
 
 /// The verdicts that the keys in `partitions` lead to, sorted by document.
@@ -121,11 +142,15 @@ pub(crate) fn find(
             originals.clear();
         }
         let (text_bytes, row, file) = (value.get_u32_le(), value.get_u64_le(), value.get_u32_le());
-        let (number, signature) = ((key % NEAR) as u64, Signature::try_from(value).ok());
-        let similarity = |original: &Original| match original.signature.zip(signature) {
-            Some((a, b)) => sketch::similarity(&a, &b),
-            None => Some(100),
-        };
+        let (number, likeness) = ((key % NEAR) as u64, Likeness::read(value));
+        // New conversations are compared with each other by what is said in them.
+        let is_compared =
+            number < numbering.earlier || !matches!(likeness, Some(Likeness::Stored { .. }));
+        let similarity =
+            |original: &Original| match original.likeness.as_ref().zip(likeness.as_ref()) {
+                Some((a, b)) => a.similarity(b),
+                None => Some(100),
+            };
         match originals.iter().find_map(|original| Some((original, similarity(original)?))) {
             Some((original, similarity)) if number >= numbering.earlier => {
                 let pile = numbering.firsts.partition_point(|first| *first <= original.number) - 1;
@@ -137,8 +162,8 @@ pub(crate) fn find(
                 let value: [&[u8]; _] = [&text_bytes, &row, &[similarity], file];
                 verdicts.push(key | u128::from(original.number), &value)?;
             }
-            None if originals.len() < MAX_COMPARED => {
-                originals.push(Original { number, row, file, signature });
+            None if is_compared && originals.len() < MAX_COMPARED => {
+                originals.push(Original { number, row, file, likeness });
             }
             _ => {}
         }

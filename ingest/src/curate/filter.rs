@@ -66,6 +66,20 @@ fn literal(text: &str) -> Option<Value> {
 }
 
 impl Condition {
+    /// Fails for a text such as "1,5", which stands for a number that could only be guessed.
+    pub(crate) fn check(&self, found: &Value) -> Result<(), String> {
+        match found.as_str().filter(|_| self.value.is_number()) {
+            Some(text) if text.trim().parse::<f64>().is_err() && text.contains(char::is_numeric) => {
+                let shown: String = text.chars().take(CHARACTERS_SHOWN).collect();
+                Err(format!(
+                    "its {:?} is {shown:?}, which is not a plain number such as 1200.5",
+                    self.field
+                ))
+            }
+            _ => Ok(()),
+        }
+    }
+
     /// Why a record with `found` in the field is left out, if it is.
     pub(crate) fn fault(&self, found: &Value) -> Option<String> {
         let ordering = match (found, &self.value) {

@@ -2,13 +2,14 @@
 
 pub(crate) mod duplicates;
 mod filter;
+mod near;
 mod sketch;
 
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
 pub use self::filter::Condition;
-pub(crate) use self::filter::wrong_length;
+pub(crate) use self::{filter::wrong_length, near::Said};
 
 /// Which documents count as copies of an earlier one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]

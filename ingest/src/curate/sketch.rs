@@ -61,11 +61,12 @@ impl Sketch {
         Self(bins)
     }
 
-    pub(super) fn bands(&self) -> [u64; BANDS] {
+    /// Only sketches with the same `salt` share bands.
+    pub(super) fn bands(&self, salt: u64) -> [u64; BANDS] {
         std::array::from_fn(|band| {
             let bins: [_; BAND_BINS] =
                 std::array::from_fn(|at| self.0[band * BAND_BINS + at].to_le_bytes());
-            checksum(band as u64, bins.as_flattened())
+            checksum(salt ^ band as u64, bins.as_flattened())
         })
     }
 
@@ -73,6 +74,28 @@ impl Sketch {
         let byte = |bins: &[u64]| bins.iter().fold(0, |byte, bin| byte << 2 | *bin as u8 & 3);
         std::array::from_fn(|at| byte(&self.0[4 * at..4 * at + 4]))
     }
+}
+
+/// A count sketch of the runs of at least one id: each adds 1 or -1 to one counter. The runs that
+/// two documents share cancel out, however many they are.
+pub(super) fn counts(ids: &[u8], width: usize) -> Signature {
+    let mut counts = [0_u8; BINS / 4];
+    let add = |run: u64| {
+        let (bin, _) = place(run, 0);
+        counts[bin / 4] = counts[bin / 4].wrapping_add_signed(if bin % 2 == 0 { 1 } else { -1 });
+    };
+    match width {
+        2 => runs::<2>(ids.as_chunks().0).for_each(add),
+        3 => runs::<3>(ids.as_chunks().0).for_each(add),
+        _ => runs::<4>(ids.as_chunks().0).for_each(add),
+    }
+    counts
+}
+
+/// The estimated number of runs that only one of two documents has, from their [`counts`].
+pub(super) fn differences(a: &Signature, b: &Signature) -> u32 {
+    let distance = |(a, b): (&u8, &u8)| u32::from(a.wrapping_sub(*b).cast_signed().unsigned_abs());
+    a.iter().zip(b).map(|pair| distance(pair).pow(2)).sum()
 }
 
 /// A rolling hash, out of which each token is shifted again after `RUN_TOKENS` steps.
@@ -101,14 +124,18 @@ fn place(run: u64, round: u64) -> (usize, u64) {
 
 /// The estimated Jaccard similarity in percent, if it makes the two near duplicates.
 pub(super) fn similarity(a: &Signature, b: &Signature) -> Option<u8> {
+    Some(percent(a, b)).filter(|percent| *percent >= LEAST_SIMILARITY)
+}
+
+/// The estimated Jaccard similarity.
+pub(super) fn percent(a: &Signature, b: &Signature) -> u8 {
     let differing = |(a, b): (&[u8; 8], &[u8; 8])| {
         let bits = u64::from_le_bytes(*a) ^ u64::from_le_bytes(*b);
         ((bits | bits >> 1) & 0x5555_5555_5555_5555).count_ones() as usize
     };
     let differing: usize = a.as_chunks().0.iter().zip(b.as_chunks().0).map(differing).sum();
     // A quarter of the bins that differ agree in their two bits by chance.
-    let percent = 100_usize.saturating_sub((400 * differing).div_ceil(3 * BINS)) as u8;
-    (percent >= LEAST_SIMILARITY).then_some(percent)
+    100_usize.saturating_sub((400 * differing).div_ceil(3 * BINS)) as u8
 }
 
 #[cfg(test)]
@@ -125,7 +152,7 @@ mod tests {
             let a = Sketch::of(&ids, 2);
             rng.fill(&mut ids[..2 * (length - shared)]);
             let b = Sketch::of(&ids, 2);
-            a.bands().iter().zip(b.bands()).any(|(a, b)| *a == b)
+            a.bands(0).iter().zip(b.bands(0)).any(|(a, b)| *a == b)
                 && similarity(&a.signature(), &b.signature()).is_some()
         };
         (0..1000).filter(pair).count() as f64 / 1000.0

@@ -11,7 +11,7 @@ use super::{
     unfinished,
 };
 use crate::{
-    Counts, Options,
+    Counts, Dedup, Options,
     curate::{
         duplicates::{Keys, Print},
         wrong_length,
@@ -20,7 +20,7 @@ use crate::{
     fields::Wanted,
     input::Job,
     pipeline::{End, Later},
-    record::{self, Record, Reject},
+    record::{self, Body, Record, Reject},
     tokenizer::Tokenizer,
 };
 
@@ -38,10 +38,13 @@ impl Tokenized {
     pub(super) fn of(job: Job, tokenizer: &Tokenizer, wanted: &Wanted, options: &Options) -> Self {
         let (mut encoder, mut batch) = (Encoder::new(tokenizer), Batch::new(&tokenizer.info));
         let (mut counts, mut rejected, mut filtered) = (Counts::default(), Vec::new(), Vec::new());
-        // For each document of the batch, the size of its text, unless it is to be taken out again.
+        // For each document of the batch, the size of its text and what is said in it, unless it
+        // is to be taken out again.
         let mut kept = Vec::new();
         let mut add = |record: Record| {
             let mut conditions = options.filter.iter().zip(&record.metadata);
+            let readable = conditions.clone().try_for_each(|(it, value)| it.check(value));
+            readable.map_err(|cause| record.reject(cause))?;
             if let Some(cause) = conditions.find_map(|(condition, value)| condition.fault(value)) {
                 filtered.push((record.origin, cause));
                 return Ok(());
@@ -51,7 +54,13 @@ impl Tokenized {
                 return Ok(());
             };
             let cause = wrong_length(encoded.tokens, options);
-            kept.push(cause.is_none().then_some(encoded.text_bytes));
+            let said = match &record.body {
+                Body::Chat(conversation) if options.dedup == Some(Dedup::Near) => {
+                    Some(crate::curate::Said { ids: vec![], setting: conversation.said().1 })
+                }
+                _ => None,
+            };
+            kept.push(cause.is_none().then_some((encoded.text_bytes, said)));
             if let Some(cause) = cause {
                 filtered.push((record.origin, cause));
                 return Ok(());
@@ -68,8 +77,11 @@ impl Tokenized {
         counts.records = counts.documents + counts.empty + counts.rejected + counts.filtered;
         let (mut kept, mut prints) = (kept.into_iter(), Vec::new());
         batch.retain(|document| {
-            let Some(text_bytes) = kept.next().flatten() else { return false };
-            prints.extend(options.dedup.map(|dedup| Print::of(document, text_bytes, dedup)));
+            let Some((text_bytes, said)) = kept.next().flatten() else { return false };
+            prints.extend(options.dedup.map(|dedup| match &said {
+                Some(said) => Print::of_said(document, text_bytes, said, options.append),
+                None => Print::of(document, text_bytes, dedup),
+            }));
             true
         });
         Self { batch, prints, counts, rejected, filtered }

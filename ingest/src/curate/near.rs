@@ -1,0 +1,117 @@
+//! What near duplicates are found by, for a text and for a conversation.
+//!
+//! Conversations may share a system prompt, tools and the template's text that are far longer than
+//! what is said in them. So new ones are compared by what is said. A stored conversation shows only
+//! its ids and its loss mask, so it is compared by its answers, and by the number of runs in which
+//! the rest differs, to which shared text adds nothing.
+
+use shardmill_shards::Entry;
+
+use super::sketch::{self, BANDS, Signature, Sketch};
+
+/// Different answers to one long question are no copies. This is low, since one changed word
+/// changes much of a short answer.
+const LEAST_SIMILARITY_OF_ANSWERS: u8 = 30;
+/// The prompts of a stored conversation may differ in one run for this many tokens of its answers.
+const TOKENS_PER_DIFFERENCE: u32 = 4;
+
+/// What is said in a conversation, without its system prompt, its tools and the template's text.
+pub(crate) struct Said {
+    pub ids: Vec<u32>,
+    /// A hash of what is left out. Conversations are only compared if it is the same.
+    pub setting: u64,
+}
+
+pub(super) struct Near {
+    /// Documents are compared if they share one of these.
+    pub bands: [u64; BANDS],
+    pub likeness: Likeness,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Likeness {
+    Text(Signature),
+    Said { said: Signature, answers: Signature },
+    Stored { answers: Signature, prompts: Signature, answer_tokens: u32 },
+}
+
+impl Near {
+    /// From ids and a loss mask alone.
+    pub(super) fn of(document: Entry) -> Self {
+        let (flips, width) = (document.flips(), document.width);
+        if flips.is_empty() || flips == [0] {
+            let sketch = Sketch::of(document.ids, width);
+            return Self { bands: sketch.bands(0), likeness: Likeness::Text(sketch.signature()) };
+        }
+        let (mut halves, mut from) = ([Vec::new(), Vec::new()], 0);
+        let ends = flips.iter().map(|flip| flip * width).chain([document.ids.len()]);
+        for (run, end) in ends.enumerate() {
+            halves[run % 2].extend(&document.ids[std::mem::replace(&mut from, end)..end]);
+        }
+        let [answers, prompts] = halves;
+        let sketch = Sketch::of(&answers, width);
+        let likeness = Likeness::Stored {
+            answers: sketch.signature(),
+            prompts: sketch::counts(&prompts, width),
+            answer_tokens: (answers.len() / width) as u32,
+        };
+        Self { bands: sketch.bands((flips.len() as u64) << 32), likeness }
+    }
+
+    /// Of the same conversation, by what is said in it.
+    pub(super) fn by(&self, said: &Said) -> Option<Self> {
+        let (Likeness::Stored { answers, .. }
+        | Likeness::Said { answers, .. }
+        | Likeness::Text(answers)) = self.likeness;
+        let ids: Vec<_> = said.ids.iter().flat_map(|id| id.to_le_bytes()).collect();
+        let sketch = (!ids.is_empty()).then(|| Sketch::of(&ids, size_of::<u32>()))?;
+        let likeness = Likeness::Said { said: sketch.signature(), answers };
+        Some(Self { bands: sketch.bands(said.setting), likeness })
+    }
+}
+
+impl Likeness {
+    /// Its bytes, whose number tells the kinds apart.
+    pub(super) fn write(&self, out: &mut Vec<u8>) {
+        match self {
+            Self::Text(text) => out.extend(text),
+            Self::Said { said, answers } => out.extend([said, answers].into_iter().flatten()),
+            Self::Stored { answers, prompts, answer_tokens } => {
+                out.extend([answers, prompts].into_iter().flatten());
+                out.extend(answer_tokens.to_le_bytes());
+            }
+        }
+    }
+
+    pub(super) fn read(bytes: &[u8]) -> Option<Self> {
+        match bytes.as_chunks() {
+            (&[text], []) => Some(Self::Text(text)),
+            (&[said, answers], []) => Some(Self::Said { said, answers }),
+            (&[answers, prompts], tokens) => {
+                let answer_tokens = u32::from_le_bytes(tokens.try_into().ok()?);
+                Some(Self::Stored { answers, prompts, answer_tokens })
+            }
+            _ => None,
+        }
+    }
+
+    /// In percent, if it makes the two near duplicates.
+    pub(super) fn similarity(&self, other: &Self) -> Option<u8> {
+        match (self, other) {
+            (Self::Text(a), Self::Text(b)) => sketch::similarity(a, b),
+            (Self::Said { said: a, answers: ours }, Self::Said { said: b, answers: theirs }) => {
+                let related = sketch::percent(ours, theirs) >= LEAST_SIMILARITY_OF_ANSWERS;
+                sketch::similarity(a, b).filter(|_| related)
+            }
+            (
+                Self::Stored { answers: a, prompts: ours, answer_tokens },
+                Self::Stored { answers: b, prompts: theirs, .. },
+            ) => {
+                let close =
+                    sketch::differences(ours, theirs) <= answer_tokens / TOKENS_PER_DIFFERENCE;
+                sketch::similarity(a, b).filter(|_| close)
+            }
+            _ => None,
+        }
+    }
+}
