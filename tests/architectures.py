@@ -63,15 +63,16 @@ _SIZE_OF = {
         shared_experts_intermediate_size shared_intermediate_size
         moe_shared_expert_intermediate_size first_dense_intermediate_size mlp_dim d_ff dff
         dim_ff mlp_only_intermediate_size expert_ffn_hidden_size ffn_dim ffn_hidden_size
-        d_inner decoder_ffn_dim encoder_ffn_dim feed_forward_size ple_embed_dim prompt_mid_dim""",
+        d_inner decoder_ffn_dim encoder_ffn_dim feed_forward_size ple_embed_dim
+        prompt_mid_dim""",
     ),
     **_sized(
         16,
-        """index_n_heads indexer_n_heads
-        head_dim d_head dim_head kv_channels attention_head_size swa_head_dim v_head_dim
-        global_head_dim kv_lora_rank q_lora_rank o_lora_rank index_head_dim indexer_head_dim
-        linear_head_dim linear_key_head_dim linear_value_head_dim query_pre_attn_scalar
-        hidden_size_per_layer_input router_hidden_size shape_embed_dim pronunciation_embed_dim""",
+        """index_n_heads indexer_n_heads head_dim d_head dim_head kv_channels
+        attention_head_size swa_head_dim v_head_dim global_head_dim kv_lora_rank q_lora_rank
+        o_lora_rank index_head_dim indexer_head_dim linear_head_dim linear_key_head_dim
+        linear_value_head_dim query_pre_attn_scalar hidden_size_per_layer_input
+        router_hidden_size shape_embed_dim pronunciation_embed_dim""",
     ),
     **_sized(
         8,
@@ -88,8 +89,8 @@ _SIZE_OF = {
         attention_heads decoder_attention_heads encoder_attention_heads
         num_decoder_attention_heads num_encoder_attention_heads swa_num_attention_heads
         swa_num_key_value_heads linear_num_heads linear_num_key_heads linear_num_value_heads
-        index_num_heads num_experts_per_tok
-        num_experts_per_token moe_k moe_topk o_groups split_ngram_parts num_layers_per_stack n_recurrent_layers""",
+        index_num_heads num_experts_per_tok num_experts_per_token moe_k moe_topk o_groups
+        split_ngram_parts num_layers_per_stack n_recurrent_layers""",
     ),
     **_sized(
         1,

@@ -49,6 +49,9 @@ class Data:
         assert len(self.tokens) <= 512 * width, "one window"
         full, pieces, rows, pool = [], [], [], []
         for rest in self.documents:
+            if packing == "whole" and len(rest) > width:
+                rows.append(rest[:width])
+                continue
             while len(rest) > width:
                 full, rest = [*full, rest[:width]], rest[width:]
             pieces.append(rest)
@@ -123,7 +126,7 @@ def runs(total, count, key):
 
 
 @pytest.mark.parametrize("name", ["text", "answers"])
-@pytest.mark.parametrize("packing", ["concat", "none", "best_fit"])
+@pytest.mark.parametrize("packing", ["concat", "none", "best_fit", "whole"])
 @pytest.mark.parametrize(
     ("objective", "masks", "split"),
     [

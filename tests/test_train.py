@@ -191,7 +191,7 @@ def test_an_exported_checkpoint_is_the_trained_model(data, tmp_path):
         ("vit", {}, "", "does not predict text"),
         ("t5", {}, "--objective causal", "use --objective span_corruption or ul2"),
         ("mamba", {}, "--from-scratch --document-masks", "--document-masks"),
-        ("mistral", {"sliding_window": 8}, "--document-masks", "lower --seq-len to 8"),
+        ("bloom", {}, "--from-scratch --document-masks", "(bloom) sees across documents"),
     ],
 )
 def test_a_model_that_does_not_suit_is_refused(data, tmp_path, kind, changes, more, expected):
@@ -200,12 +200,12 @@ def test_a_model_that_does_not_suit_is_refused(data, tmp_path, kind, changes, mo
     assert not (tmp_path / "run").exists()
 
 
-@pytest.mark.parametrize(("embeddings", "warned"), [(256, False), (1000, True)])
-def test_weights_for_another_tokenizer_get_a_warning(data, tmp_path, embeddings, warned):
+@pytest.mark.parametrize(("embeddings", "status"), [(256, 0), (1000, 1)])
+def test_weights_for_a_much_larger_tokenizer_are_refused(data, tmp_path, embeddings, status):
     config = transformers.AutoConfig.from_pretrained(small("gpt2", tmp_path, vocab_size=embeddings))
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
     with Job(flags(data, tmp_path / "run", model=tmp_path, steps=1)) as job:
-        assert ("ingested with its own tokenizer" in job.wait(0)) == warned
+        assert ("with the model's own tokenizer" in job.wait(status)) == bool(status)
 
 
 def test_a_wrong_name_or_file_is_named(data, tmp_path):

@@ -10,7 +10,7 @@ use shardmill_store::{
 };
 
 use crate::{
-    Batch, LoaderOptions, State, Stats,
+    Batch, LoaderOptions, Packing, State, Stats,
     batch::{Builder, Recipe},
     options::{MAX_STEP, require},
     order::{Material, Order, SOURCES_IN_FLIGHT},
@@ -82,7 +82,7 @@ impl Loader {
         })?;
         let resumed = resume(None, &options, &datasets)?;
         let recipe = Recipe::new(shape(&options, 1), &options, tokenizer_of(&datasets))?;
-        let &LoaderOptions { split, validation_fraction, packing, shuffle, .. } = &options;
+        let &LoaderOptions { split, validation_fraction, shuffle, .. } = &options;
         let cache = options.cache_dir.as_deref().map(shardmill_store::open).transpose()?;
         let (disk_cache, uncached) = (options.disk_cache()?, datasets.clone());
         if let Some(disk) = &disk_cache {
@@ -91,7 +91,7 @@ impl Loader {
         }
         let materials = stream::iter(&datasets).map(async |dataset| {
             let view = Arc::new(View::open(dataset.clone(), split, validation_fraction).await?);
-            Ok(Material { view, packing, shuffle, cache: cache.clone(), by_width: <_>::default() })
+            Ok(Material { view, shuffle, cache: cache.clone(), rows: <_>::default() })
         });
         let materials: Vec<_> = block_on(materials.buffered(SOURCES_IN_FLIGHT).try_collect())?;
         let (order, state) = block_on(Order::resume(resumed, &materials, recipe.width, &options))?;
@@ -131,6 +131,17 @@ impl Loader {
             tokens: dataset.manifest().tokens,
         };
         self.datasets.iter().map(id).collect()
+    }
+
+    /// The packing of each of those datasets, which is never [`Packing::Auto`].
+    pub fn packings(&self) -> Vec<Packing> {
+        let mut packings = vec![self.options.packing; self.datasets.len()];
+        for (place, packing) in self.order.places.iter().zip(self.state.packings()) {
+            if let Some(place) = place {
+                packings[*place] = packing;
+            }
+        }
+        packings
     }
 
     /// The embeddings a model needs: the vocabulary, and any special tokens put past its end.
@@ -174,8 +185,19 @@ impl Loader {
 
     /// Where it stands: after the last batch delivered, however many more are ready.
     pub fn state(&self) -> State {
-        let resumed_at = Some(self.order.resumed_at()).filter(|at| at.step > self.state.step);
-        State { resumed_at, ..self.state.clone() }
+        self.state_of(Cursor { step: self.state.step, samples: self.state.samples })
+    }
+
+    /// The state just after `step`, for a caller that has taken batches ahead of its training.
+    pub fn state_after(&self, step: u64) -> Result<State> {
+        let most = self.last_step().unwrap_or(MAX_STEP);
+        require(step <= most, || format!("there is no step {step}: the last one is {most}"))?;
+        Ok(self.state_of(Cursor { step, samples: self.order.samples_in(step) }))
+    }
+
+    fn state_of(&self, Cursor { step, samples }: Cursor) -> State {
+        let resumed_at = Some(self.order.resumed_at()).filter(|at| at.step > step);
+        State { step, samples, resumed_at, ..self.state.clone() }
     }
 
     /// Goes on from a state that was saved on any number of ranks. From the next step on, this
@@ -352,8 +374,8 @@ impl Loader {
         self.state.samples = self.order.samples_through(batch.step);
         if batch.truncated > 0 && self.stats.truncated_tokens == 0 {
             log::warn!(
-                "packing \"none\" cuts off documents longer than a row, first in step {}; \
-                 \"best_fit\" keeps all of their tokens",
+                "documents longer than a row lose their ends, first in step {}; raise seq_len to \
+                 keep them, or for plain text use packing \"best_fit\"",
                 batch.step
             );
         }

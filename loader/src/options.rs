@@ -89,7 +89,7 @@ impl Default for LoaderOptions {
             shuffle: true,
             split: Split::All,
             validation_fraction: 0.01,
-            packing: Packing::Concat,
+            packing: Packing::Auto,
             objective: Objective::Causal,
             document_masks: false,
             encoder_decoder: true,
@@ -154,13 +154,19 @@ impl<T: Copy> Schedule<T> {
 }
 
 /// How documents become rows.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Packing {
+    /// For each source, what a loaded state says. Otherwise [`Whole`](Self::Whole) for a source
+    /// with loss masks, and [`Concat`](Self::Concat) for any other.
+    Auto,
     /// Join all documents and cut wherever a row is full.
     Concat,
     /// Cut only documents that are longer than a row.
     BestFit,
+    /// Fill rows with whole documents. One that is longer than a row loses its end, so no token is
+    /// ever trained without the start of its document.
+    Whole,
     /// One document a row, padded or truncated.
     None,
 }

@@ -3,11 +3,12 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
+use serde_json::{Value, json};
 use shardmill_shards::{Dataset, Manifest};
 use shardmill_store::{Error, Result};
 
 use crate::{
-    LoaderOptions, Objective, Split, State,
+    LoaderOptions, Objective, Packing, Split, State,
     options::require,
     order::lanes_for,
     state::{BatchSize, FULL_WEIGHT, Mix, Shape, SourceState, VERSION, check_size},
@@ -35,7 +36,10 @@ pub(crate) fn resume(
         }
         None => empty(options, datasets[0].manifest()),
     };
+    let saved_packings = state.packings();
     let places = match_sources(&mut state, datasets)?;
+    let given = places.iter().map(|place| place.map(|at| datasets[at].manifest()));
+    choose_packings(&mut state, &saved_packings, given, options.packing)?;
     let (sizes, mixes) =
         (options.global_batch_size.changes("global_batch_size")?, mixes(options, &places)?);
     let next = state.step + 1;
@@ -161,28 +165,60 @@ fn check_same_run(state: &State, options: &LoaderOptions, datasets: &[Dataset]) 
         )
     })?;
     let held_out = |split, fraction| (split != Split::All).then_some(fraction);
-    let settings = |packing, shuffle, split, fraction| {
-        use serde_json::json;
+    let settings = |shuffle, split, fraction| {
         [
-            ("packing", json!(packing)),
             ("shuffle", json!(shuffle)),
             ("split", json!(split)),
             ("validation_fraction", json!(held_out(split, fraction))),
         ]
     };
-    let then = settings(state.packing, state.shuffle, state.split, state.validation_fraction);
-    let now =
-        settings(options.packing, options.shuffle, options.split, options.validation_fraction);
+    let then = settings(state.shuffle, state.split, state.validation_fraction);
+    let now = settings(options.shuffle, options.split, options.validation_fraction);
     for ((name, then), (_, now)) in then.into_iter().zip(now) {
-        require(then == now, || {
-            format!(
-                "the loader's state was saved with {name} {then}, not {now}; restore that \
-                 setting, or leave the loader out of the resume to start its data afresh"
-            )
-        })?;
+        check_same(name, &then, &now)?;
     }
     if state.seed != options.seed {
         log::warn!("the loader goes on with its saved seed {}, not {}", state.seed, options.seed);
+    }
+    Ok(())
+}
+
+fn check_same(name: &str, then: &Value, now: &Value) -> Result<()> {
+    require(then == now, || {
+        format!(
+            "the loader's state was saved with {name} {then}, not {now}; restore that setting, or \
+             leave the loader out of the resume to start its data afresh"
+        )
+    })
+}
+
+/// Gives the sources that were just added a packing. The others keep their `saved` ones. `given`
+/// has the manifest of each of the state's sources that the loader still reads.
+fn choose_packings<'a>(
+    state: &mut State,
+    saved: &[Packing],
+    given: impl Iterator<Item = Option<&'a Manifest>>,
+    asked: Packing,
+) -> Result<()> {
+    // Plain text joins a run in the run's own packing, unless that was chosen for other data.
+    let for_text = match state.packing {
+        Packing::Auto | Packing::Whole => Packing::Concat,
+        packing => packing,
+    };
+    let mut packings = Vec::new();
+    for (number, manifest) in given.enumerate() {
+        packings.push(match saved.get(number) {
+            Some(&kept) if asked == Packing::Auto || manifest.is_none() => kept,
+            Some(kept) => check_same("packing", &json!(kept), &json!(asked)).map(|()| asked)?,
+            None if asked != Packing::Auto => asked,
+            None if manifest.is_some_and(|it| it.loss_tokens < it.tokens) => Packing::Whole,
+            None => for_text,
+        });
+    }
+    let shared = packings.first().filter(|first| packings.iter().all(|other| other == *first));
+    state.packing = shared.copied().unwrap_or(Packing::Auto);
+    for (source, &packing) in state.sources.iter_mut().zip(&packings) {
+        source.packing = shared.is_none().then_some(packing);
     }
     Ok(())
 }
@@ -223,7 +259,8 @@ fn match_sources(state: &mut State, datasets: &[Dataset]) -> Result<Vec<Option<u
     for at in added {
         let &Manifest { content_hash, documents, tokens, .. } = datasets[at].manifest();
         let (cuts, masks) = (Vec::new(), Vec::new());
-        state.sources.push(SourceState { content_hash, documents, tokens, cuts, masks });
+        let source = SourceState { content_hash, documents, tokens, packing: None, cuts, masks };
+        state.sources.push(source);
         places.push(Some(at));
     }
     Ok(places)

@@ -27,6 +27,7 @@ pub struct State {
     pub(crate) resumed_at: Option<Cursor>,
     pub(crate) seed: u64,
     pub(crate) shuffle: bool,
+    /// That of all sources, or `Auto` if each names its own.
     pub(crate) packing: Packing,
     pub(crate) split: Split,
     pub(crate) validation_fraction: f64,
@@ -52,6 +53,9 @@ pub(crate) struct SourceState {
     pub content_hash: Hash,
     pub documents: u64,
     pub tokens: u64,
+    /// Present only if the sources differ in it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub packing: Option<Packing>,
     pub cuts: Vec<Cut>,
     pub masks: Vec<Mask>,
 }
@@ -112,6 +116,11 @@ impl State {
         check_version(version.unwrap_or(VERSION.into()))?;
         serde_json::from_value(value)
             .map_err(|error| Error::invalid(format!("this is not a loader's state: {error}")))
+    }
+
+    /// Each source's packing.
+    pub(crate) fn packings(&self) -> Vec<Packing> {
+        self.sources.iter().map(|source| source.packing.unwrap_or(self.packing)).collect()
     }
 
     /// The samples of `step`, and its number of rows, which is larger if it was padded.
@@ -176,9 +185,12 @@ impl State {
         sound(self.mixes.iter().all(drawn), "mixes")?;
         sound(is_history(self.shapes.iter().map(|shape| shape.step)), "shapes")?;
         sound(is_apart(&self.skips, MAX_STEP + 1), "skips")?;
-        for SourceState { cuts, masks, tokens, .. } in &self.sources {
+        for SourceState { cuts, masks, tokens, packing, .. } in &self.sources {
+            let is_named_once = packing.is_some() == (self.packing == Packing::Auto);
+            let packing = packing.unwrap_or(self.packing);
+            sound(is_named_once && packing != Packing::Auto, "packing")?;
             let usable = |cut: &Cut| {
-                (cut.width == 0) == (self.packing == Packing::None)
+                (cut.width == 0) == (packing == Packing::None)
                     && cut.width <= MAX_SEQ_LEN as u64
                     && cut.lanes.is_power_of_two()
                     && (self.shuffle || cut.lanes == 1)

@@ -13,7 +13,7 @@ pub struct Stats {
     pub tokens: u64,
     /// Those of them that were padding.
     pub padding_tokens: u64,
-    /// What packing `none` cut off documents longer than a row.
+    /// What the packings `whole` and `none` cut off documents longer than a row.
     pub truncated_tokens: u64,
     /// How often the next batch was not ready.
     pub waits: u64,

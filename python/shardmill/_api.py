@@ -1,11 +1,12 @@
 """All that the package offers."""
 
-from ._batch import attention_mask, block_mask, micro_batches, model_inputs
+from ._batch import attention_mask, block_mask, micro_batches
 from ._checkpoint import Checkpointer, PerRank, Saving, Shard
 from ._convert import diff_checkpoints, export_checkpoint, import_checkpoint
 from ._dataset import Dataset
 from ._errors import ConflictError, DamagedError, Error, InvalidError, NotFoundError, StorageError
 from ._ingest import ingest
+from ._inputs import model_inputs
 from ._loader import Loader
 from ._native import __version__
 from ._run import Run

@@ -1,4 +1,4 @@
-"""From a batch to what a model takes: micro-batches, attention masks and keyword arguments."""
+"""What is made of a batch alone: micro-batches and attention masks."""
 
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
@@ -13,6 +13,9 @@ if TYPE_CHECKING:
 
 Batch = dict[str, Any]
 """Torch tensors or numpy arrays, by name."""
+
+Visibility = Callable[..., "torch.Tensor"]
+"""Whether a query sees a key, from their row, head and columns, as FlexAttention asks it."""
 
 NO_LOSS = -100
 
@@ -46,12 +49,66 @@ def attention_mask(batch: Mapping[str, Any], dtype: "torch.dtype | None" = None)
     """A decoder's mask, `[rows, 1, seq_len, seq_len]`: causal, within documents, open in prefixes.
 
     It is additive, in `dtype` or torch's default, which suits SDPA and eager attention alike.
-    With `torch.bool` it is True where attention is allowed, which only SDPA understands.
+    With `torch.bool` it is True where attention is allowed, which only SDPA understands. It has
+    no sliding window, and is for attention of your own: a transformers model takes `model_inputs`.
     """
+    check_maskable(batch)
+    return dense(visibility(batch), batch["input_ids"], dtype)
+
+
+def block_mask(batch: Mapping[str, Any]) -> "BlockMask":
+    """The same mask for FlexAttention."""
+    check_maskable(batch)
+    return sparse(visibility(batch), batch["input_ids"])
+
+
+def check_maskable(batch: Mapping[str, Any]) -> None:
+    """Refuses a batch that is not torch tensors of a decoder's whole rows."""
+    if "decoder_input_ids" in batch:
+        raise InvalidError("an encoder-decoder's batch holds its own attention_mask")
+    if isinstance(batch["input_ids"], np.ndarray):
+        raise InvalidError('masks are made of torch tensors; give the loader framework="torch"')
+    if "cu_seqlens" in batch:
+        sliced = int(batch["cu_seqlens"][-1]) != batch["input_ids"].numel()
+    else:
+        sliced = "position_ids" in batch and "segment_ids" not in batch
+    if sliced:
+        raise InvalidError(
+            "a context-parallel slice attends to other ranks' columns, which its mask would leave "
+            "out; give cu_seqlens to the attention that joins the slices, or make the mask from "
+            "whole rows"
+        )
+
+
+def visibility(
+    batch: Mapping[str, Any], window: int | None = None, chunk: int | None = None
+) -> Visibility:
+    """Which tokens see which, optionally within a sliding `window` or chunks of each document."""
+    segments, prefix = batch.get("segment_ids"), batch.get("prefix_mask")
+    positions = batch.get("position_ids")
+
+    def sees(row: Any, _head: Any, query: "torch.Tensor", key: "torch.Tensor") -> "torch.Tensor":
+        seen = key <= query
+        if prefix is not None:
+            seen = seen | (prefix[row, query] & prefix[row, key])
+        if segments is not None:
+            seen = seen & (segments[row, query] == segments[row, key])
+        if window is not None:
+            seen = seen & (key > query - window) & (key < query + window)
+        if chunk is not None:
+            if positions is not None:
+                query, key = positions[row, query], positions[row, key]
+            seen = seen & (query // chunk == key // chunk)
+        return seen
+
+    return sees
+
+
+def dense(sees: Visibility, ids: "torch.Tensor", dtype: "torch.dtype | None") -> "torch.Tensor":
+    """The mask for SDPA or eager attention over the rows `ids`."""
     import torch
 
-    sees, (rows, length) = _sees(batch), batch["input_ids"].shape
-    device = batch["input_ids"].device
+    (rows, length), device = ids.shape, ids.device
     row, place = torch.arange(rows, device=device), torch.arange(length, device=device)
     seen = sees(row[:, None, None], row, place[:, None], place)
     seen = seen.expand(rows, length, length)[:, None]
@@ -61,66 +118,9 @@ def attention_mask(batch: Mapping[str, Any], dtype: "torch.dtype | None" = None)
     return mask.masked_fill_(~seen, torch.finfo(mask.dtype).min)
 
 
-def block_mask(batch: Mapping[str, Any]) -> "BlockMask":
-    """The same mask for FlexAttention."""
+def sparse(sees: Visibility, ids: "torch.Tensor") -> "BlockMask":
+    """The mask for FlexAttention over the rows `ids`."""
     from torch.nn.attention.flex_attention import create_block_mask
 
-    rows, length = batch["input_ids"].shape
-    return create_block_mask(_sees(batch), rows, None, length, length, batch["input_ids"].device)
-
-
-def model_inputs(batch: Mapping[str, Any], model: Any = None) -> dict[str, Any]:
-    """The keyword arguments with which a transformers model sees only what it should.
-
-    `model` gives the mask its dtype and its kind; without it, the mask suits SDPA and eager
-    attention in torch's default dtype. Compute the loss from the logits and `batch["targets"]`.
-    """
-    inputs = {"input_ids": batch["input_ids"], "use_cache": False}
-    if "decoder_input_ids" in batch:
-        return inputs | {name: batch[name] for name in ("attention_mask", "decoder_input_ids")}
-    if "position_ids" in batch:
-        inputs["position_ids"] = batch["position_ids"]
-    if "segment_ids" not in batch and "prefix_mask" not in batch:
-        return inputs
-    model = getattr(model, "module", model)
-    attention = str(getattr(getattr(model, "config", None), "_attn_implementation", ""))
-    if "flash" in attention:
-        if "prefix_mask" in batch:
-            raise InvalidError(f"{attention} cannot see a prefix both ways; use sdpa or flex")
-        for side in "qk":
-            inputs[f"cu_seq_lens_{side}"] = batch["cu_seqlens"]
-            inputs[f"max_length_{side}"] = int(batch["max_seqlen"])
-    elif attention == "flex_attention":
-        inputs["attention_mask"] = block_mask(batch)
-    else:
-        # Positions alone keep documents apart in only some models, and fail in silence.
-        inputs["attention_mask"] = attention_mask(batch, getattr(model, "dtype", None))
-    return inputs
-
-
-def _sees(batch: Mapping[str, Any]) -> "Callable[..., torch.Tensor]":
-    if "decoder_input_ids" in batch:
-        raise InvalidError("an encoder-decoder's batch holds its own attention_mask")
-    if isinstance(batch["input_ids"], np.ndarray):
-        raise InvalidError('masks are made of torch tensors; give the loader framework="torch"')
-    segments, prefix = batch.get("segment_ids"), batch.get("prefix_mask")
-    if "cu_seqlens" in batch:
-        sliced = int(batch["cu_seqlens"][-1]) != batch["input_ids"].numel()
-    else:
-        sliced = "position_ids" in batch and segments is None
-    if sliced:
-        raise InvalidError(
-            "a context-parallel slice attends to other ranks' columns, which its mask would leave "
-            "out; give cu_seqlens to the attention that joins the slices, or make the mask from "
-            "whole rows"
-        )
-
-    def sees(row: Any, _head: Any, query: "torch.Tensor", key: "torch.Tensor") -> "torch.Tensor":
-        seen = key <= query
-        if prefix is not None:
-            seen = seen | (prefix[row, query] & prefix[row, key])
-        if segments is not None:
-            seen = seen & (segments[row, query] == segments[row, key])
-        return seen
-
-    return sees
+    rows, length = ids.shape
+    return create_block_mask(sees, rows, None, length, length, ids.device)

@@ -1,6 +1,5 @@
 """Where a process stands among those that share each step."""
 
-import logging
 import os
 import sys
 from collections.abc import Collection
@@ -24,7 +23,10 @@ def distributed() -> Any:
 
 
 def ranks(mesh: "DeviceMesh | None", **given: int | None) -> dict[str, int]:
-    """`rank`, `world_size`, `context_rank` and `context_size`, from a mesh or as given."""
+    """`rank`, `world_size`, `context_rank` and `context_size`, from a mesh or as given.
+
+    It is empty while nothing says where this process stands.
+    """
     found = {name: value for name, value in given.items() if value is not None}
     if mesh is not None:
         if found:
@@ -39,14 +41,23 @@ def ranks(mesh: "DeviceMesh | None", **given: int | None) -> dict[str, int]:
         return found
     if found:
         raise InvalidError("with context_rank, give the data-parallel rank and world_size too")
-    if dist := distributed():
-        return {"rank": dist.get_rank(), "world_size": dist.get_world_size()}
-    if os.environ.get("WORLD_SIZE", "1") != "1":
-        logging.getLogger("shardmill").warning(
-            "WORLD_SIZE is set but torch.distributed is not initialised, so this loader gives "
-            "whole batches; call init_process_group first, or give rank and world_size"
+    return joined() or {}
+
+
+def joined() -> dict[str, int] | None:
+    """This process's place in `torch.distributed`, if that is initialised."""
+    dist = distributed()
+    return dist and {"rank": dist.get_rank(), "world_size": dist.get_world_size()}
+
+
+def check_alone() -> None:
+    """Refuses to give whole batches to a process that a launcher started as one of several."""
+    if (size := os.environ.get("WORLD_SIZE", "1")) not in ("", "1"):
+        raise InvalidError(
+            f"WORLD_SIZE is {size} but torch.distributed is not initialised, so all ranks would "
+            "get the same rows; call init_process_group before the first batch, or give the "
+            "loader rank and world_size"
         )
-    return {"rank": 0, "world_size": 1}
 
 
 def token_groups(mesh: "DeviceMesh") -> "list[ProcessGroup]":

@@ -5,6 +5,7 @@ import multiprocessing.context
 import numbers
 import os
 import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -12,6 +13,7 @@ from . import _layout, _native
 from ._batch import Batch
 from ._errors import InvalidError
 from ._locations import Location, absolute, as_text
+from ._readers import Reader, is_evaluation
 from ._workers import Loan, worker_id
 
 if TYPE_CHECKING:
@@ -21,6 +23,8 @@ if TYPE_CHECKING:
     from ._cuda import Feed
 
 Weight = float | Mapping[int, float]
+
+_MOST_STEPS = 1 << 40
 
 
 class Loader:
@@ -45,11 +49,13 @@ class Loader:
         seed: Decides the order, and an objective's noise.
         mesh: A device mesh, whose dimensions' names tell this process's rows and columns.
         rank: The data-parallel rank, given with `world_size` in place of a mesh. By default both
-            are those of `torch.distributed`, or 0 of 1.
+            are those of `torch.distributed`, also if that is initialised later, or 0 of 1.
         device: Where the tensors are made.
         epochs: The run ends when a source has been read this many times. None is endless.
         packing: "concat" cuts the joined documents into rows, "best_fit" fills rows with whole
-            documents, and "none" gives each its own.
+            documents and the parts of longer ones, "whole" cuts the ends off those instead, and
+            "none" gives each document its own row. "auto" keeps the packing of a loaded state, and
+            is otherwise "whole" for a source with loss masks and "concat" for any other.
         objective: What the targets are.
         document_masks: Whether to keep attention and targets within each document.
         framework: "numpy" gives arrays, and needs no torch.
@@ -79,7 +85,7 @@ class Loader:
         world_size: int | None = None,
         device: "str | int | torch.device" = "cpu",
         epochs: int | None = None,
-        packing: Literal["concat", "best_fit", "none"] = "concat",
+        packing: Literal["auto", "concat", "best_fit", "whole", "none"] = "auto",
         objective: Literal["causal", "prefix_lm", "span_corruption", "ul2"] = "causal",
         document_masks: bool = False,
         framework: Literal["torch", "numpy"] = "torch",
@@ -153,6 +159,8 @@ class Loader:
         self._process = os.getpid()
         self._mesh = None
         self._names = names
+        self._awaits_ranks = "rank" not in options
+        self._reader: Reader | None = None
         # A copy may be opened in another working directory.
         paths = {each["location"]: absolute(each["location"]) for each in options["sources"]}
         sources = [each | {"location": paths[each["location"]]} for each in options["sources"]]
@@ -161,17 +169,33 @@ class Loader:
 
     @property
     def _loader(self) -> _native.Loader:
-        """A forked child has none of the parent's threads, so it opens its own loader."""
+        # A forked child has none of the parent's threads, so it opens its own loader.
         if self._process != os.getpid():
             self.__setstate__((self._arguments, self._opened.state(), self._loan))
+        if self._awaits_ranks and (ranks := _layout.joined()):
+            options, *others = self._arguments
+            self.__setstate__(((options | ranks, *others), self._opened.state(), self._loan))
         return self._opened
+
+    def __len__(self) -> int:
+        """The steps of the whole run, from step 1, or 2**40 if it is endless.
+
+        Lightning reads one batch ahead of anything without a length, and a resume would skip it.
+        """
+        return _MOST_STEPS if (last := self.last_step) is None else last
+
+    def __bool__(self) -> bool:
+        return True
 
     def __iter__(self) -> Iterator[Batch]:
         # The work is on Rust threads already, and workers that took turns would each read it all.
         if worker_id():
             return iter(())
         self._loan.check_position()
-        if (last := self.last_step) is not None and self.step >= last:
+        self._reader = None
+        if (last := self.last_step) is not None and is_evaluation():
+            self.seek(1)
+        if last is not None and self.step >= last:
             logging.getLogger("shardmill").warning(
                 "the loader has delivered its last step, %d; seek(1) starts it again", last
             )
@@ -179,38 +203,47 @@ class Loader:
 
     def __next__(self) -> Batch:
         self._loan.check_position()
-        batch = self._feed.next(self._loader) if self._feed else self._loader.next()
+        loader = self._loader
+        if self._reader is None or self._reader.ident != threading.get_ident():
+            self._check_ranks()
+            self._reader = Reader()
+        batch = self._feed.next(loader) if self._feed else loader.next()
         if batch is None:
+            self._reader = None
             raise StopIteration
         return batch if self._feed else self._convert(batch)
 
     def batch_at(self, step: int) -> Batch:
         """This rank's batch of any step, from 1. The loader's position stays as it is."""
-        return self._convert(self._loader.batch_at(_count("step", step)))
+        loader = self._loader
+        self._check_ranks()
+        return self._convert(loader.batch_at(_count("step", step)))
+
+    def _check_ranks(self) -> None:
+        if self._awaits_ranks:
+            _layout.check_alone()
 
     def seek(self, step: int) -> None:
         """Makes `step`, from 1, the next to be delivered."""
         self._loan.change(lambda: self._loader.seek(_count("step", step)))
+        self._reader = None
 
     def state_dict(self, *, step: int | None = None) -> dict[str, Any]:
         """Plain data that is equal on all ranks, and counts only delivered batches.
 
-        With `step`, it is the state just after that step, as DataLoader workers need it.
+        With `step`, it is the state just after that step, as whatever reads ahead needs it.
         """
         if step is None:
             self._loan.check_position()
+            if self._reader:
+                self._reader.check_position()
             return self._loader.state()
-        loader = self._loader
-        stood = loader.step()
-        loader.seek(_count("step", step) + 1)
-        try:
-            return loader.state()
-        finally:
-            loader.seek(stood + 1)
+        return self._loader.state_after(_count("step", step))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Goes on from a state, with this loader's weights, batch size, length and objective."""
         self._loan.change(lambda: self._loader.load_state(state))
+        self._reader = None
 
     @property
     def step(self) -> int:
@@ -248,7 +281,7 @@ class Loader:
         count = torch.as_tensor(batch["loss_tokens"]).clone()
         options: dict[str, Any] = self._arguments[0]
         dist = _layout.distributed()
-        parts: int = options["world_size"] * options.get("context_size", 1)
+        parts: int = options.get("world_size", 1) * options.get("context_size", 1)
         if parts == 1:
             return count
         if dist is None or (self._mesh is None and dist.get_world_size() % parts):
@@ -316,7 +349,8 @@ class Loader:
     def __getstate__(self) -> tuple[Any, dict[str, Any], Loan | None]:
         # Memory can be shared only with a process that is being started.
         lends = multiprocessing.context.get_spawning_popen() is not None and self._loan.is_owned()
-        return self._arguments, self.state_dict(), self._loan if lends else None
+        state = self.state_dict()
+        return self._arguments, state, self._loan if lends else None
 
     def __setstate__(self, pickled: tuple[Any, dict[str, Any], Loan | None]) -> None:
         arguments, state, loan = pickled

@@ -95,6 +95,10 @@ impl Loader {
         self.plain(py, |loader| Ok(loader.state()))
     }
 
+    fn state_after<'py>(&self, py: Python<'py>, step: u64) -> PyResult<Bound<'py, PyAny>> {
+        self.plain(py, |loader| loader.state_after(step))
+    }
+
     fn load_state(&self, py: Python<'_>, state: &Bound<'_, PyAny>) -> PyResult<()> {
         let state = parse("this is not a loader's state", state)?;
         call(py, || self.locked(|loader| loader.load_state(State::from_json(state)?)))

@@ -1,6 +1,6 @@
 //! What the loop asks of whatever computes: PyTorch, or an emulated accelerator.
 
-use std::sync::Arc;
+use std::{collections::HashMap, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 use shardmill_ckpt::{Contents, Group, State, Wanted};
@@ -89,6 +89,10 @@ pub struct Architecture {
     pub vocab_size: Option<u64>,
     /// The longest row that it has positions for, if there is a limit.
     pub max_seq_len: Option<usize>,
+    /// Whether it starts from trained weights, which give each id a meaning.
+    pub pretrained: bool,
+    /// The id of each token of the tokenizer that came with those weights, if one did.
+    pub tokens: Option<HashMap<String, u32>>,
 }
 
 /// The ids that batches will hold.
@@ -132,7 +136,8 @@ pub struct Step {
 /// What came of a step on one rank.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Computed {
-    /// The sum over this rank's targets, unscaled.
+    /// The sum over this rank's targets, unscaled. A term of the whole step, such as the balancing
+    /// loss of a mixture of experts, counts once for each target.
     pub loss: f64,
     /// Of the whole model's gradient, before clipping.
     pub grad_norm: f64,

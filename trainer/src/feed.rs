@@ -3,12 +3,16 @@
 use std::collections::VecDeque;
 
 use shardmill_loader::{Batch, Loader};
-use shardmill_store::Error;
+use shardmill_store::{Error, Result};
 
 use crate::{
+    options::require,
     ranks::{Ranks, Stop},
     run::Run,
 };
+
+/// A job ends with an error after this many steps in a row without loss.
+const MOST_EMPTY_STEPS: u64 = 100;
 
 /// When ranks meet for a step's count, they also count the later batches that all have ready. Those
 /// steps then need no meeting, and a batch that fails is still an error on every rank.
@@ -16,6 +20,8 @@ use crate::{
 pub(crate) struct Feed {
     /// Steps and their counts, the same on all ranks.
     counted: VecDeque<(u64, u64)>,
+    /// How many of the latest steps had no target with loss.
+    empty_steps: u64,
 }
 
 impl Feed {
@@ -37,5 +43,17 @@ impl Feed {
         let count = |at: usize| ranks.once_a_share(&all).map(|own| own[at].1).sum();
         self.counted = (1..shared).map(|at| (all[0][at].0, count(at))).collect();
         Ok((batch.map_err(Stop::Together)?, count(0)))
+    }
+
+    /// Fails if the run keeps getting no `loss_tokens`, or would end at `last` without any.
+    pub fn check_for_loss(&mut self, loss_tokens: u64, step: u64, last: u64) -> Result<()> {
+        self.empty_steps = if loss_tokens == 0 { self.empty_steps + 1 } else { 0 };
+        require(self.empty_steps < MOST_EMPTY_STEPS.min(last), || {
+            format!(
+                "no target has loss in the {} steps up to step {step}, so they teach nothing; \
+                 raise --seq-len if it cuts off the answers, or check the data",
+                self.empty_steps
+            )
+        })
     }
 }

@@ -6,7 +6,7 @@ use shardmill_ckpt::{Checkpoint, Checkpointer, Contents, DatasetRef, LoadOptions
 use shardmill_loader::{DatasetId, Loader};
 use shardmill_store::{Bytes, Error, Result};
 
-use crate::{Backend, Event, Model, Options, resume::Earlier, run::Trainee};
+use crate::{Backend, Event, Model, Options, fit, resume::Earlier, run::Trainee};
 
 /// The key of the loader's state, beside the back end's `model` and `optimizer`.
 const LOADER: &str = "loader";
@@ -73,6 +73,13 @@ impl Trainee for Learner<'_, '_> {
             offered = Some(Arc::clone(contents));
             earlier.read(contents.checkpoint())?;
             suits = earlier.check(options, &self.model);
+            // A whole state holds a loader's, which knows its tokenizer.
+            if let (Ok(()), false, Some(place)) =
+                (&suits, is_whole, &options.supervision.init_weights)
+            {
+                suits =
+                    fit::check_weights(contents.checkpoint(), place, &self.loader.datasets()[0]);
+            }
             suits.clone()?;
             let mut wanted = receiver.clone()?.wanted(contents)?;
             wanted.values.extend(is_whole.then(|| LOADER.into()));

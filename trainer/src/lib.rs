@@ -85,6 +85,7 @@ mod blame;
 mod event;
 mod export;
 mod feed;
+mod fit;
 mod flags;
 mod learner;
 mod ledger;

@@ -67,8 +67,8 @@ pub struct Options {
     #[arg(long, value_name = "G", default_value = "8", value_parser = schedule::<u64>)]
     #[arg(help_heading = "Data")]
     pub global_batch_size: Schedule<u64>,
-    /// How documents become rows: concat, best_fit or none
-    #[arg(long, default_value = "concat", value_parser = named::<Packing>, help_heading = "Data")]
+    /// How documents become rows: concat, best_fit, whole or none; auto is whole for data with loss masks, else concat
+    #[arg(long, default_value = "auto", value_parser = named::<Packing>, help_heading = "Data")]
     pub packing: Packing,
     /// causal, prefix_lm, span_corruption or ul2 [default: span_corruption for an encoder-decoder, else causal]
     #[arg(long, value_parser = named::<Objective>, help_heading = "Data")]
@@ -190,7 +190,7 @@ impl Default for Options {
             weights: Vec::new(),
             seq_len: 256,
             global_batch_size: 8.into(),
-            packing: Packing::Concat,
+            packing: Packing::Auto,
             objective: None,
             document_masks: false,
             noise_density,

@@ -3,12 +3,12 @@
 use std::path::Path;
 
 use serde_json::Map;
-use shardmill_loader::{Loader, LoaderOptions, Objective, Schedule, Source, Split};
+use shardmill_loader::{Loader, LoaderOptions, Objective, Packing, Schedule, Source, Split};
 use shardmill_shards::Dataset;
 use shardmill_store::{Error, Result};
 
 use crate::{
-    Architecture, Backend, Model, Options, Vocabulary,
+    Architecture, Backend, Model, Options, Vocabulary, fit,
     flags::flag,
     options::require,
     ranks::{Ranks, Stop},
@@ -24,23 +24,10 @@ pub(crate) fn prepare(
     let architecture = ranks.agree(backend.describe(options))?;
     let loader = loader_options(options, &architecture, ranks)
         .and_then(|settings| Loader::new(settings, datasets))
-        .and_then(|loader| check_fit(options, &architecture, &loader).map(|()| loader));
+        .and_then(|loader| fit::check_model(options, &architecture, &loader).map(|()| loader));
     let loader = ranks.agree(loader)?;
+    ranks.first(|| fit::check_loss(&loader))?;
     let tokenizer = &loader.datasets()[0].manifest().tokenizer;
-    // Models pad their embeddings, but by less than this.
-    if let Some(embeddings) = architecture.vocab_size
-        && embeddings > tokenizer.vocab_size + tokenizer.vocab_size / 16 + 256
-        && !options.from_scratch
-        && ranks.rank() == 0
-    {
-        log::warn!(
-            "{} has {embeddings} embeddings and the data's tokenizer, {}, only {} tokens; its \
-             weights are of use only on text that was ingested with its own tokenizer",
-            options.model,
-            tokenizer.name,
-            tokenizer.vocab_size
-        );
-    }
     let vocabulary =
         Vocabulary { size: loader.vocab_size(), bos: tokenizer.bos, eos: tokenizer.eos };
     let model = ranks.agree(backend.build(&vocabulary))?;
@@ -64,6 +51,7 @@ fn open_datasets(options: &Options, ranks: &Ranks) -> Result<Vec<Dataset>> {
     let plain = LoaderOptions {
         sources: sources(options),
         seq_len: 1,
+        packing: Packing::Concat,
         storage_timeout: options.storage_timeout,
         global_batch_size: options.global_batch_size.clone(),
         world_size: ranks.data_size(),
@@ -136,31 +124,6 @@ fn loader_options(
         cache_dir: Some(options.cache_dir.clone().unwrap_or_else(|| options.in_run("cache"))),
         cache_size: if options.cache_dir.is_some() { options.cache_size } else { 0 },
         ..LoaderOptions::default()
-    })
-}
-
-fn check_fit(options: &Options, architecture: &Architecture, loader: &Loader) -> Result<()> {
-    let (Options { model, seq_len, .. }, dataset) = (options, &loader.datasets()[0]);
-    let (location, tokenizer) = (dataset.store().location(), &dataset.manifest().tokenizer);
-    let (own, needed) = (tokenizer.vocab_size, loader.vocab_size());
-    let embeddings = architecture.vocab_size.unwrap_or(needed);
-    require(own <= embeddings, || {
-        format!(
-            "{location} has a vocabulary of {own} tokens, from {}, but {model} has only \
-             {embeddings}; ingest the text with the model's own tokenizer, or choose another model",
-            tokenizer.name
-        )
-    })?;
-    require(needed <= embeddings, || {
-        format!(
-            "the objective adds {} special tokens to the vocabulary of {own} in {location}, but \
-             {model} has only {embeddings}; resize the model's embeddings to {needed}",
-            needed - own
-        )
-    })?;
-    let longest = architecture.max_seq_len.unwrap_or(*seq_len);
-    require(*seq_len <= longest, || {
-        format!("{model} has positions for {longest} tokens, not {seq_len}; lower --seq-len")
     })
 }
 

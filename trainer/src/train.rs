@@ -91,6 +91,7 @@ fn steps(run: &mut Run, learner: &mut Learner<'_, '_>, ranks: &Ranks) -> Result<
     let mut feed = Feed::default();
     while let Some(step) = run.next(learner)? {
         let (batch, all_loss_tokens) = feed.next(step, &mut learner.loader, run, ranks)?;
+        feed.check_for_loss(all_loss_tokens, step, options.steps).map_err(Stop::Together)?;
         let (tokens, loss_tokens) = (batch.input_ids.len() as u64, batch.loss_tokens);
         let plan = Step {
             lr: options.lr_at(step),

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use shardmill_loader::{Loader, LoaderOptions, Source, Split};
+use shardmill_loader::{Loader, LoaderOptions, Packing, Source, Split};
+use shardmill_shards::Dataset;
 use shardmill_store::Result;
 
 use crate::{
@@ -17,11 +18,12 @@ pub(crate) struct Validation(Vec<Loader>);
 
 impl Validation {
     pub fn open(options: &Options, training: &Loader) -> Result<Self> {
-        let sources = options.data.iter().zip(training.datasets());
-        let open = |(location, dataset): (&String, &shardmill_shards::Dataset)| {
+        let sources = options.data.iter().zip(training.datasets()).zip(training.packings());
+        let open = |((location, dataset), packing): ((&String, &Dataset), Packing)| {
             let settings = LoaderOptions {
                 sources: vec![Source::new(location, 1.0)],
                 split: Split::Validation,
+                packing,
                 epochs: Some(1),
                 // The one size that is sure to divide among these ranks.
                 global_batch_size: batch_size_at(options, u64::MAX).into(),

@@ -22,25 +22,25 @@ const MAX_WIDTH_CHANGES: usize = 1000;
 /// A dataset's split, with the ways it has been cut into rows: some take long to work out.
 pub(crate) struct Material {
     pub view: Arc<View>,
-    pub packing: Packing,
     pub shuffle: bool,
     pub cache: Option<Arc<dyn Store>>,
-    pub by_width: Mutex<HashMap<u64, Arc<Rows>>>,
+    pub rows: Mutex<HashMap<(Packing, u64), Arc<Rows>>>,
 }
 
 impl Material {
-    async fn rows(&self, width: u64) -> Result<Arc<Rows>> {
-        if let Some(rows) = self.by_width.lock().get(&width) {
+    async fn rows(&self, packing: Packing, width: u64) -> Result<Arc<Rows>> {
+        if let Some(rows) = self.rows.lock().get(&(packing, width)) {
             return Ok(Arc::clone(rows));
         }
         let cache = self.cache.as_deref();
-        let rows = Rows::whole(&self.view, self.packing, width, !self.shuffle, cache).await?;
-        Ok(Arc::clone(self.by_width.lock().entry(width).or_insert(Arc::new(rows))))
+        let rows = Rows::whole(&self.view, packing, width, !self.shuffle, cache).await?;
+        Ok(Arc::clone(self.rows.lock().entry((packing, width)).or_insert(Arc::new(rows))))
     }
 }
 
 pub(crate) struct Epochs {
     pub view: Arc<View>,
+    packing: Packing,
     key: Option<Key>,
     passes: Vec<Pass>,
     /// The tokens that changes of width left out, with the sample at which each took place.
@@ -79,20 +79,21 @@ impl Epochs {
     /// in `lanes`. A new width or more lanes apply at once, and fewer lanes from the next epoch.
     pub async fn resume(
         material: &Material,
+        packing: Packing,
         key: Key,
         cuts: &mut Vec<Cut>,
         next: u64,
         (width, lanes): (u64, u64),
     ) -> Result<Self> {
         let view = Arc::clone(&material.view);
-        let (width, row_tokens) = match material.packing {
+        let (width, row_tokens) = match packing {
             Packing::None => (0, view.tokens() / view.documents()),
             _ => (width, width),
         };
         let extent_rows = (EXTENT_TOKENS / row_tokens).max(1);
         let (lanes, extent_rows) = if material.shuffle { (lanes, extent_rows) } else { (1, 1) };
         let key = material.shuffle.then_some(key);
-        let mut epochs = Self { view, key, passes: Vec::new(), skipped: Vec::new() };
+        let mut epochs = Self { view, packing, key, passes: Vec::new(), skipped: Vec::new() };
 
         cuts.retain(|cut| cut.sample < next);
         for cut in cuts.iter() {
@@ -143,7 +144,7 @@ impl Epochs {
             (first, epoch) = (first + rest.samples(), epoch + 1);
             self.passes.push(rest);
         }
-        let rows = material.rows(cut.width).await?;
+        let rows = material.rows(self.packing, cut.width).await?;
         self.passes.push(Pass { first, epoch, changes: 0, cut, rows, dealt: None });
         Ok(())
     }

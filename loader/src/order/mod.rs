@@ -69,11 +69,14 @@ impl Order {
         let mixture = Mixture::new(state.sources.len(), phases);
         let (counts, key) = (mixture.counts(state.samples), Key(state.seed).of(Purpose::Epoch));
         let places = given.iter().map(|given| given.map(|(place, _)| place)).collect();
+        let shared = state.packing;
         let sources = state.sources.iter_mut().zip(given).zip(counts).zip(0..);
         let sources = stream::iter(sources).map(async |(((source, given), next), number)| {
             let Some((place, lanes)) = given else { return Ok(None) };
             let (material, cuts) = (&materials[place], &mut source.cuts);
-            Epochs::resume(material, key.with(number), cuts, next, (width, lanes)).await.map(Some)
+            let packing = source.packing.unwrap_or(shared);
+            let key = key.with(number);
+            Epochs::resume(material, packing, key, cuts, next, (width, lanes)).await.map(Some)
         });
         let sources = sources.buffered(SOURCES_IN_FLIGHT).try_collect().await?;
         let (history, drop_last) = (state.clone(), options.drop_last);

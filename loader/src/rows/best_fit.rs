@@ -29,6 +29,15 @@ pub(super) fn pack(documents: &[Piece], width: u64) -> Vec<Row> {
     rows
 }
 
+/// The same, but a document longer than `width` is a row of its own, still at its full length.
+pub(super) fn pack_whole(documents: &[Piece], width: u64) -> Vec<Row> {
+    let (long, short): (Vec<Piece>, _) = documents.iter().partition(|piece| piece.len > width);
+    let mut rows = long.into_iter().map(|piece| vec![piece]).collect();
+    fit(&short, width, &mut rows);
+    rows.sort_unstable_by_key(|row: &Row| row[0].start);
+    rows
+}
+
 /// Each row starts with the earliest piece left, then takes the longest that fits until none does.
 fn fit(pieces: &[Piece], width: u64, rows: &mut Vec<Row>) {
     // Of equal lengths the earliest sorts last, and so is taken first.

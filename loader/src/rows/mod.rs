@@ -51,6 +51,17 @@ fn joined(pieces: impl IntoIterator<Item = Piece>) -> Vec<Piece> {
     pieces
 }
 
+/// Shortens a row that is one document of more than `width` tokens, and gives how many it loses.
+fn cut_off(mut row: Row, width: u64) -> (Row, u64) {
+    let mut lost = 0;
+    if let [piece] = &mut row[..] {
+        let mut rest = *piece;
+        *piece = rest.take(rest.len.min(width));
+        lost = rest.len;
+    }
+    (row, lost)
+}
+
 /// The sum before each item, and then the total.
 pub(crate) fn running_sums(items: impl Iterator<Item = u64>) -> Vec<u64> {
     let mut sum = 0;
@@ -94,11 +105,14 @@ impl Rows {
                 let len = if partial { tokens.div_ceil(width) } else { (tokens - 1) / width };
                 (len, Kind::Concat { stream: Arc::new(Stream::Whole(Arc::clone(view))), partial })
             }
-            Packing::BestFit => {
-                let windows = Windows::whole(view, width, cache).await?;
+            Packing::BestFit | Packing::Whole => {
+                let windows = Windows::whole(view, packing, width, cache).await?;
                 (windows.len(), Kind::BestFit(Arc::new(windows)))
             }
             Packing::None => (view.documents(), Kind::Documents),
+            Packing::Auto => {
+                return Err(Error::invalid("the loader's state is malformed: see its packing"));
+            }
         };
         if len == 0 {
             return Err(Error::invalid(format!(
@@ -159,10 +173,10 @@ impl Rows {
                 rows.map(row).collect()
             }
             Kind::BestFit(windows) => {
-                windows.rows(rows).await?.into_iter().map(|row| (row, 0)).collect()
+                windows.rows(rows).await?.into_iter().map(|row| cut_off(row, self.width)).collect()
             }
             Kind::Documents => {
-                let row = |mut piece: Piece| (vec![piece.take(piece.len.min(width))], piece.len);
+                let row = |piece: Piece| cut_off(vec![piece], width);
                 self.view.read_documents(rows).await?.into_iter().map(row).collect()
             }
         })

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use shardmill_store::{Error, ErrorKind, Hash, Result, Store, compute, put, sealed};
 
 use super::{Piece, Row, View, best_fit, joined, running_sums};
-use crate::order::Lanes;
+use crate::{Packing, order::Lanes};
 
 /// A window wastes about one row.
 const WINDOW_ROWS: u64 = 512;
@@ -25,6 +25,8 @@ const MAX_ROWS: u64 = 1 << 56;
 
 pub(super) struct Windows {
     input: Input,
+    /// `BestFit` or `Whole`.
+    packing: Packing,
     width: u64,
     /// How many there are.
     count: u64,
@@ -63,9 +65,14 @@ impl sealed::Sealed for Plan {
 }
 
 impl Windows {
-    pub async fn whole(view: &Arc<View>, width: u64, cache: Option<&dyn Store>) -> Result<Self> {
+    pub async fn whole(
+        view: &Arc<View>,
+        packing: Packing,
+        width: u64,
+        cache: Option<&dyn Store>,
+    ) -> Result<Self> {
         let count = view.tokens().div_ceil(WINDOW_ROWS * width).min(view.documents());
-        Self::plan(Input::Whole(Arc::clone(view)), width, count, cache).await
+        Self::plan(Input::Whole(Arc::clone(view)), packing, width, count, cache).await
     }
 
     pub async fn rest(
@@ -75,7 +82,7 @@ impl Windows {
         cache: Option<&dyn Store>,
     ) -> Result<Self> {
         let input = Input::Rest { before: Arc::clone(self), left: lanes.left(taken), lanes };
-        Self::plan(input, width, self.count, cache).await
+        Self::plan(input, self.packing, width, self.count, cache).await
     }
 
     pub fn len(&self) -> u64 {
@@ -110,9 +117,15 @@ impl Windows {
         pack.boxed()
     }
 
-    async fn plan(input: Input, width: u64, count: u64, cache: Option<&dyn Store>) -> Result<Self> {
+    async fn plan(
+        input: Input,
+        packing: Packing,
+        width: u64,
+        count: u64,
+        cache: Option<&dyn Store>,
+    ) -> Result<Self> {
         use sealed::Sealed;
-        let mut windows = Self { input, width, count, before: Vec::new() };
+        let mut windows = Self { input, packing, width, count, before: Vec::new() };
         let of = Hash::of(bytemuck::cast_slice(&windows.identity()));
         let path = format!("plans/{of}.json");
         let mut stored = None;
@@ -154,6 +167,8 @@ impl Windows {
             }
         };
         words.push(self.width);
+        // No row is this wide, so the two packings never share a plan.
+        words.extend((self.packing == Packing::Whole).then_some(u64::MAX));
         words
     }
 
@@ -182,6 +197,8 @@ impl Windows {
             }
         };
         let width = self.width;
-        Ok(compute(move || best_fit::pack(&documents, width)).await)
+        let pack =
+            if self.packing == Packing::Whole { best_fit::pack_whole } else { best_fit::pack };
+        Ok(compute(move || pack(&documents, width)).await)
     }
 }

@@ -6,12 +6,17 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 
-from .._batch import NO_LOSS, micro_batches, model_inputs
+from .._batch import NO_LOSS, micro_batches
 from .._checkpoint import Loading, lend
+from .._inputs import model_inputs
 from .._run import models, signals
 from .._run.pace import Pace
 from . import model
+from .balance import find_balance
 from .parallel import Spread, choose_device, plan_splits
+
+# A model is built on the CPU, where only a trial on short rows is quick.
+_SHORT_ROW = 32
 
 
 class Backend:
@@ -25,6 +30,9 @@ class Backend:
 
     def build(self, vocabulary: dict[str, Any]) -> dict[str, Any]:
         self._model = model.build(self._options, self._config, vocabulary)
+        self._balance = find_balance(self._options, self._model)
+        length = min(self._options.seq_len, _SHORT_ROW)
+        model.check_attention(self._options, self._model, length, torch.device("cpu"))
         if self._options.activation_checkpointing:
             model.checkpoint_activations(self._options, self._model)
         self._splits = plan_splits(self._options, self._model)
@@ -38,6 +46,8 @@ class Backend:
     def distribute(self) -> None:
         options = self._options
         self._spread = Spread(options, self._model, self._splits, self._device)
+        if model.needs_masks(options):
+            model.check_attention(options, self._model, options.seq_len, self._device)
         parameters = list(self._model.parameters())
         matrices = [parameter for parameter in parameters if parameter.ndim > 1]
         vectors = [parameter for parameter in parameters if parameter.ndim <= 1]
@@ -68,12 +78,18 @@ class Backend:
 
     def step(self, arrays: dict[str, NDArray[Any]], step: dict[str, Any]) -> dict[str, float]:
         self._pace.begin()
-        torch.manual_seed(step["seed"])
         parts, losses = self._parts(arrays, step["micro_batch_size"]), []
+        balance, routed = self._balance, self._route(parts, step)
+        torch.manual_seed(step["seed"])
         for part in parts:
             with self._spread.accumulating(last=part is parts[-1]):
                 rows = self._row_losses(part)
-                (rows.sum() * step["loss_scale"]).backward()
+                loss = rows.sum() * step["loss_scale"]
+                if balance:
+                    sums = balance.sums(part["targets"])
+                    routed = balance.of_step([sums]) if routed is None else routed
+                    loss = loss + balance.loss(sums, routed)
+                loss.backward()
             losses.append(rows.detach())
         norm = self._spread.finish_gradients(self._options.clip)
         for group in self._optimizer.param_groups:
@@ -81,7 +97,10 @@ class Backend:
         self._optimizer.step()
         self._optimizer.zero_grad()
         self._rows = torch.cat(losses).tolist()
-        return {"loss": sum(self._rows), "grad_norm": norm.item()}
+        total = sum(self._rows)
+        if balance and routed is not None:
+            total += balance.loss(routed, routed).item() * int(arrays["loss_tokens"])
+        return {"loss": total, "grad_norm": norm.item()}
 
     def breakdown(self) -> dict[str, Any]:
         return {"rows": self._rows, "own_seconds": self._pace.end()}
@@ -94,15 +113,32 @@ class Backend:
         self._spread.reshard()
         return torch.cat(losses).double().sum().item()
 
+    @torch.no_grad()
+    def _route(
+        self, parts: list[dict[str, torch.Tensor]], step: dict[str, Any]
+    ) -> torch.Tensor | None:
+        """Routes a step of several micro-batches ahead, as each one's gradient depends on all."""
+        if self._balance is None or len(parts) == 1:
+            return None
+        torch.manual_seed(step["seed"])
+        sums = []
+        for part in parts:
+            self._logits(part, self._model)
+            sums.append(self._balance.sums(part["targets"]))
+        self._spread.reshard()
+        return self._balance.of_step(sums)
+
+    def _logits(self, batch: dict[str, torch.Tensor], forward: Any) -> Any:
+        with torch.autocast(self._device.type, torch.bfloat16, enabled=self._options.bf16):
+            return forward(**model_inputs(batch, self._model)).logits
+
     def _parts(self, arrays: dict[str, NDArray[Any]], rows: int) -> list[dict[str, torch.Tensor]]:
         batch = {name: torch.from_numpy(array).to(self._device) for name, array in arrays.items()}
         return micro_batches(batch, rows)
 
     def _row_losses(self, batch: dict[str, torch.Tensor]) -> torch.Tensor:
         """The sum over each row's targets."""
-        with torch.autocast(self._device.type, torch.bfloat16, enabled=self._options.bf16):
-            logits = self._spread.forward(**model_inputs(batch, self._model)).logits
-        targets = batch["targets"]
+        logits, targets = self._logits(batch, self._spread.forward), batch["targets"]
         losses = torch.nn.functional.cross_entropy(
             logits.flatten(0, 1).float(), targets.flatten(), ignore_index=NO_LOSS, reduction="none"
         )

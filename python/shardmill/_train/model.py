@@ -1,18 +1,22 @@
 """Making a transformers model from `--model`."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 import transformers
+from transformers.utils.hub import cached_file
 
-from .._batch import model_inputs
 from .._errors import InvalidError
+from .._inputs.choose import Needs, UnsuitedError, check_causal, choose
+from .._inputs.trial import MismatchError
 
 TINY = "tiny"
+_VOCABULARY_FILES = ("tokenizer.model", "spiece.model", "tekken.json", "vocab.json", "vocab.txt")
 
 
 def find_config(options: SimpleNamespace) -> Any:
@@ -32,7 +36,7 @@ def find_config(options: SimpleNamespace) -> Any:
         is_path = folder.exists() or options.model.startswith((".", "/")) or "://" in options.model
         if is_path and not (folder / "config.json").is_file():
             raise InvalidError(f"there is no model at {options.model}; {remedy}")
-        with _failing_as(f"cannot read the config of {options.model}", remedy):
+        with failing_as(f"cannot read the config of {options.model}", remedy):
             config = transformers.AutoConfig.from_pretrained(options.model, trust_remote_code=False)
     for part in (config, config.get_text_config()):
         for name, value in list(vars(part).items()):
@@ -52,19 +56,16 @@ def describe(options: SimpleNamespace, config: Any) -> dict[str, Any]:
             "choose a causal or an encoder-decoder language model"
         )
     text = config.get_text_config()
-    window = getattr(text, "sliding_window", None) or options.seq_len
-    if window < options.seq_len and (options.document_masks or _has_prefix(options)):
-        raise InvalidError(
-            f"{options.model} attends within a window of {window} tokens, which the mask for "
-            f"--document-masks or --objective would replace; lower --seq-len to {window}"
-        )
     # Rotary positions are computed, so such a model can learn longer rows than it has seen.
     rotary = getattr(text, "rope_parameters", None)
     longest = 0 if rotary else getattr(text, "max_position_embeddings", None) or 0
+    pretrained = options.model != TINY and not options.from_scratch
     return {
         "encoder_decoder": config.is_encoder_decoder,
         "vocab_size": None if options.model == TINY else text.vocab_size,
         "max_seq_len": longest if longest > 0 else None,
+        "pretrained": pretrained,
+        "tokens": _own_tokens(options.model) if pretrained else None,
     }
 
 
@@ -77,20 +78,22 @@ def build(options: SimpleNamespace, config: Any, vocabulary: dict[str, Any]) -> 
         config.bos_token_id, config.eos_token_id = vocabulary["bos"], vocabulary["eos"]
     settings = {"dtype": torch.float32, "trust_remote_code": False}
     if options.model == TINY or options.from_scratch:
-        with _failing_as(f"cannot build {options.model}", "check its config.json"):
+        with failing_as(f"cannot build {options.model}", "check its config.json"):
             model = _family(config).from_config(config, **settings)
+        if options.model != TINY:
+            with suppress(OSError):
+                generation = transformers.GenerationConfig.from_pretrained(options.model)
+                model.generation_config = generation
     else:
         remedy = "--from-scratch starts from random weights"
-        with _failing_as(f"cannot load the weights of {options.model}", remedy):
+        with failing_as(f"cannot load the weights of {options.model}", remedy):
             model = _family(config).from_pretrained(options.model, config=config, **settings)
     model.config.architectures = [type(model).__name__]
-    if not config.is_encoder_decoder:
-        _check_for_leaks(options, model.eval())
     return model.train()
 
 
 def checkpoint_activations(options: SimpleNamespace, model: Any) -> None:
-    with _failing_as(f"cannot recompute the layers of {options.model}", "leave that flag out"):
+    with failing_as(f"cannot recompute the layers of {options.model}", "leave that flag out"):
         model.gradient_checkpointing_enable({"use_reentrant": False})
 
 
@@ -100,51 +103,58 @@ def _family(config: Any) -> Any:
     return transformers.AutoModelForCausalLM
 
 
+def needs_masks(options: SimpleNamespace) -> bool:
+    return bool(options.document_masks) or _has_prefix(options)
+
+
 def _has_prefix(options: SimpleNamespace) -> bool:
     """Whether a decoder's batches hold a `prefix_mask`."""
     return options.objective not in (None, "causal")
 
 
-def _check_for_leaks(options: SimpleNamespace, model: Any) -> None:
-    """Follows one prediction's gradient back to the tokens that it depends on.
+def check_attention(
+    options: SimpleNamespace, model: Any, length: int, device: torch.device
+) -> None:
+    """Refuses a decoder that would see its own targets, or that the run's masks do not hold."""
+    if model.config.is_encoder_decoder:
+        return
+    needs = Needs(options.document_masks, _has_prefix(options))
+    rows = 1 if options.micro_batch_size == 1 else 2
+    ids = torch.zeros(rows, length, dtype=torch.long, device=device)
+    if not needs_masks(options):
+        remedy = "choose a causal or an encoder-decoder language model"
+        with failing_as(f"{options.model} fails on a trial batch", remedy):
+            try:
+                return check_causal(model, ids)
+            except MismatchError as error:
+                fault = str(error)
+        raise InvalidError(f"{options.model} {fault}; {remedy}")
+    try:
+        choose(model, needs, ids)
+    except UnsuitedError as error:
+        remedies = ["--objective causal"] * needs.prefix
+        remedies += ["--packing none in place of --document-masks"] * needs.documents
+        remedy = "--micro-batch-size 1" if error.takes_one_row else ", and ".join(remedies)
+        name = f"{options.model} ({model.config.model_type})"
+        raise InvalidError(f"{name} {error.fault}; use {remedy}") from error
 
-    An encoder such as BERT sees its own targets, and a recurrent model ignores document masks.
-    Both would train without complaint.
-    """
-    batch = {"input_ids": torch.tensor([[0, 1, 0, 1]])}
-    if options.document_masks:
-        batch["segment_ids"] = torch.tensor([[1, 1, 2, 2]])
-        batch["position_ids"] = torch.tensor([[0, 1, 0, 1]])
-    if _has_prefix(options):
-        batch["prefix_mask"] = torch.tensor([[True, True, False, False]])
-    embedded = []
 
-    def keep(_module: Any, _inputs: Any, output: torch.Tensor) -> torch.Tensor:
-        embedded.append(output)
-        return output.clone()
-
-    remedy = "it may not take the attention mask that --document-masks and --objective need"
-    with (
-        _failing_as(f"{options.model} fails on a trial batch", remedy),
-        model.get_input_embeddings().register_forward_hook(keep),
-    ):
-        logits = model(**model_inputs(batch, model)).logits
-        [gradient] = torch.autograd.grad(logits[0, 2].logsumexp(0), embedded[0])
-    seen = (gradient.reshape(4, -1).abs() > 0).any(1)
-    if seen[3]:
-        raise InvalidError(
-            f"{options.model} sees the tokens that it should predict, as an encoder does; "
-            "choose a causal or an encoder-decoder language model"
-        )
-    if options.document_masks and seen[:2].any():
-        raise InvalidError(
-            f"{options.model} sees across documents whatever its mask says; "
-            "use --packing none in place of --document-masks"
-        )
+def _own_tokens(name: str) -> dict[str, int] | None:
+    """The vocabulary of the tokenizer that comes with a model, if one does."""
+    with failing_as(f"cannot read the tokenizer of {name}", "fix or remove its files"):
+        find = partial(cached_file, name, _raise_exceptions_for_missing_entries=False)
+        tokenizer: Any
+        if path := find("tokenizer.json"):
+            tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=path)
+        elif any(map(find, _VOCABULARY_FILES)):
+            tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        else:
+            return None
+        return dict(tokenizer.get_vocab())
 
 
 @contextmanager
-def _failing_as(what: str, remedy: str) -> Iterator[None]:
+def failing_as(what: str, remedy: str) -> Iterator[None]:
     """transformers and the libraries below it raise errors of many classes for bad files."""
     try:
         yield
