@@ -51,3 +51,18 @@ def test_the_loss_goes_on_from_fsdp_with_tp_to_a_pipeline_to_one_process(tmp_pat
     unbroken = train(tmp_path / "unbroken", "single", 15)
     assert losses == pytest.approx(unbroken, rel=1e-4)
     assert losses[-1] < 0.7 * losses[0]
+
+
+def test_deepspeeds_zero_is_refused_by_name_in_any_form(tmp_path, monkeypatch):
+    monkeypatch.setenv("DS_ACCELERATOR", "cpu")
+    monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")
+    run(torchrun(2, SCRIPTS / "refusals.py", tmp_path, "deepspeed_engines"))
+
+
+def test_a_subgroups_checkpointer_leaves_torchs_groups_alone(tmp_path):
+    run(torchrun(3, SCRIPTS / "refusals.py", tmp_path, "subgroup_without_a_cpu_backend"))
+
+
+def test_what_a_load_on_ranks_could_not_restore_is_refused(tmp_path):
+    cases = ["state_that_ddp_does_not_keep_equal", "optimizers_that_could_not_be_loaded"]
+    run(torchrun(2, SCRIPTS / "refusals.py", tmp_path, *cases, "empty_buffers_under_ddp"))

@@ -62,4 +62,6 @@ pub use prune::Pruned;
 pub use retention::Retention;
 #[doc(hidden)]
 pub use save::Monitor;
-pub use save::{Data, Replicas, Saved, Saving, Share, Source, Stage, State, Stats, Ticket};
+pub use save::{
+    Approval, CopyWatch, Data, Replicas, Saved, Saving, Share, Source, Stage, State, Stats, Ticket,
+};

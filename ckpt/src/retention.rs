@@ -62,6 +62,8 @@ impl Retention {
 #[derive(Clone, Copy)]
 pub(crate) enum Unwanted {
     Expired(Retention),
+    /// The expired ones, except for the saves of this step.
+    ExpiredExcept(Retention, u64),
     /// The saves of this step that a newer live checkpoint has followed, unless they are pinned.
     Step(u64),
 }
@@ -76,6 +78,10 @@ impl Unwanted {
     pub(crate) fn among<'a>(self, state: &'a State, run: &str, time: u64) -> Vec<&'a Record> {
         match self {
             Self::Expired(retention) => retention.expired(state, run, time),
+            Self::ExpiredExcept(retention, step) => {
+                let expired = retention.expired(state, run, time).into_iter();
+                expired.filter(|record| record.commit.step != Some(step)).collect()
+            }
             Self::Step(step) => {
                 let latest_alone = Retention { keep_last: Some(1), keep_every: None };
                 let older = latest_alone.expired(state, run, time).into_iter();

@@ -36,7 +36,7 @@ from torch.distributed.checkpoint.storage import StorageReader, StorageWriter, W
 from torch.futures import Future
 
 from . import _native
-from ._checkpoint import keys, tensors, values
+from ._checkpoint import deepspeed, keys, tensors, values
 from ._checkpoint.blocks import Block, Piece
 from ._checkpoint.declared import Placement
 from ._checkpoint.lending import Lent
@@ -129,7 +129,7 @@ class Writer(_Located, StorageWriter):
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
         ticket, rank = vars(_arrived).pop("seat")
         paths = plan.planner_data if isinstance(plan.planner_data, dict) else {}
-        lent, results = Lent(0, 1, ()), []
+        lent, results = Lent(0, 1), []
         for item in plan.items:
             key = functools.reduce(_below, paths.get(item.index.fqn, [item.index.fqn]), "")
             size = _lend(lent, key, item, planner.resolve_data(item))
@@ -151,6 +151,8 @@ def _below(key: str, level: str | int) -> str:
 
 def _lend(lent: Lent, key: str, item: WriteItem, data: Any) -> int:
     if (whole := item.tensor_data) is not None:
+        if lent.guard:
+            lent.guard(key, data)
         piece = _piece(key, data, whole.size, whole.chunk.offsets, whole.chunk.sizes)
         lent.piece(piece, Hint())
         return item.tensor_storage_size() or 0
@@ -237,14 +239,26 @@ class Reader(_Located, StorageReader):
                 f"the ranks found different checkpoints in {self._where()}; load again, or name "
                 "the step"
             )
+        self._check_optimizers({item.storage_index.fqn for plan in plans for item in plan.items})
         return plans
+
+    def _check_optimizers(self, wanted: set[str]) -> None:
+        """DCP asks only for what a state holds, and before its first step an optimizer has none."""
+        optimizers = {name.partition(".param_groups.")[0] for name in wanted & self._values.keys()}
+        for optimizer in sorted(optimizers - wanted):
+            stored = {name for name in self._tensors if name.startswith(f"{optimizer}.state.")}
+            if stored and not stored & wanted:
+                raise InvalidError(
+                    f"{optimizer} has not stepped, so DCP would load none of its stored state; "
+                    "take it from `get_state_dict`, or load with shardmill.Checkpointer"
+                )
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
         # Another planner may hand out one scratch tensor again and again.
         batched = type(planner).resolve_tensor is DefaultLoadPlanner.resolve_tensor
         blocks: list[Block] = []
         endings: list[Callable[[], object]] = []
-        size = 0
+        size, guard = 0, deepspeed.guard()
 
         def read() -> None:
             self._checkpoint.read(blocks)
@@ -260,6 +274,8 @@ class Reader(_Located, StorageReader):
                 planner.load_bytes(item, io.BytesIO(pickled.getvalue()))
                 continue
             tensor = planner.resolve_tensor(item).detach()
+            if guard:
+                guard(item.dest_index.fqn, tensor)
             block, write_back = self._target(item, tensor).block(loading=True)
             blocks.append(block)
             endings += [write_back] if write_back else []

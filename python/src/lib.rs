@@ -25,6 +25,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(ray::run_ingest_task, module)?)?;
     module.add_class::<checkpoint::Checkpointer>()?;
     module.add_class::<checkpoint::Hold>()?;
+    module.add_class::<checkpoint::Approval>()?;
     module.add_class::<checkpoint::Saving>()?;
     module.add_class::<checkpoint::Stored>()?;
     convert::register(module)?;

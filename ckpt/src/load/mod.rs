@@ -1,5 +1,6 @@
 //! Loading: rank 0 names a candidate, every rank reads its share, and all vote on the result.
 
+mod earlier;
 mod local;
 mod read;
 mod select;
@@ -26,7 +27,7 @@ pub use self::{
 use crate::{
     Checkpoint, Checkpointer, Parent, Reference, history,
     mirror::Survey,
-    save::{Known, LocalTiles},
+    save::{Known, LocalTiles, is_optimizer_setting},
 };
 
 /// Which checkpoint to load, and how much of it. They must be the same on all ranks.
@@ -209,11 +210,23 @@ impl Checkpointer {
             Err(error) => (Vec::new(), Err(error)),
         };
         let fits = self.group.vote("load: keys", fit)?;
-        let (_, contents) = opened.as_ref().map_err(Error::clone)?;
-        contents.judge(fits, self.group.rank() == 0)?;
+        let (wanted, contents) = opened.as_ref().map_err(Error::clone)?;
+        contents.judge(fits, self.group.rank() == 0, |keys| {
+            if candidate.named {
+                return Ok(None);
+            }
+            let search =
+                async { Ok(self.last_that_fits(contents, keys, options).await.ok().flatten()) };
+            self.group.decide("load: earlier", || block_on(search))
+        })?;
 
         let verified = Reader::new(contents.checkpoint()).local_first(local).fill(targets);
         self.group.vote("load: result", verified.as_ref().map(drop).map_err(Error::clone))?;
+        let Parent { store, run, step, .. } = &candidate.parent;
+        let is_own = store.is_none() && *run == self.options.run;
+        if is_own && wanted.values.iter().any(|key| is_optimizer_setting(key)) {
+            self.saver.resumed_from(*step);
+        }
         Ok((Arc::clone(contents.checkpoint()), verified?))
     }
 

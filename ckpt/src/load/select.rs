@@ -16,6 +16,7 @@ use crate::{
     Checkpoint, Header,
     cast::Float,
     pattern::{below, matches},
+    save::ANNOTATIONS,
 };
 
 const MOST_LISTED: usize = 20;
@@ -43,9 +44,17 @@ pub struct Contents {
     options: LoadOptions,
     /// By the name that the state uses: the stored key, what it is, and its number here.
     entries: BTreeMap<String, (String, Stored, usize)>,
+    /// The stored key of each annotation, by the name that the state uses for what it describes.
+    annotations: BTreeMap<String, String>,
     /// For each pattern of `exclude`, whether it has matched a key of either side.
     excluding: Vec<AtomicBool>,
     misfit: OnceLock<String>,
+}
+
+/// The keys by which a state differs from a checkpoint.
+pub(super) struct Keys {
+    missing: Vec<String>,
+    unexpected: Vec<String>,
 }
 
 /// How one rank's wishes fit the checkpoint.
@@ -67,6 +76,7 @@ impl Contents {
             checkpoint: Arc::clone(&checkpoint),
             options: options.clone(),
             entries: BTreeMap::new(),
+            annotations: BTreeMap::new(),
             excluding: options.exclude.iter().map(|_| false.into()).collect(),
             misfit: OnceLock::new(),
         };
@@ -74,13 +84,11 @@ impl Contents {
             checkpoint.tensors().enumerate().map(|(n, header)| (&*header.key, Stored::Tensor(n)));
         for (key, stored) in tensors.chain(checkpoint.values().map(|(key, _)| (key, Stored::Value)))
         {
-            // Of the prefixes that match, the last in order is the longest.
-            let renamed = options
-                .rename
-                .iter()
-                .rev()
-                .find_map(|(old, new)| Some(format!("{new}{}", below(key, old)?)));
-            let name = renamed.unwrap_or_else(|| key.into());
+            if let Some(described) = key.strip_prefix(ANNOTATIONS) {
+                contents.annotations.insert(renamed(described, options), key.into());
+                continue;
+            }
+            let name = renamed(key, options);
             let number = contents.entries.len();
             if contents.selects(&name)
                 && let Some((other, ..)) =
@@ -135,6 +143,29 @@ impl Contents {
         self.entries
             .iter()
             .filter_map(|(name, (key, ..))| Some((&**name, self.checkpoint.value(key)?)))
+    }
+
+    /// The annotations as JSON text, each with the name that the state has for what it describes.
+    /// The load's filters do not apply to them.
+    pub fn annotations(&self) -> impl Iterator<Item = (&str, &str)> {
+        let texts = self.annotations.iter();
+        texts.filter_map(|(name, key)| Some((&**name, self.checkpoint.value(key)?)))
+    }
+
+    /// Whether this checkpoint fits a state that differs from the `other` one by these keys.
+    pub(super) fn has_keys(&self, keys: &Keys, other: &Self) -> bool {
+        let has = |key: &String| {
+            let folder = format!("{key}/");
+            let next = self.entries.range(folder.clone()..).next();
+            self.entries.contains_key(key) || next.is_some_and(|(it, _)| it.starts_with(&folder))
+        };
+        let ours: BTreeMap<_, _> = self.tensors().collect();
+        let is_alike = |(key, theirs): (&str, &Header)| {
+            ours.get(key).is_none_or(|ours| mismatch(ours, theirs, self.options.cast).is_none())
+        };
+        keys.missing.iter().all(has)
+            && !keys.unexpected.iter().any(has)
+            && other.tensors().all(is_alike)
     }
 
     /// What did not fit, if the load has failed for that. Unlike the error, it names no option of
@@ -202,7 +233,14 @@ impl Contents {
 
     /// One error for all that does not fit on any rank. A first-level entry that the state leaves
     /// out, such as the optimizer, is a partial load and no error, unless it is a tensor itself.
-    pub(super) fn judge(&self, fits: Vec<Fit>, warn: bool) -> Result<()> {
+    ///
+    /// `earlier` is asked for the last step that fits, if only the keys are wrong.
+    pub(super) fn judge(
+        &self,
+        fits: Vec<Fit>,
+        warn: bool,
+        earlier: impl FnOnce(&Keys) -> Result<Option<u64>>,
+    ) -> Result<()> {
         if warn {
             self.warn_of_idle_patterns(&fits);
         }
@@ -242,11 +280,22 @@ impl Contents {
         if lines.is_empty() {
             Ok(())
         } else if self.options.strict || nothing_fits || !misshapen.is_empty() {
-            self.misfit.get_or_init(|| format!("{name} does not fit the state:{}", describe("")));
-            Err(Error::invalid(format!(
-                "{name} does not fit the state:{lines}\nUse exclude=, prefix= or rename= for these \
-                 keys, or strict=False to pass over those that only one side has."
-            )))
+            let mut misfit = format!("{name} does not fit the state:{}", describe(""));
+            let keys = Keys { missing, unexpected };
+            let step = if misshapen.is_empty() { earlier(&keys)? } else { None };
+            let remedy = if let Some(step) = step {
+                misfit += &format!("\nThe last that fits is step {step}.");
+                format!(
+                    "The last that fits is step {step}; load(state, {step}, rewind=True) makes it \
+                     the latest. Give saves of part of the state a store or a run= of their own."
+                )
+            } else {
+                "Use exclude=, prefix= or rename= for these keys, or strict=False to pass over \
+                 those that only one side has."
+                    .into()
+            };
+            self.misfit.get_or_init(|| misfit);
+            Err(Error::invalid(format!("{name} does not fit the state:{lines}\n{remedy}")))
         } else {
             if warn {
                 log::warn!("{name} is loaded in part:{lines}");
@@ -267,6 +316,14 @@ pub(super) fn mismatch(stored: &Header, wanted: &Header, cast: bool) -> Option<S
     } else {
         None
     }
+}
+
+/// The name that the state has for a stored key.
+fn renamed(key: &str, options: &LoadOptions) -> String {
+    // Of the prefixes that match, the last in order is the longest.
+    let mut renames = options.rename.iter().rev();
+    let found = renames.find_map(|(old, new)| Some(format!("{new}{}", below(key, old)?)));
+    found.unwrap_or_else(|| key.into())
 }
 
 fn root(key: &str) -> &str {

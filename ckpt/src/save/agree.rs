@@ -8,6 +8,7 @@ use shardmill_store::{Error, Result, checksum};
 use super::{
     Saver, State,
     census::{Census, Inventory},
+    folder_id,
     plan::{Plan, Signature},
     saving::Turn,
 };
@@ -25,6 +26,8 @@ struct Hello {
     failed: Option<(u64, Error)>,
     /// This rank's term of the replicas' digest, or `None` if it needs a new plan.
     digest: Option<u128>,
+    /// Whether this rank may hold stale copies, and so has not made its digest yet.
+    has_unchanged: bool,
     backlog: Backlog,
 }
 
@@ -46,18 +49,18 @@ pub(super) struct Agreed {
 
 impl Checkpointer {
     /// Takes one small collective when no rank's layout has changed, and four when one has.
-    /// A backlog takes one more.
+    /// A backlog takes one more, and state that is unchanged since its load takes two.
     pub(super) fn agree(
         &mut self,
         step: u64,
         milestone: bool,
-        state: Result<&State<'_>>,
+        state: Result<&mut State<'_>>,
     ) -> Result<Agreed> {
         let (group, saver) = (&*self.group, &mut self.saver);
         let place = checksum(0, self.store.url(&self.options.run).as_bytes());
-        let hello = state.clone().and_then(|state| {
-            let plan = saver.plan.as_ref().filter(|plan| plan.signature.describes(state));
-            let digest = plan.map(|plan| plan.digest(state)).transpose()?;
+        let hello = state.as_deref().map_err(Error::clone).and_then(|state| {
+            let has_unchanged = !state.unchanged.is_empty();
+            let digest = if has_unchanged { None } else { saver.digest(state)? };
             Ok(Hello {
                 job: saver.job.clone(),
                 step,
@@ -65,6 +68,7 @@ impl Checkpointer {
                 place,
                 failed: saver.untold_failure(),
                 digest,
+                has_unchanged,
                 backlog: saver.backlog(),
             })
         });
@@ -91,7 +95,20 @@ impl Checkpointer {
                 self.store.url(&self.options.run)
             );
         }
-        let digests: Option<Vec<u128>> = hellos.iter().map(|hello| hello.digest).collect();
+        let mut digests: Vec<_> = hellos.iter().map(|hello| hello.digest).collect();
+        if hellos.iter().any(|hello| hello.has_unchanged) {
+            let changed: Vec<u64> = state.changed.iter().map(|it| folder_id(it)).collect();
+            let changed = group.exchange("save: changed", &changed)?;
+            state.drop_stale(&changed.into_iter().flatten().collect());
+            let digest = if state.unchanged.is_empty() {
+                Ok(digests[group.rank()])
+            } else {
+                saver.digest(state)
+            };
+            digests = group.vote("save: digests", digest)?;
+        }
+        let state = &*state;
+        let digests: Option<Vec<u128>> = digests.into_iter().collect();
         let (plan, digests) = match saver.plan.clone().zip(digests) {
             Some(cached) => cached,
             None => {
@@ -126,6 +143,12 @@ impl Checkpointer {
 }
 
 impl Saver {
+    /// This rank's term of the replicas' digest, or `None` if the state needs a new plan.
+    fn digest(&self, state: &State<'_>) -> Result<Option<u128>> {
+        let plan = self.plan.as_ref().filter(|plan| plan.signature.describes(state));
+        plan.map(|plan| plan.digest(state)).transpose()
+    }
+
     fn backlog(&self) -> Backlog {
         let Some(spool) = &self.writer.spool else { return Backlog::default() };
         let queued = self.open.iter().filter(|saving| !saving.is_finished()).skip(1);

@@ -6,6 +6,7 @@ mod chunk;
 mod commit;
 mod gather;
 mod notes;
+mod overlap;
 mod pack;
 mod patience;
 pub(crate) mod plan;
@@ -19,13 +20,15 @@ mod warming;
 mod writer;
 
 use std::{
-    collections::{BTreeMap, VecDeque},
+    collections::{BTreeMap, HashSet, VecDeque},
     sync::Arc,
     time::{Duration, Instant},
 };
 
 use parking_lot::Mutex;
-use shardmill_store::{Bytes, Error, Result, Store, block_on, check_path, spawn, unique_id};
+use shardmill_store::{
+    Bytes, Error, Result, Store, block_on, check_path, checksum, spawn, unique_id,
+};
 
 use self::{
     agree::Agreed,
@@ -33,18 +36,21 @@ use self::{
     snapshot::Buffers,
     writer::{Job, Writer},
 };
-pub(crate) use self::{pack::Known, snapshot::MIN_MEMORY, tier::LocalTiles};
 pub use self::{
+    overlap::{Approval, CopyWatch},
     saving::{Saved, Saving, Stage},
     share::{Share, Ticket},
     stats::{Monitor, Stats},
 };
+pub(crate) use self::{pack::Known, snapshot::MIN_MEMORY, tier::LocalTiles};
 use crate::{
     Checkpointer, DatasetRef, Layout, Options, Parent, description::Attempt, mirror::Mirrors,
 };
 
 /// Above any real value, and low enough that every rank can read them all when it loads.
 pub(crate) const MAX_VALUE_BYTES: usize = 256 << 20;
+/// A value whose key starts with this describes the rest of the key, and is no part of the state.
+pub(crate) const ANNOTATIONS: &str = "%about/";
 const NOTABLE_WAIT: Duration = Duration::from_secs(1);
 
 /// What one rank saves.
@@ -60,6 +66,14 @@ pub struct State<'a> {
     pub metadata: serde_json::Map<String, serde_json::Value>,
     /// Files to attach, by name. Rank 0's are stored.
     pub files: BTreeMap<String, Bytes>,
+    /// Folders of keys, such as `optimizer/state/weight`, that this rank has loaded and has not
+    /// changed since. One is left out if another rank lists it as `changed`: a load gives the
+    /// optimizer's state to every rank, but some optimizers update it on only one.
+    pub unchanged: Vec<String>,
+    /// Folders of keys that this rank has loaded and then changed.
+    pub changed: Vec<String>,
+    /// Checks that what is copied after `save` returns is left alone until then.
+    pub watch: Option<Arc<CopyWatch>>,
 }
 
 /// A rank's share of a tensor to save.
@@ -104,7 +118,26 @@ pub enum Replicas {
     First,
 }
 
+/// How ranks name a folder of keys to each other.
+fn folder_id(folder: &str) -> u64 {
+    checksum(0, folder.as_bytes())
+}
+
+/// Whether this is the key of a value that only an optimizer has.
+pub(crate) fn is_optimizer_setting(key: &str) -> bool {
+    key.contains("/groups/") || key.contains("/param_groups")
+}
+
 impl State<'_> {
+    /// Leaves out the unchanged folders that another rank has changed.
+    fn drop_stale(&mut self, changed: &HashSet<u64>) {
+        let folders = self.unchanged.iter().map(String::as_str);
+        let stale: HashSet<_> = folders.filter(|it| changed.contains(&folder_id(it))).collect();
+        let is_stale = |key: &str| key.match_indices('/').any(|(at, _)| stale.contains(&key[..at]));
+        self.tensors.retain(|source| !is_stale(&source.layout.header.key));
+        self.values.retain(|key, _| !is_stale(key));
+    }
+
     fn check(&self) -> Result<()> {
         for source in &self.tensors {
             source.layout.check(if let Data::Now(data) = source.data {
@@ -178,7 +211,7 @@ impl Saver {
             Attempt { run: run.into(), step, job: self.job.clone(), counter: self.counter };
         let (mut saving, reporter) = Saving::new(&attempt, milestone, start);
         let (snapshot, chunks) = self.buffers.begin(&plan);
-        let State { tensors, values, datasets, metadata, files } = state;
+        let State { tensors, values, datasets, metadata, files, watch, .. } = state;
         let values = values.into_iter().zip(&plan.own_values).filter(|(_, own)| **own);
         let values = values.map(|(value, _)| value).collect();
         let (time, follows) = (None, None);
@@ -186,6 +219,12 @@ impl Saver {
         let previous = self.open.back().cloned();
         self.writer.tally.lock().began(&saving);
         let mut chunks = chunk::hashed(&job.plan, chunks);
+        if let Some(watch) = &watch
+            && job.plan.chunks.last().is_some_and(|chunk| chunk.later)
+            && let Some(last) = chunks.pop()
+        {
+            chunks.push(watch.approval().hold_back(last));
+        }
         if let Some(spool) = &self.writer.spool {
             chunks = spool.take(&job, chunks, &saving, previous.clone(), everywhere);
         }
@@ -194,7 +233,7 @@ impl Saver {
         self.last = Some(saving.clone());
 
         let sources = tensors.into_iter().map(|source| source.data).collect();
-        match snapshot.take(sources, saving.copier()) {
+        match snapshot.take(sources, saving.copier(watch)) {
             Ok(waited) => saving.returned(behind + waited),
             Err(error) => {
                 saving.give_up(&error);
@@ -244,6 +283,11 @@ impl Saver {
         self.writer.loaded(parent, verified, rewound);
     }
 
+    /// Notes that an optimizer has been loaded from this step of the run.
+    pub(crate) fn resumed_from(&self, step: u64) {
+        self.writer.carried.lock().resumable = Some(step);
+    }
+
     /// That of the job's claim, on rank 0 and once it has one. No save may be under way.
     pub(crate) fn generation(&self) -> Option<u64> {
         self.writer.carried.lock().generation
@@ -289,13 +333,13 @@ impl Checkpointer {
         self.save_as(step, true, state)
     }
 
-    fn save_as(&mut self, step: u64, milestone: bool, state: State<'_>) -> Result<Saving> {
+    fn save_as(&mut self, step: u64, milestone: bool, mut state: State<'_>) -> Result<Saving> {
         self.check_process()?;
         let start = Instant::now();
         // An earlier save takes its buffers first, or both could wait for ever with half of theirs.
         let ready = self.saver.open.back().map_or(Ok(()), Saving::wait_copied);
         let behind = start.elapsed();
-        let checked = ready.and_then(|()| state.check()).map(|()| &state);
+        let checked = ready.and_then(|()| state.check()).map(|()| &mut state);
         let agreed = self.agree(step, milestone, checked)?;
 
         let saving = self.saver.start(&self.options.run, step, agreed, state, (start, behind))?;

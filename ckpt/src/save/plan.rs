@@ -12,7 +12,7 @@ use rayon::prelude::*;
 use shardmill_store::{Error, Hash, Hasher, Result, checksum, cpu_pool};
 
 use super::{
-    Replicas, State,
+    ANNOTATIONS, Replicas, State,
     census::{Census, Holders, Inventory, Label},
     snapshot::{CHUNK_BYTES, hash_part},
 };
@@ -179,7 +179,7 @@ impl Plan {
         for (&(id, item, _), (holders, vouched)) in items.iter().zip(holders) {
             let replicas = signature.replicas(item);
             let compare = match (item, replicas) {
-                (Item::Value(_), _) => true,
+                (Item::Value(number), _) => !signature.values[number].starts_with(ANNOTATIONS),
                 (_, Replicas::First) => false,
                 _ => options.check_replicas.unwrap_or(!vouched),
             };

@@ -12,6 +12,7 @@ use serde::Serialize;
 use shardmill_store::{Error, ErrorKind, Result, block_on};
 use tokio::sync::watch;
 
+use super::CopyWatch;
 use crate::description::Attempt;
 
 /// A durable save, as one rank saw it.
@@ -274,17 +275,22 @@ impl Saving {
         (self.blocked, self.waited) = (self.shared.start.elapsed(), waited);
     }
 
-    pub(super) fn copier(&self) -> Copier {
-        Copier(Arc::clone(&self.shared))
+    pub(super) fn copier(&self, watch: Option<Arc<CopyWatch>>) -> Copier {
+        Copier { shared: Arc::clone(&self.shared), watch }
     }
 }
 
 /// Held while the state's memory may still be read.
-pub(super) struct Copier(Arc<Shared>);
+pub(super) struct Copier {
+    shared: Arc<Shared>,
+    watch: Option<Arc<CopyWatch>>,
+}
 
 impl Drop for Copier {
     fn drop(&mut self) {
-        self.0.progress.send_modify(|progress| progress.copied = true);
+        // The watch must take its last look before the next step may write.
+        self.watch = None;
+        self.shared.progress.send_modify(|progress| progress.copied = true);
     }
 }
 

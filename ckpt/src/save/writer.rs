@@ -11,6 +11,7 @@ use tokio::sync::oneshot;
 use super::{
     Saved, Saving,
     chunk::{Incoming, stopped},
+    is_optimizer_setting,
     notes::{index_path, unless_overtaken, was_overtaken},
     pack::{Known, Packer},
     patience::Patience,
@@ -27,6 +28,7 @@ use crate::{
     description::Attempt,
     mirror::Mirrors,
     prune::{delete_all, prune},
+    retention::Unwanted,
 };
 
 /// A save that is not durable this long after its call is warned about, and again at each double.
@@ -63,6 +65,9 @@ pub(super) struct Carried {
     pub saved: Option<Parent>,
     /// A checkpoint loaded since the last save.
     pub loaded: Option<Parent>,
+    /// The last step that this job saved or loaded with an optimizer. Saves of the weights alone
+    /// do not prune it.
+    pub resumable: Option<u64>,
     /// The saves that were superseded since the last outcome, and wait for the next.
     pub superseded: Vec<Saving>,
     /// Those of them that may have left files in the store.
@@ -170,6 +175,9 @@ impl Writer {
         let committed = outcome.is_ok();
         if committed {
             self.mirrors.committed(&job.attempt.job, job.attempt.step);
+            if job.values.iter().any(|(key, _)| is_optimizer_setting(key)) {
+                carried.resumable = Some(job.attempt.step);
+            }
         }
         self.tally.lock().ended(&reporter.saving, &outcome);
         if let (Err(error), Some(spool)) = (&outcome, &self.spool) {
@@ -296,8 +304,12 @@ impl Writer {
         }
         let retention = self.options.retention();
         if retention.drops_any() {
+            let unwanted = match carried.resumable.filter(|step| *step != attempt.step) {
+                Some(step) => Unwanted::ExpiredExcept(retention, step),
+                None => retention.into(),
+            };
             let log = self.log_so_far(carried).await?;
-            prune(&*self.store, log, &attempt.run, retention.into(), false).await?;
+            prune(&*self.store, log, &attempt.run, unwanted, false).await?;
         }
         Ok(())
     }

@@ -1,10 +1,12 @@
 """Saving and loading a run's state."""
 
+import _thread
 import gc
 import json
 import logging
 import operator
 import os
+import threading
 import time
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping
@@ -19,6 +21,7 @@ from .blocks import gpu_of
 from .group import cpu_group, world
 from .lending import Lent, lend
 from .loading import Loading
+from .overlap import Overlap, VersionCheck
 from .saving import Saving
 from .sizing import snapshot_bytes
 
@@ -98,8 +101,8 @@ class Checkpointer:
         self._native: _native.Checkpointer | None
         self._native = _native.Checkpointer(self.location, options, ranks)
         self._at_exit = weakref.finalize(self, _wait_unattended, self._native)
-        self._overlapped: dict[Any, Any] = {}
-        self._copying: list[_native.Saving] = []
+        self._overlap = Overlap()
+        self._has_saved = False
         self._saved_from: int | None = None
         self._loaded_by: dict[str, str] | None = None
 
@@ -120,9 +123,12 @@ class Checkpointer:
         multiple of `keep_every`.
         """
         start = time.perf_counter()
+        versions: VersionCheck | None = None
 
         def prepare() -> tuple[int, Lent, str, dict[str, bytes]]:
-            lent = lend(state, self._rank, self._world_size, list(self._overlapped))
+            nonlocal versions
+            lent = lend(state, self._rank, self._world_size, self._overlap)
+            versions = lent.versions
             if not (lent.tensors or lent.values or self._world_size > 1):
                 raise InvalidError("the state is empty")
             self._saved_from = gpu_of(block for block, _, _ in lent.tensors)
@@ -139,8 +145,8 @@ class Checkpointer:
         finally:
             if collects:
                 gc.enable()
-        self._copying[:] = [saving]
-        return Saving(saving, time.perf_counter() - start)
+        self._has_saved = True
+        return Saving(saving, time.perf_counter() - start, versions)
 
     def load(
         self,
@@ -183,11 +189,12 @@ class Checkpointer:
             "cast": cast,
             "strict": strict,
         }
+        self._overlap.finish()
         loading = Loading(state, self._rank, self._world_size)
         loaded = self._open().load(options, loading)
         loading.finish()
         self._loaded_by = loading.route
-        if step is None and not self._copying:
+        if step is None and not self._has_saved:
             # A job that only reads a checkpoint should not pay for a snapshot's memory.
             size, trains = snapshot_bytes(state)
             if trains or loaded is None:
@@ -198,17 +205,11 @@ class Checkpointer:
         """Promises that only `optimizer.step()` writes, moves or frees this optimizer's tensors.
 
         Saves then copy those during the next forward and backward pass, and the next step waits
-        for what is left.
+        for what is left. A save fails if one of them is seen to be written before that. An
+        optimizer that a CUDA graph may replay is copied at once instead.
         """
         self._open()
-        copying = self._copying
-
-        def wait(*_: object) -> None:
-            for saving in copying:
-                saving.wait_copied()
-
-        if optimizer not in self._overlapped:
-            self._overlapped[optimizer] = optimizer.register_step_pre_hook(wait)
+        self._overlap.add(optimizer)
 
     def follow(self, timeout: float | None = None) -> Iterator[int]:
         """Yields the latest step and then each new one, until none comes for `timeout` seconds.
@@ -237,10 +238,12 @@ class Checkpointer:
 
     def pin(self, step: SupportsIndex, pinned: bool = True) -> None:
         """Keeps a checkpoint from being pruned, or lets go of it. It first waits as `wait` does."""
+        self._overlap.finish()
         self._open().pin(_step(step), pinned)
 
     def wait(self) -> None:
         """Waits for all saves, and raises if one has failed unnoticed."""
+        self._overlap.finish()
         self._open().wait()
 
     def stats(self) -> dict[str, Any]:
@@ -262,6 +265,7 @@ class Checkpointer:
         """
         if self._native is None:
             return
+        self._overlap.finish()
         try:
             self._native.close()
         except Error:
@@ -273,8 +277,7 @@ class Checkpointer:
         self._at_exit.detach()
         self._last_stats: dict[str, Any] = self.stats()
         self._native = None
-        while self._overlapped:
-            self._overlapped.popitem()[1].remove()
+        self._overlap.remove()
 
     def _open(self) -> _native.Checkpointer:
         if self._native is None:
@@ -313,6 +316,11 @@ def _wait_unattended(native: _native.Checkpointer) -> None:
         native.close()
     except Error as error:
         logging.getLogger("shardmill").error("%s", error)
+    except KeyboardInterrupt:
+        if not threading.main_thread().is_alive():
+            raise
+        # Python ignores what a finalizer raises, so Ctrl-C is sent again once this has returned.
+        threading.Timer(0.05, _thread.interrupt_main).start()
 
 
 def _step(step: SupportsIndex) -> int:

@@ -77,22 +77,28 @@ class Ranks:
         return messages[size - rank :] + messages[: size - rank]
 
     def _on_cpu(self) -> Any:
-        """A group of our own, whose calls cannot be confused with the trainer's."""
+        """A group of our own, whose calls cannot be confused with the trainer's.
+
+        `new_group` would not do. torch names groups by a counter, which would then move on these
+        ranks alone, and the job's next `new_group` would hang.
+        """
         import torch.distributed as dist
 
         if self._group is not world() and "cpu:" in dist.get_backend_config(self._group):
             return self._group
         if self._group not in _GLOO:
             before = set(_THREADS.glob("*"))
-            _GLOO[self._group] = dist.new_group(
-                dist.get_process_group_ranks(self._group),
-                timeout=_TIMEOUT,
-                backend="gloo",
-                use_local_synchronization=self._group is not world(),
-            )
+            prefixed = dist.PrefixStore  # type: ignore[attr-defined]
+            store = prefixed("shardmill/", self._group.get_group_store())
+            _GLOO[self._group] = dist.ProcessGroupGloo(store, self.rank, self.size, _TIMEOUT)
             for thread in set(_THREADS.glob("*")) - before:
                 _stop_preempting(thread)
         return _GLOO[self._group]
+
+
+def own_groups() -> list[Any]:
+    """The groups that Shardmill has made, of which torch knows nothing."""
+    return list(_GLOO.values())
 
 
 def _stop_preempting(thread: Path) -> None:

@@ -12,6 +12,8 @@ from urllib.parse import unquote
 from .._errors import InvalidError
 
 MAX_DEPTH = 100
+# A value under this describes the rest of its key. No key of a state can start with it.
+ANNOTATIONS = "%about/"
 
 _RESERVED = re.compile(r"[%/]|^[\[(#@]")
 _NUMBERED = re.compile(r"([\[(#@])(-?[0-9]+)[\])]?")

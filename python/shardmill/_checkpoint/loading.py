@@ -1,20 +1,23 @@
 """Saying where a checkpoint's contents should go, and putting its plain values in place."""
 
 import bisect
+import functools
 import importlib.util
 import logging
 import re
-import sys
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, MutableMapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .. import _native
 from .._errors import InvalidError
-from . import keys, values
+from . import keys, schedules, values
 from .blocks import Block, Piece, gpu_of, new_array
 from .declared import PerRank
 from .walk import Finish, Hint, Walk, like
+
+if TYPE_CHECKING:
+    from .buffers import Unstored
 
 
 class Loading:
@@ -54,12 +57,16 @@ class Receiver(Walk):
         self.ignored: list[str] = []
         self.write_backs: list[Callable[[], object]] = []
         self._keys = sorted([*self.tensors, *self.texts])
+        self._annotations = stored.annotations()
+        self._annotated = sorted(self._annotations)
+        self._takes_all = False
         self._saved_on = stored.world_size
         self._found = 0
         self._made: list[str] = []
 
     def run(self, state: Any) -> Finish:
         if isinstance(state, MutableMapping) and not state:
+            self._takes_all = True
             finish = self._adopt("")
             return lambda: state.update(finish())
         finish = super().run(state)
@@ -79,16 +86,23 @@ class Receiver(Walk):
         changes = [
             f"{name} {old.get(name, 'unset')} -> {value}"
             for name, value in new.items()
-            if name not in old or values.encode(what, old[name]) != values.encode(what, value)
+            if name not in old
+            or values.encode(what, old[name], inline=True)
+            != values.encode(what, value, inline=True)
         ]
         if changes:
             self.warn(f"the load overwrote settings of {what}: {', '.join(changes)}")
 
     def _under(self, key: str) -> range:
-        """The places in `_keys` of the keys below this one. "0" comes right after "/"."""
-        if not key:
-            return range(len(self._keys))
-        return range(*(bisect.bisect_left(self._keys, key + end) for end in "/0"))
+        return _places_under(self._keys, key)
+
+    def annotation(self, key: str) -> Any:
+        """What the save has recorded about `key`, or None."""
+        text = self._annotations.get(key)
+        return None if text is None else values.decode(key, text)
+
+    def annotations_under(self, key: str) -> list[Any]:
+        return [self.annotation(self._annotated[n]) for n in _places_under(self._annotated, key)]
 
     def has(self, key: str) -> bool:
         return key in self.tensors or key in self.texts or bool(self._under(key))
@@ -166,18 +180,44 @@ class Receiver(Walk):
 
         return load_optimizer(self, key, optimizer)
 
+    def state_dict(self, key: str, optimizer: Any) -> Any:
+        from .numbered import state_dict_to_fill
+
+        return state_dict_to_fill(self, key, optimizer)
+
+    def order(self, key: str, optimizer: Any) -> None:
+        from .numbered import check_order
+
+        check_order(self, key, optimizer)
+
+    def wrapper(self, key: str, tensor: Any) -> None:
+        from .subclasses import restore_numbers
+
+        if self.has(key) and (stored := self.annotation(key)):
+            self.write_backs.append(functools.partial(restore_numbers, tensor, stored))
+
+    def unstored(self, key: str, buffer: "Unstored") -> None:
+        from .buffers import check
+
+        if self.selects(key) and (rebuild := check(key, buffer, self.annotation(key))):
+            self.write_backs.append(rebuild)
+
     def stateful(
         self, key: str, owner: object, visit: Callable[[], Finish], load: Callable[[Any], object]
     ) -> Finish:
         before = self._found
-        finish = visit()
+        scheduler = schedules.scheduler_of(owner)
+        # A scheduler's rates may be tensors, of which it had another number when it was saved.
+        finish = self._adopt(key) if scheduler and self.has(key) else visit()
         found = self._found > before
 
         def hand_over() -> object:
-            if found:
-                settings = _schedule_settings(owner)
+            if found and scheduler:
+                settings = schedules.settings(scheduler)
+                load(schedules.regroup(key, scheduler, finish()))
+                self.warn_of_changes(key, settings, schedules.settings(scheduler))
+            elif found:
                 load(finish())
-                self.warn_of_changes(key, settings, _schedule_settings(owner))
             return owner
 
         return hand_over
@@ -186,6 +226,11 @@ class Receiver(Walk):
         """Builds whatever is stored at `key`, for a state that has no tensors there."""
         if key.count("/") >= keys.MAX_DEPTH:
             raise keys.too_deep(key)
+        if not self._takes_all and (kind := (self.annotation(key) or {}).get("class")):
+            raise InvalidError(
+                f"{key} was saved as a {kind}, and the state has none to load it into; put the "
+                "optimizer itself in the state, or let whatever makes that tensor run first"
+            )
         if key in self.tensors:
             self._made.append(key)
             return self.visit(key, _new_tensor(key, *self.tensors[key]), Hint())
@@ -204,13 +249,11 @@ class Receiver(Walk):
         return lambda: {name: finish() for name, finish in finishes.items()}
 
 
-def _schedule_settings(owner: Any) -> dict[str, Any]:
-    """A learning-rate schedule's state without its progress, and nothing for any other object."""
-    schedules = sys.modules.get("torch.optim.lr_scheduler")
-    if not (schedules and isinstance(owner, schedules.LRScheduler)):
-        return {}
-    state = owner.state_dict().items()
-    return {name: value for name, value in state if name[0] != "_" and name != "last_epoch"}
+def _places_under(ordered: list[str], key: str) -> range:
+    """The places in a sorted list of the keys below this one. "0" comes right after "/"."""
+    if not key:
+        return range(len(ordered))
+    return range(*(bisect.bisect_left(ordered, key + end) for end in "/0"))
 
 
 def _new_tensor(key: str, dtype: str, shape: list[int]) -> Any:

@@ -1,13 +1,16 @@
 """A module's tensors, under the names that they have without any wrapper."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
+from .._errors import InvalidError
 from . import keys
-from .tensors import group_number, is_distributed, voucher
+from .buffers import Unstored, is_ordinary
+from .tensors import PLAIN, group_number, is_distributed, is_wrapper, voucher
 from .walk import Finish, Hint, Walk
 
 _WRAPPERS = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
@@ -17,6 +20,20 @@ def _levels(name: str) -> list[str]:
     return [level for level in name.split(".") if level and level not in _WRAPPERS]
 
 
+def _check_fsdp1(key: str, module: torch.nn.Module, parameters: Iterable[torch.Tensor]) -> None:
+    """Only FSDP1's own wrapper can turn its flat shards back into weights."""
+    if any("_fsdp_flattened" in vars(parameter) for parameter in parameters):
+        from torch.distributed.fsdp import FullyShardedDataParallel
+
+        managed = FullyShardedDataParallel.fsdp_modules(module)
+        covered = {id(parameter) for wrapper in managed for parameter in wrapper.parameters()}
+        if any("_fsdp_flattened" in vars(p) and id(p) not in covered for p in module.parameters()):
+            raise InvalidError(
+                f"{key} is the inside of a FullyShardedDataParallel (FSDP1), and holds flat "
+                "shards; put the wrapper in the state"
+            )
+
+
 def visit_module(walk: Walk, key: str, module: torch.nn.Module) -> Finish:
     # This comes first, as it makes FSDP put the sharded parameters back.
     state = module.state_dict()
@@ -24,19 +41,29 @@ def visit_module(walk: Walk, key: str, module: torch.nn.Module) -> Finish:
     replicated: dict[tuple[str, ...], int] = {}
     norms: set[tuple[str, ...]] = set()
     parameters: dict[tuple[str, ...], torch.Tensor] = {}
+    broadcast: set[tuple[str, ...]] = set()
+    unstored: list[tuple[tuple[str, ...], torch.nn.Module, str]] = []
     for name, inner in module.named_modules(remove_duplicate=False):
         path = tuple(_levels(name))
         if isinstance(inner, DataParallel | DistributedDataParallel):
             parallel.add((*path, "module"))
             if isinstance(inner, DistributedDataParallel):
                 ignored = inner.parameters_to_ignore
-                own = [*inner.module.named_parameters(), *inner.module.named_buffers()]
+                buffers = list(inner.module.named_buffers())
+                broadcast |= {(*path, "module", *_levels(name)) for name, _ in buffers}
+                own = [
+                    *inner.module.named_parameters(),
+                    *(buffers if inner.broadcast_buffers else ()),
+                ]
                 synced = (name for name, _ in own if name not in ignored)
                 ranks = group_number(torch.distributed.get_process_group_ranks(inner.process_group))
                 replicated |= {(*path, "module", *_levels(name)): ranks for name in synced}
         elif isinstance(inner, _NormBase):
             norms.add(path)
         parameters.update({(*path, n): p for n, p in inner._parameters.items() if p is not None})
+        for own_name in inner._non_persistent_buffers_set:
+            unstored.append(((*path, own_name), inner, own_name))
+    _check_fsdp1(key, module, parameters.values())
 
     # On the Hub, a transformers model may lack its base's prefix and hold buffers long since gone.
     declaring = next((m for m in module.modules() if hasattr(m, "base_model_prefix")), None)
@@ -68,7 +95,11 @@ def visit_module(walk: Walk, key: str, module: torch.nn.Module) -> Finish:
             # Running statistics differ between ranks, and DDP too keeps the first rank's.
             differs = path in replicated or path[:-1] in norms
             return walk.visit(own_key, value, Hint("first" if differs else "compare"))
-        group = voucher(parameter) if is_distributed(parameter) else replicated.get(path)
+        group = replicated.get(path)
+        if type(parameter) not in PLAIN:
+            group = voucher(parameter) if is_distributed(parameter) else group
+            if is_wrapper(parameter):
+                walk.wrapper(own_key, parameter)
         hint = Hint("compare" if group is None else group, later=walk.is_later(parameter))
         if parameter is not value:
             walk.name(parameter, own_key, hint)
@@ -80,6 +111,9 @@ def visit_module(walk: Walk, key: str, module: torch.nn.Module) -> Finish:
     def visit() -> Finish:
         walk.branch(key)
         finishes = {name: visit_entry(name, value) for name, value in state.items()}
+        for path, owner, name in unstored if walk.has(key) else ():
+            if is_ordinary(owner._buffers.get(name)):
+                walk.unstored(key_of(path), Unstored(module, owner, name, path in broadcast))
         return lambda: {name: finish() for name, finish in finishes.items()}
 
     def load(loaded: dict[str, Any]) -> None:

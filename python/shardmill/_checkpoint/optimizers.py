@@ -1,7 +1,8 @@
 """An optimizer's state and hyperparameters, by the names of its parameters.
 
 `KEY/state/NAME/FIELD` holds the state, and `KEY/groups/NAME` the settings of the parameter's group,
-so neither the order of the parameters nor their ranks are stored.
+so neither the order of the parameters nor their ranks are stored. `KEY/shared` holds any state that
+belongs to no parameter, and `KEY/inner/ATTRIBUTE` an optimizer that this one steps in its turn.
 """
 
 import itertools
@@ -9,12 +10,17 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
+from torch.utils import _pytree as pytree
 
 from .._errors import InvalidError
 from . import keys, tensors, values
+from .first_step import first_state, inner_optimizers
+from .staleness import Loaded
+from .subclasses import describe
 from .walk import Finish, Hint, Walk
 
 if TYPE_CHECKING:
+    from .lending import Lent
     from .loading import Receiver
 
 # These say which parameters a group has and which kernel steps them, and are not stored.
@@ -33,14 +39,44 @@ class _View(NamedTuple):
 
 def _stepping(optimizer: Any) -> Any:
     """The optimizer that has this rank's state."""
-    zero = any(kind.__name__ == "ZeroRedundancyOptimizer" for kind in type(optimizer).__mro__)
-    return optimizer.optim if zero else optimizer
+    return optimizer.optim if _is_a(optimizer, "ZeroRedundancyOptimizer") else optimizer
+
+
+def _is_a(value: object, name: str) -> bool:
+    """An `isinstance` that imports nothing."""
+    return any(kind.__name__ == name for kind in type(value).__mro__)
+
+
+def _is_symmetric(optimizer: Any) -> bool:
+    """Whether ranks with equal gradients are known to keep equal state."""
+    return str(type(optimizer).step.__module__).startswith(("torch.optim.", "torchao.optim."))
+
+
+def check_supported(key: str, value: Any) -> None:
+    """Refuses the optimizers whose state a load could not restore."""
+    if _is_a(value, "ZeroRedundancyOptimizer") and (value._overlap_with_ddp or not standard(value)):
+        raise InvalidError(
+            f"{key} is a ZeroRedundancyOptimizer with overlap_with_ddp, or around an optimizer "
+            "that has a `state_dict` of its own; build it without those"
+        )
+    if _is_a(value, "PostLocalSGDOptimizer") and "/@" not in key:
+        raise InvalidError(
+            f"{key} is a PostLocalSGDOptimizer, under which each rank has weights of its own; put "
+            "the model and the optimizer together in one PerRank"
+        )
+    groups = getattr(value, "param_groups", ())
+    if any("_fsdp_flattened" in vars(weight) for group in groups for weight in group["params"]):
+        raise InvalidError(
+            f"{key} steps the flat shards of a FullyShardedDataParallel (FSDP1); shard the model "
+            "with `fully_shard` (FSDP2), or save and load the two dicts that "
+            "torch.distributed.checkpoint.state_dict.get_state_dict gives"
+        )
 
 
 def standard(value: Any) -> Any:
     """The optimizer whose `state` and `param_groups` are all that `value` keeps, or None."""
     if isinstance(value, torch.optim.Optimizer):
-        inner = _stepping(value)
+        inner = value if getattr(value, "_overlap_with_ddp", False) else _stepping(value)
         if type(inner).state_dict is torch.optim.Optimizer.state_dict:
             hooked = inner._optimizer_state_dict_pre_hooks or inner._optimizer_state_dict_post_hooks
             return None if hooked else value
@@ -114,8 +150,35 @@ def _settings(group: dict[str, Any]) -> dict[str, Any]:
     return {name: plain(value) for name, value in sorted(group.items()) if name not in _UNSTORED}
 
 
-def save_optimizer(walk: Walk, key: str, optimizer: Any, later: bool) -> None:
-    state = _stepping(optimizer).state
+def _is_replica(parameter: Any, view: _View) -> bool:
+    """Whether any other rank that has this parameter has all of it."""
+    return view.hint.placement is None and not tensors.is_distributed(parameter)
+
+
+def _is_unlike(value: Any, is_sharded: bool) -> bool:
+    """Whether it is a tensor of another class than `_allocate` would make for it."""
+    if type(value) in tensors.PLAIN:
+        return is_sharded and value.dim() > 0
+    return isinstance(value, torch.Tensor) and not tensors.is_distributed(value)
+
+
+def _separate_optimizers(key: str, optimizer: Any) -> dict[str, Any]:
+    """By key, the optimizers inside this one that have state of their own, as SAM's base does."""
+    inner = inner_optimizers(optimizer).items()
+    separate = ((name, it) for name, it in inner if it.state is not optimizer.state)
+    return {keys.of_name(f"{key}/inner", name): it for name, it in separate if standard(it) is it}
+
+
+def save_optimizer(walk: "Lent", key: str, optimizer: Any, later: bool) -> None:
+    stepping = _stepping(optimizer)
+    state, loaded, is_symmetric = stepping.state, Loaded(stepping), _is_symmetric(stepping)
+    if isinstance(stepping, torch.optim.LBFGS):
+        walk.ordered.append((key, stepping))
+    if not is_symmetric:
+        if shared := {name: it for name, it in state.items() if not isinstance(name, torch.Tensor)}:
+            walk.visit(f"{key}/shared", shared, Hint())
+        for inner_key, inner in _separate_optimizers(key, stepping).items():
+            save_optimizer(walk, inner_key, inner, later=False)
     for group, members in _groups(walk, key, optimizer):
         settings = _settings(group)
         text = values.encode(key, settings)
@@ -125,8 +188,21 @@ def save_optimizer(walk: Walk, key: str, optimizer: Any, later: bool) -> None:
         for parameter, views in members:
             for view in views if _is_flat(views) else views[:1]:
                 walk.plain(f"{key}/groups/{view.name}", settings, text, Hint())
+                folder = f"{key}/state/{view.name}"
+                if parameter in loaded:
+                    (walk.changed if loaded.has_changed(parameter) else walk.unchanged).append(
+                        folder
+                    )
+                if not is_symmetric and view.hint.placement is None:
+                    # DDP keeps the weights equal, but says nothing of this optimizer's state.
+                    view = view._replace(hint=Hint())
+                is_sharded = type(parameter) not in tensors.PLAIN and hasattr(
+                    parameter, "placements"
+                )
                 for field, value in state.get(parameter, {}).items():
-                    own_key = keys.of_name(f"{key}/state/{view.name}", field)
+                    own_key = keys.of_name(folder, field)
+                    if _is_unlike(value, is_sharded):
+                        walk.annotate(own_key, describe(value))
                     walk.visit(own_key, value, _hint(view, parameter, field, value, later))
 
 
@@ -147,7 +223,7 @@ def load_optimizer(walk: "Receiver", key: str, optimizer: Any) -> Finish:
     stepping = _stepping(optimizer)
     stepped_here = set(map(id, parameters(stepping)))
     listed, positions = _listed_settings(walk, key), map(str, itertools.count())
-    finishes = []
+    finishes, replicas = _load_extras(walk, key, stepping), []
     for number, (group, members) in enumerate(_groups(walk, key, optimizer)):
         texts: dict[str, str] = {}
         for parameter, views in members:
@@ -169,9 +245,10 @@ def load_optimizer(walk: "Receiver", key: str, optimizer: Any) -> Finish:
                     texts.setdefault(text, view.name)
                     known = True
             if id(parameter) in stepped_here:
-                finishes.append(
-                    _load_state(walk, key, stepping.state, group, parameter, views, known)
-                )
+                finishes.append(_load_state(walk, key, stepping, group, parameter, views, known))
+                is_loaded = walk.has(f"{key}/state/{views[0].name}")
+                if walk.world_size > 1 and is_loaded and _is_replica(parameter, views[0]):
+                    replicas.append(parameter)
         if len(texts) > 1:
             first, second, *_ = texts.values()
             raise InvalidError(
@@ -180,33 +257,81 @@ def load_optimizer(walk: "Receiver", key: str, optimizer: Any) -> Finish:
             )
         for text in texts:
             finishes.append(_load_settings(walk, f"{key}, group {number}", group, text))
+    finishes.append(
+        lambda: Loaded(stepping).remember(replicas, sampled=not _is_symmetric(stepping))
+    )
     return lambda: [finish() for finish in finishes]
+
+
+def _load_extras(walk: "Receiver", key: str, optimizer: Any) -> list[Finish]:
+    """Loads what an optimizer keeps beside the state of each parameter."""
+    if isinstance(optimizer, torch.optim.LBFGS):
+        walk.ordered.append((key, optimizer))
+    inner = _separate_optimizers(key, optimizer).items()
+    finishes = [load_optimizer(walk, own_key, it) for own_key, it in inner if walk.has(own_key)]
+    if walk.has(f"{key}/shared"):
+        state = optimizer.state
+        shared = {name: it for name, it in state.items() if not isinstance(name, torch.Tensor)}
+        finish = walk.visit(f"{key}/shared", shared, Hint())
+        finishes.append(lambda: state.update(finish()))
+    return finishes
 
 
 def _load_state(
     walk: "Receiver",
     key: str,
-    state: dict[Any, Any],
+    optimizer: Any,
     group: dict[str, Any],
     parameter: Any,
     views: list[_View],
     known: bool,
 ) -> Finish:
+    state = optimizer.state
     folders = [f"{key}/state/{view.name}" for view in views]
     if not any(map(walk.has, folders)):
         unstepped = known and all(walk.selects(folder) for folder in folders)
         return lambda: unstepped and state.pop(parameter, None)
-    fields = dict(state.get(parameter, {}))
-    finishes = {}
+    # The history of L-BFGS grows, so what it holds now is no template for what was stored.
+    fields = {} if isinstance(optimizer, torch.optim.LBFGS) else dict(state.get(parameter, {}))
+    made: dict[str, Any] = {}
+    adopted, finishes = set(), {}
     for view, folder in zip(views, folders, strict=True):
         for level in walk.levels(folder):
-            field = keys.parse(level)[1]
-            if fields.get(field) is None:
-                fields[field] = _allocate(walk, f"{folder}/{level}", field, group, parameter, view)
+            field, own_key = keys.parse(level)[1], f"{folder}/{level}"
+            if fields.get(field) is not None:
+                continue
+            if _needs_first_step(walk, own_key, parameter):
+                made = made or first_state(own_key, optimizer, group, parameter)
+                fields[field] = made.get(field)
+            else:
+                fields[field] = _allocate(walk, own_key, field, group, parameter, view)
+            if fields[field] is None:
+                adopted.add(field)
         for field, value in fields.items():
             hint = _hint(view, parameter, field, value, later=False)
             finishes[field] = walk.visit(keys.of_name(folder, field), value, hint)
-    return lambda: state[parameter].update({field: end() for field, end in finishes.items()})
+
+    def finish() -> None:
+        loaded = {field: end() for field, end in finishes.items()}
+        for field in () if parameter.is_cpu else adopted:
+            loaded[field] = pytree.tree_map_only(
+                torch.Tensor, lambda tensor: tensor.to(parameter.device), loaded[field]
+            )
+        state[parameter].clear()
+        state[parameter].update(loaded)
+
+    return finish
+
+
+def _needs_first_step(walk: "Receiver", key: str, parameter: Any) -> bool:
+    """Whether a field's shape and dtype are too little to build it from."""
+    if walk.annotation(key):
+        return True
+    if key in walk.tensors or not (levels := walk.levels(key)):
+        return False
+    # A checkpoint that DCP wrote, or an earlier release, has no annotation for torchao's moments.
+    is_torchaos = {"codes", "scale"} <= set(levels)
+    return is_torchaos or tensors.is_distributed(parameter) or bool(walk.annotations_under(key))
 
 
 def _allocate(

@@ -3,13 +3,16 @@
 from typing import Any, Literal
 
 from .. import _native
+from .overlap import VersionCheck
 
 
 class Saving:
     """A save that is under way, or over. Its methods involve no other rank."""
 
-    def __init__(self, native: _native.Saving, blocked: float) -> None:
-        self._native = native
+    def __init__(
+        self, native: _native.Saving, blocked: float, versions: VersionCheck | None
+    ) -> None:
+        self._native, self._versions = native, versions
         self.step: int = native.step
         #: The seconds that `save` took to return.
         self.blocked: float = blocked
@@ -23,6 +26,7 @@ class Saving:
 
     def wait_local(self) -> None:
         """Waits until this rank's part is in `local_dir`, or, if it goes elsewhere, is durable."""
+        self._finish_check()
         self._native.wait_local()
 
     def done(self) -> bool:
@@ -36,4 +40,9 @@ class Saving:
         of tensors and `bytes_written`. A superseded save has the outcome of the one that took its
         place, and gives that one's step.
         """
+        self._finish_check()
         return self._native.wait()
+
+    def _finish_check(self) -> None:
+        if self._versions:
+            self._versions.finish()

@@ -1,5 +1,6 @@
 """Guessing the size of a state's snapshot, without running any of the user's code."""
 
+import math
 import sys
 from collections import deque
 from typing import Any
@@ -32,7 +33,9 @@ def snapshot_bytes(state: Any) -> tuple[int, bool]:
         elif isinstance(value, Shard):
             queue.append(value.tensor)
         elif torch and isinstance(value, torch.Tensor):
-            size += 0 if torch.nn.parameter.is_lazy(value) else value.numel() * value.element_size()
+            # FSDP1's ShardedTensor has neither `numel` nor `element_size`.
+            if not torch.nn.parameter.is_lazy(value):
+                size += math.prod(value.shape) * value.dtype.itemsize
         elif torch and isinstance(value, torch.nn.Module):
             queue.extend([*value.parameters(), *value.buffers()])
         elif torch and isinstance(value, torch.optim.Optimizer):

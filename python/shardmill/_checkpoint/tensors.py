@@ -9,9 +9,11 @@ import torch
 
 from .. import _cuda
 from .._errors import InvalidError
-from . import keys
 from .blocks import Memory, Piece
 from .declared import Placement, chunk, whole
+from .subclasses import inner_tensors
+
+PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 _NAMES = {
     dtype: str(dtype).removeprefix("torch.")
@@ -38,6 +40,21 @@ def to_bytes(tensor: torch.Tensor) -> Any:
     return dense.as_strided([dense.numel()], [1]).view(torch.uint8).numpy()
 
 
+def spread_sample(tensor: torch.Tensor, count: int) -> torch.Tensor:
+    """Up to `count` evenly spaced elements, from the first to the last."""
+    count = min(count, tensor.numel())
+    places = [(tensor.numel() - 1) * number // max(count - 1, 1) for number in range(count)]
+    return tensor.detach().reshape(-1)[places]
+
+
+def is_wrapper(tensor: object) -> bool:
+    """Whether it, or a DTensor's local part, is a subclass that is stored as its inner tensors."""
+    local = getattr(tensor, "_local_tensor", tensor)
+    if type(local) in PLAIN:
+        return False
+    return hasattr(local, "__tensor_flatten__") and not hasattr(local, "trigger_wait")
+
+
 def is_distributed(tensor: object) -> bool:
     return hasattr(tensor, "placements") or hasattr(tensor, "local_shards")
 
@@ -58,7 +75,7 @@ def _mesh_number(mesh: Any) -> int:
 
 def pieces(key: str, tensor: Any, placement: Placement | None) -> Iterator[Piece]:
     """What this rank holds of a tensor of any kind."""
-    if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+    if type(tensor) not in PLAIN:
         if torch.nn.parameter.is_lazy(tensor):
             raise InvalidError(f"{key} is not initialised; run its lazy module once first")
         if hasattr(tensor, "placements"):
@@ -75,16 +92,24 @@ def pieces(key: str, tensor: Any, placement: Placement | None) -> Iterator[Piece
             yield from pieces(key, tensor.trigger_wait(), placement)
             return
         if hasattr(tensor, "__tensor_flatten__"):
-            inner = {name: getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]}
-            for name, part in inner.items():
-                only_wrapped = len(inner) == 1 and part.dtype == tensor.dtype
-                yield from pieces(key if only_wrapped else keys.of_name(key, name), part, placement)
+            for inner in inner_tensors(key, tensor, placement):
+                yield from pieces(*inner)
             return
+        if tensor.layout is torch.strided and _has_no_memory(tensor):
+            raise InvalidError(
+                f"{key} is a {type(tensor).__name__}, which has no memory of its own and no "
+                "`__tensor_flatten__`; give it that method, or save the tensors that it wraps"
+            )
     if tensor.is_meta:
         raise InvalidError(f"{key} is on the meta device; call `to_empty` on its module first")
     if tensor.is_nested:
         raise InvalidError(f"{key} is a nested tensor; save the list that `unbind()` gives")
     yield Piece(key, tensor, placement)
+
+
+def _has_no_memory(tensor: torch.Tensor) -> bool:
+    dispatches = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    return dispatches and tensor.numel() > 0 and not tensor.is_meta and not tensor.data_ptr()
 
 
 def _place(key: str, tensor: Any, coordinate: list[int]) -> Placement:

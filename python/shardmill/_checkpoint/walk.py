@@ -4,14 +4,17 @@ import sys
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, MutableMapping, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
 from .._errors import InvalidError
-from . import keys, values
+from . import deepspeed, keys, values
 from .blocks import Piece
 from .declared import PerRank, Placement, Shard
+
+if TYPE_CHECKING:
+    from .buffers import Unstored
 
 # Called once a load has filled the tensors. It gives what should now stand in a value's place.
 Finish = Callable[[], Any]
@@ -48,6 +51,9 @@ class Walk(ABC):
         self.names: dict[int, list[tuple[str, Hint]]] = {}
         self._named: list[object] = []
         self._optimizers: list[tuple[str, Any]] = []
+        # The optimizers whose state depends on the order of their parameters.
+        self.ordered: list[tuple[str, Any]] = []
+        self.guard = deepspeed.guard()
 
     @abstractmethod
     def piece(self, piece: Piece, hint: Hint) -> None: ...
@@ -66,6 +72,25 @@ class Walk(ABC):
         self, key: str, owner: object, visit: Callable[[], Finish], load: Callable[[Any], object]
     ) -> Finish:
         """`visit` walks the owner's state, and `load` hands the owner a loaded one."""
+
+    @abstractmethod
+    def order(self, key: str, optimizer: Any) -> None:
+        """Records or checks the order of an optimizer's parameters."""
+
+    @abstractmethod
+    def wrapper(self, key: str, tensor: Any) -> None:
+        """Records or restores what a tensor subclass holds beside its inner tensors."""
+
+    @abstractmethod
+    def unstored(self, key: str, buffer: "Unstored") -> None:
+        """Records or checks a buffer that its module's `state_dict` leaves out."""
+
+    def annotate(self, key: str, value: object) -> None:  # noqa: B027
+        """Stores a plain value that describes `key`, and is no part of the state."""
+
+    def state_dict(self, key: str, optimizer: Any) -> Any:
+        """That of an optimizer which is stored as that method gives it."""
+        return optimizer.state_dict()
 
     def branch(self, key: str) -> None:  # noqa: B027
         """Notes that the entries under `key` have keys of their own."""
@@ -92,6 +117,8 @@ class Walk(ABC):
         finish = self.mapping("", state, Hint(in_place=True))
         # Optimizers come last, when their parameters have names.
         optimizers = [self.optimizer(key, optimizer) for key, optimizer in self._optimizers]
+        for key, optimizer in self.ordered:
+            self.order(key, optimizer)
         return lambda: [finish() for finish in (*optimizers, finish)]
 
     def name(self, tensor: object, key: str, hint: Hint) -> None:
@@ -102,6 +129,8 @@ class Walk(ABC):
         torch = sys.modules.get("torch")
         if key.count("/") >= keys.MAX_DEPTH:
             raise keys.too_deep(key)
+        if self.guard:
+            self.guard(key, value)
         if isinstance(value, np.ndarray) or (torch and isinstance(value, torch.Tensor)):
             return self._tensor(key, value, hint)
         if isinstance(value, Shard):
@@ -114,11 +143,17 @@ class Walk(ABC):
 
             return visit_module(self, key, value)
         if torch and (isinstance(value, torch.optim.Optimizer) or hasattr(value, "optimizer")):
-            from .optimizers import standard
+            from .optimizers import check_supported, standard
 
+            check_supported(key, value)
             if optimizer := standard(value):
                 self._optimizers.append((key, optimizer))
                 return lambda: value
+            if hasattr(value, "param_groups") and hasattr(value, "load_state_dict"):
+                self.ordered.append((key, value))
+                return self._accessed(
+                    key, value, self.state_dict(key, value), value.load_state_dict
+                )
         if (text := values.encode(key, value)) is not None:
             return self.plain(key, value, text, hint)
         for get, put in _ACCESSORS:
@@ -179,7 +214,10 @@ class Walk(ABC):
         # This runs for each tensor while training waits, and a relative import is slower.
         import shardmill._checkpoint.tensors as tensors
 
-        if tensors.is_distributed(tensor):
+        is_plain = type(tensor) in tensors.PLAIN
+        if not is_plain and tensors.is_wrapper(tensor):
+            self.wrapper(key, tensor)
+        if not is_plain and tensors.is_distributed(tensor):
             hint = hint._replace(replicas=tensors.voucher(tensor))
         elif tensor.is_quantized:
             parts, make = tensors.dequantize(tensor)

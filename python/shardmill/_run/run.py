@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, SupportsFloat
 from .. import _native
 from .._batch import Batch
 from .._checkpoint import cpu_group
+from .._checkpoint.overlap import Overlap
 from .._checkpoint.sizing import snapshot_bytes
 from .._errors import InvalidError
 from .._locations import Location, as_text, mirror_list, plain
@@ -146,9 +147,11 @@ class Run:
 
     def _hook(self, undo: ExitStack, overlap: bool, compare_ranks: bool) -> None:
         held, native = self._held, self._native
-        held.overlapped = held.optimizers if overlap else []
-        for optimizer in held.overlapped:
-            undo.callback(optimizer.register_step_pre_hook(lambda *_: native.wait_copied()).remove)
+        if overlap:
+            held.overlap = Overlap(native.wait_copied)
+            undo.callback(held.overlap.remove)
+            for optimizer in held.optimizers:
+                held.overlap.add(optimizer)
         if compare_ranks and held.modules:
             from .pace import Pace
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
 from .._checkpoint import Loading, lend
+from .._checkpoint.overlap import Overlap
 from .._errors import InvalidError
 from .._loader import Loader
 from .scaling import scalers
@@ -33,7 +34,7 @@ class Held:
         self.optimizers: list[Any] = []
         #: The keys that hold the modules.
         self.weights: list[str] = []
-        self.overlapped: list[Any] = []
+        self.overlap: Overlap | None = None
         if torch := sys.modules.get("torch"):
             from .._checkpoint.optimizers import standard
 
@@ -45,7 +46,7 @@ class Held:
                 self.optimizers += filter(None, map(standard, parts))
 
     def lend(self) -> Any:
-        return lend(self._state, *self._place, self.overlapped)
+        return lend(self._state, *self._place, self.overlap)
 
     def receive(self) -> Loading:
         return Loading(self._state, *self._place)

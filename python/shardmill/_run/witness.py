@@ -7,6 +7,8 @@ import signal
 import sys
 import tempfile
 
+from .._checkpoint.group import own_groups
+
 
 @functools.cache
 def _dumper(_process: int) -> tuple[int, str]:
@@ -25,5 +27,5 @@ def stack_dumper() -> tuple[int, str]:
 def collectives() -> int:
     """How many collectives this rank has begun, in all of its process groups."""
     dist = sys.modules.get("torch.distributed.distributed_c10d")
-    groups = list(dist._world.pg_map) if dist else []
+    groups = [*dist._world.pg_map, *own_groups()] if dist else []
     return sum(group._get_sequence_number_for_group() for group in groups)

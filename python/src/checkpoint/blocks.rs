@@ -8,13 +8,13 @@ use std::{
 
 use pyo3::prelude::*;
 use shardmill_ckpt::{
-    Contents, Data, DatasetRef, DeviceMemory, Dtype, Header, Layout, Memory, Part, Region,
-    Replicas, Source, State, Target, Wanted,
+    Contents, CopyWatch, Data, DatasetRef, DeviceMemory, Dtype, Header, Layout, Memory, Part,
+    Region, Replicas, Source, State, Target, Wanted,
 };
 use shardmill_gpu::{Device, Stream};
 use shardmill_store::{Bytes, Error, Result};
 
-use crate::call::{exception, parse, raised};
+use crate::call::{call, exception, parse, raised};
 
 /// `shardmill._checkpoint.blocks.Block`, which says what the fields mean. The package vouches
 /// that `size` bytes at `address` stay allocated for as long as `owner` lives.
@@ -107,12 +107,17 @@ pub(crate) struct Lent {
     tensors: Vec<(Layout, Loan, Replicas)>,
     values: BTreeMap<String, String>,
     datasets: Vec<DatasetRef>,
+    unchanged: Vec<String>,
+    changed: Vec<String>,
+    watch: Option<Arc<CopyWatch>>,
 }
 
 impl Lent {
     pub(crate) fn new(lent: &Bound<'_, PyAny>) -> PyResult<Self> {
         let (mut tensors, mut events) = (Vec::new(), BTreeMap::new());
         let failed = |error| exception(lent.py(), &error);
+        let versions = lent.getattr("versions")?;
+        let mut watch = (!versions.is_none()).then(CopyWatch::default);
         for entry in lent.getattr("tensors")?.try_iter()? {
             let (block, replicas, later): (Block, Bound<'_, PyAny>, bool) = entry?.extract()?;
             let stream = block.stream().map_err(failed)?;
@@ -135,6 +140,9 @@ impl Lent {
                 Loan::Kept(memory.later(later).into_data(&layout))
             } else if later {
                 let memory = Bytes::from_owner(memory);
+                if let Some(watch) = &mut watch {
+                    watch.sample(&layout, &memory);
+                }
                 Loan::Kept(Data::Later(Arc::new(move || Ok(memory.clone()))))
             } else {
                 Loan::Now(memory)
@@ -142,7 +150,13 @@ impl Lent {
             tensors.push((layout, loan, replicas));
         }
         let values = lent.getattr("values")?.extract()?;
-        Ok(Self { tensors, values, datasets: parse("datasets", &lent.getattr("datasets")?)? })
+        let datasets = parse("datasets", &lent.getattr("datasets")?)?;
+        let unchanged = lent.getattr("unchanged")?.extract()?;
+        let changed = lent.getattr("changed")?.extract()?;
+        if let Some(watch) = &watch {
+            versions.call_method1("start", (Approval(watch.approval()),))?;
+        }
+        Ok(Self { tensors, values, datasets, unchanged, changed, watch: watch.map(Arc::new) })
     }
 
     pub(crate) fn state(&self) -> State<'_> {
@@ -153,8 +167,30 @@ impl Lent {
             };
             Source { layout: layout.clone(), data, replicas: *replicas }
         });
-        let (values, datasets) = (self.values.clone(), self.datasets.clone());
-        State { tensors: tensors.collect(), values, datasets, ..State::default() }
+        State {
+            tensors: tensors.collect(),
+            values: self.values.clone(),
+            datasets: self.datasets.clone(),
+            unchanged: self.unchanged.clone(),
+            changed: self.changed.clone(),
+            watch: self.watch.clone(),
+            ..State::default()
+        }
+    }
+}
+
+/// Holds an overlapped save back until the tensors' version counters have been checked.
+#[pyclass(frozen, module = "shardmill._native")]
+pub(crate) struct Approval(shardmill_ckpt::Approval);
+
+#[pymethods]
+impl Approval {
+    fn wait_copied(&self, py: Python<'_>) -> PyResult<()> {
+        call(py, || self.0.wait_copied())
+    }
+
+    fn decide(&self, written: Option<String>) {
+        self.0.decide(written);
     }
 }
 
@@ -191,6 +227,10 @@ impl Stored {
 
     fn values(&self) -> BTreeMap<&str, &str> {
         self.0.values().collect()
+    }
+
+    fn annotations(&self) -> BTreeMap<&str, &str> {
+        self.0.annotations().collect()
     }
 
     fn selects(&self, key: &str) -> bool {

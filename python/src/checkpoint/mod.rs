@@ -11,7 +11,7 @@ use shardmill_ckpt::{History, LoadOptions, Monitor, Options, State};
 use shardmill_store::{Bytes, Error, Result, log::Status};
 
 pub(crate) use self::{
-    blocks::{Block, Lent, Stored, wanted},
+    blocks::{Approval, Block, Lent, Stored, wanted},
     group::group,
 };
 use crate::call::{call, parse};
@@ -200,10 +200,6 @@ impl Saving {
 
     fn wait_local(&self, py: Python<'_>) -> PyResult<()> {
         call(py, || self.0.wait_local())
-    }
-
-    fn wait_copied(&self, py: Python<'_>) -> PyResult<()> {
-        call(py, || self.0.wait_copied())
     }
 }
 

@@ -1,0 +1,130 @@
+"""Run on several ranks: refusals.py FOLDER CASE... Each case is a function of this file."""
+
+import sys
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from shardmill import Checkpointer, InvalidError, PerRank
+from shardmill.dcp import Writer
+
+
+def network():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8))
+
+
+def deepspeed_engines(folder):
+    import deepspeed
+
+    sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None
+    for stage in range(4):
+        model = network()
+        optimizer = torch.optim.AdamW(model.parameters())
+        checkpoints = Checkpointer(folder / str(stage))
+        checkpoints.save(0, {"part": model}).wait()
+        config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": stage}}
+        engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
+        engine.backward(engine(torch.ones(1, 8)).sum())
+        engine.step()
+        if stage == 0:
+            checkpoints.save(1, {"engine": engine, "optimizer": optimizer}).wait()
+            assert checkpoints.load({"engine": engine, "optimizer": optimizer}) == 1
+            continue
+        parts = [model, engine, engine.optimizer, optimizer]
+        parts += [model.state_dict(), engine.state_dict(), engine.optimizer.state_dict()]
+        if stage == 3:
+            parts.append({name: weight.clone() for name, weight in model.state_dict().items()})
+        for part in parts:
+            with pytest.raises(InvalidError, match=r"part.* belongs to a DeepSpeed engine"):
+                checkpoints.save(1, {"part": part})
+            with pytest.raises(InvalidError, match=r"part.* belongs to a DeepSpeed engine"):
+                checkpoints.load({"part": part})
+        with pytest.raises(dcp.CheckpointException, match="belongs to a DeepSpeed engine"):
+            dcp.save({"part": model}, storage_writer=Writer(checkpoints.location))
+        checkpoints.save(2, {"teacher": network()}).wait()
+        assert checkpoints.steps() == [0, 2]
+
+
+def subgroup_without_a_cpu_backend(folder):
+    """Rank 2 takes no part in the saves."""
+    pair = dist.new_group([0, 1], backend="cuda:gloo")
+    count = dist.get_pg_count()
+    if dist.get_rank() < 2:
+        for step in (1, 2):
+            with Checkpointer(folder, group=pair) as checkpoints:
+                checkpoints.save(step, {"own": PerRank(dist.get_rank())})
+                checkpoints.load(state := {"own": PerRank(None)})
+            assert state["own"].value == dist.get_rank()
+    assert dist.get_pg_count() == count
+    dist.all_reduce(total := torch.ones(()), group=dist.new_group(timeout=timedelta(seconds=30)))
+    assert total == dist.get_world_size()
+
+
+def state_that_ddp_does_not_keep_equal(folder):
+    class ErrorFeedback(torch.optim.Optimizer):
+        def step(self):
+            for weight in self.param_groups[0]["params"]:
+                self.state[weight]["error"] = torch.full_like(weight, dist.get_rank())
+
+    checkpoints, model = Checkpointer(folder), DistributedDataParallel(network())
+    (optimizer := ErrorFeedback(model.parameters(), {})).step()
+    with pytest.raises(InvalidError, match=r"different values under optimizer/state/0\.bias/error"):
+        checkpoints.save(1, {"model": model, "optimizer": optimizer})
+    checkpoints.save(1, {"model": model, "optimizer": PerRank(optimizer)})
+    optimizer.state.clear()
+    checkpoints.load({"model": model, "optimizer": PerRank(optimizer)})
+    assert (optimizer.state[model.module[0].bias]["error"] == dist.get_rank()).all()
+
+    (model := network()).register_buffer("seen", torch.zeros(2))
+    wrapped = DistributedDataParallel(model, broadcast_buffers=False)
+    model.seen += dist.get_rank()
+    with pytest.raises(InvalidError, match="different values under model/seen"):
+        checkpoints.save(2, {"model": wrapped})
+
+
+def optimizers_that_could_not_be_loaded(folder):
+    from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
+    from torch.distributed.fsdp import FullyShardedDataParallel
+    from torch.distributed.optim import PostLocalSGDOptimizer, ZeroRedundancyOptimizer
+
+    checkpoints, model = Checkpointer(folder), DistributedDataParallel(network())
+    local = PostLocalSGDOptimizer(torch.optim.SGD(model.parameters()), PeriodicModelAverager(4))
+    zero = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam, overlap_with_ddp=True)
+    for optimizer in (local, zero):
+        with pytest.raises(InvalidError, match=f"optimizer is a {type(optimizer).__name__}"):
+            checkpoints.save(1, {"model": model, "optimizer": optimizer})
+    FullyShardedDataParallel(inside := network(), device_id=torch.device("cpu"))
+    with pytest.raises(InvalidError, match=r"model is the inside of .*FSDP1"):
+        checkpoints.save(1, {"model": inside})
+    assert checkpoints.steps() == []
+    checkpoints.save(1, {"own": PerRank({"model": model, "optimizer": local})})
+    assert checkpoints.load({"own": PerRank({"model": model, "optimizer": local})}) == 1
+
+
+def empty_buffers_under_ddp(folder):
+    def build():
+        (model := network()).register_buffer("table", torch.arange(1.0, 9), persistent=False)
+        return model
+
+    checkpoints = Checkpointer(folder)
+    checkpoints.save(1, {"model": DistributedDataParallel(build())})
+    checkpoints.load({"model": DistributedDataParallel(build())})
+    model = build().to("meta").to_empty(device="cpu")
+    for tensor in (*model.parameters(), model.table):
+        tensor.data.zero_()
+    with pytest.raises(InvalidError, match="model/table is a buffer"):
+        checkpoints.load({"model": DistributedDataParallel(model)})
+
+
+dist.init_process_group("gloo")
+for name in sys.argv[2:]:
+    globals()[name](Path(sys.argv[1]) / name)
+dist.barrier()
+dist.destroy_process_group()
