@@ -45,6 +45,19 @@ def gpt2(folder, mesh):
         checkpoints.save(1, {"model": model}, files=files)
 
 
+def converted(folder, mesh):
+    from architectures import tiny_model
+
+    for name, dim in [("mixtral", 0), ("mixtral", 1), ("param2moe", 0)]:
+        model = tiny_model(name, seed=1)
+        fully_shard(model, mesh=mesh, shard_placement_fn=lambda p, d=dim: Shard(min(d, p.ndim - 1)))
+        shardmill.Checkpointer(folder / f"{name}-store").load({"model": model})
+        loaded = {key: weight.full_tensor() for key, weight in model.named_parameters()}
+        torch.testing.assert_close(
+            loaded, dict(tiny_model(name).named_parameters()), rtol=0, atol=0
+        )
+
+
 class FailsOnRankOne(dcp.DefaultSavePlanner):
     def resolve_data(self, item):
         if dist.get_rank() == 1:

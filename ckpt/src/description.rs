@@ -9,6 +9,8 @@ use shardmill_store::{
     sealed::Sealed,
 };
 
+use crate::history::Destinations;
+
 pub(crate) const DESCRIPTION: &str = "checkpoint.json";
 
 /// All that is known of a checkpoint without opening its catalog.
@@ -43,6 +45,8 @@ pub struct Description {
     pub files: BTreeMap<String, FileRef>,
     /// The files that hold its tiles. Some may be in the folders of earlier checkpoints.
     pub packs: Vec<FileRef>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) destinations: Option<Destinations>,
     pub(crate) catalog: FileRef,
     pub(crate) directory_offset: u64,
     pub(crate) directory_hash: Hash,

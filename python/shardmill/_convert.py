@@ -52,6 +52,7 @@ def export_checkpoint(
     prefix: str = "model",
     dtype: object = None,
     shard_bytes: int = 5_000_000_000,
+    tensors_only: bool = False,
     assets: Location | Iterable[Location] = (),
     rename: Mapping[str, str] | None = None,
     exclude: str | Iterable[str] = (),
@@ -59,15 +60,19 @@ def export_checkpoint(
 ) -> dict[str, Any]:
     """Writes the tensors under `prefix` into the folder `out`, which `from_pretrained` then loads.
 
-    The result and the other arguments are those of `import_checkpoint`.
+    A peft model gives its adapters, for `PeftModel.from_pretrained`. The result and the other
+    arguments are those of `import_checkpoint`.
 
     Args:
         dtype: A floating-point type to cast to, after any transform, as a name or a `torch.dtype`.
+            What transformers keeps in float32 stays so.
         shard_bytes: The most bytes of tensors in a file.
+        tensors_only: Write no config and no tokenizer, and do not ask for a whole model.
     """
     options = _options(prefix, assets, rename, exclude)
     options["dtype"] = None if dtype is None else str(dtype).removeprefix("torch.")
     options["shard_bytes"] = shard_bytes
+    options["tensors_only"] = tensors_only
     opened = _native.Checkpoint(as_text(checkpoint))
     adapter = Adapter(transform) if transform else None
     return _native.export_checkpoint(opened, as_text(out), options, adapter)

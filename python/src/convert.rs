@@ -3,26 +3,52 @@
 use std::collections::BTreeMap;
 
 use numpy::{PyArray1, PyReadonlyArray1};
-use pyo3::prelude::*;
-use pythonize::pythonize;
+use pyo3::{prelude::*, types::PyBytes};
+use pythonize::{depythonize, pythonize};
 use shardmill_ckpt::{
     Dtype, Header, Options, Ticket,
-    convert::{self, ExportOptions, ImportOptions, Transform},
+    convert::{self, ExportOptions, ImportOptions, Reading, Transform},
 };
 use shardmill_store::{Bytes, Result};
+use shardmill_trainer::supervisor;
 
 use crate::{
     call::{call, parse, raised},
     checkpoint::{Block, Lent},
+    loader::Loader,
 };
 
 pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    convert::set_inspector(inspect);
+    module.add_function(wrap_pyfunction!(data_files, module)?)?;
     module.add_function(wrap_pyfunction!(import_checkpoint, module)?)?;
     module.add_function(wrap_pyfunction!(export_checkpoint, module)?)?;
     module.add_function(wrap_pyfunction!(diff_checkpoints, module)?)?;
     module.add_function(wrap_pyfunction!(save_ticket, module)?)?;
     module.add_class::<Checkpoint>()?;
     module.add_class::<Share>()
+}
+
+/// Asks transformers, through `shardmill._pretrained.inspect`.
+fn inspect(config: &[u8], tensors: &[Header], dtype: Option<&str>) -> Result<Option<Reading>> {
+    let shapes = BTreeMap::from_iter(tensors.iter().map(|header| (&header.key, &header.shape)));
+    let ask = |py: Python<'_>| -> PyResult<Option<Reading>> {
+        let arguments = (PyBytes::new(py, config), shapes, dtype);
+        Ok(depythonize(&py.import("shardmill._pretrained")?.call_method1("inspect", arguments)?)?)
+    };
+    Python::attach(ask).map_err(raised)
+}
+
+/// What a checkpoint carries of the data that a loader reads.
+#[pyfunction]
+fn data_files<'py>(
+    py: Python<'py>,
+    loader: &Loader,
+) -> PyResult<BTreeMap<String, Bound<'py, PyBytes>>> {
+    let files = call(py, || {
+        supervisor::data_files(&loader.locked(|loader| Ok(loader.datasets().to_vec()))?)
+    })?;
+    Ok(files.into_iter().map(|(name, data)| (name, PyBytes::new(py, &data))).collect())
 }
 
 /// A `shardmill._convert.Adapter`.

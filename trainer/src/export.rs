@@ -1,10 +1,10 @@
 //! `--export`: the finished model, as a folder for transformers.
 
 use shardmill_ckpt::{
-    History,
-    convert::{ExportOptions, export},
+    Checkpoint, Checkpointer, Solo,
+    convert::{ExportOptions, export, holds_export},
 };
-use shardmill_store::{Error, ErrorKind, Result, block_on, open_with_timeout};
+use shardmill_store::{Error, Result, block_on, open_with_timeout};
 
 use crate::{
     Options,
@@ -24,16 +24,28 @@ pub(crate) fn check_room(options: &Options, has_steps: bool) -> Result<()> {
     })
 }
 
-/// Unless the job `has_trained`, an earlier one may have exported the same step.
-pub(crate) fn write(options: &Options, has_trained: bool) -> Result<()> {
+/// Exports the run's last `step`, unless an earlier job has done so.
+pub(crate) fn write(options: &Options, step: u64) -> Result<()> {
     let Some(folder) = &options.export else { return Ok(()) };
-    let open = |location: &str| open_with_timeout(location, options.storage_timeout);
-    let checkpoint = History::new(open(&checkpoints_of(&options.run_dir))?).open(MAIN, None)?;
-    match export(&checkpoint, &*open(folder)?, &ExportOptions::default(), None, &mut |_, _| ()) {
-        Err(error) if error.kind() == ErrorKind::Exists && !has_trained => {
-            log::warn!("nothing is exported: {error}");
-            Ok(())
+    let write = || {
+        let out = open_with_timeout(folder, options.storage_timeout)?;
+        let checkpoint = open_step(options, step)?;
+        if !holds_export(&*out, &checkpoint)? {
+            export(&checkpoint, &*out, &ExportOptions::default(), None, &mut |_, _| ())?;
         }
-        done => done.map(drop).map_err(|error| error.context("the run is saved, but not exported")),
-    }
+        Ok(())
+    };
+    write().map_err(|error: Error| error.context("the run is saved, but not exported"))
+}
+
+/// The last save may be in a mirror alone, if the run's own store could not take it.
+fn open_step(options: &Options, step: u64) -> Result<Checkpoint> {
+    let settings = shardmill_ckpt::Options {
+        mirrors: options.mirrors.iter().map(|run| checkpoints_of(run)).collect(),
+        storage_timeout: options.storage_timeout,
+        ..<_>::default()
+    };
+    let store = shardmill_store::open(&checkpoints_of(&options.run_dir))?;
+    let checkpoints = Checkpointer::new(store, settings, Box::new(Solo))?;
+    checkpoints.history().open(MAIN, Some(step))
 }

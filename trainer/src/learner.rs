@@ -6,7 +6,7 @@ use shardmill_ckpt::{Checkpoint, Checkpointer, Contents, DatasetRef, LoadOptions
 use shardmill_loader::{DatasetId, Loader};
 use shardmill_store::{Bytes, Error, Result};
 
-use crate::{Backend, Event, Model, Options, fit, resume::Earlier, run::Trainee};
+use crate::{Backend, Event, Model, Options, fit, framing::data_files, resume::Earlier, run::Trainee};
 
 /// The key of the loader's state, beside the back end's `model` and `optimizer`.
 const LOADER: &str = "loader";
@@ -28,10 +28,7 @@ pub(crate) struct Learner<'a, 'b> {
 
 /// The model's config and the tokenizer, which make a checkpoint enough for an export.
 pub(crate) fn attachments(loader: &Loader, model: &Model) -> Result<BTreeMap<String, Bytes>> {
-    let (dataset, mut files) = (&loader.datasets()[0], BTreeMap::new());
-    for name in dataset.manifest().tokenizer.files.keys() {
-        files.insert(name.clone(), dataset.tokenizer_file(name)?);
-    }
+    let mut files = data_files(loader.datasets())?;
     files.insert(CONFIG.into(), model.config.clone().into());
     Ok(files)
 }
@@ -50,7 +47,8 @@ impl Trainee for Learner<'_, '_> {
         };
         let datasets = self.loader.dataset_ids().into_iter().map(reference).collect();
         let loan = self.backend.lend()?;
-        let mut state = State { datasets, files: self.files.clone(), ..loan.state() };
+        let mut state = State { datasets, ..loan.state() };
+        state.files.extend(self.files.clone());
         state.values.insert(LOADER.into(), position);
         work(state)
     }

@@ -87,6 +87,7 @@ mod export;
 mod feed;
 mod fit;
 mod flags;
+mod framing;
 mod learner;
 mod ledger;
 mod options;
@@ -119,6 +120,7 @@ pub use train::{replay, train};
 #[doc(hidden)]
 pub mod supervisor {
     pub use crate::{
+        framing::data_files,
         ranks::Stop,
         run::{Measured, Plan, Run, Trainee},
     };

@@ -71,10 +71,9 @@ fn job(
     let mut learner = Learner { options, backend, observe, loader, model, files };
     let plan = Plan { replay, age: began.elapsed().as_secs_f64(), ..plan };
     let mut run = Run::start(plan, ranks.group(), witness, &mut learner)?;
-    let resumed = run.step();
     steps(&mut run, &mut learner, ranks).inspect_err(|stop| run.fail(&mut learner, stop))?;
     if run.state() == State::Finished {
-        ranks.first(|| export::write(options, run.step() > resumed))?;
+        ranks.first(|| export::write(options, run.step()))?;
     }
     Ok(run.verdict().cloned())
 }

@@ -2,10 +2,13 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use serde_json::Value;
 use shardmill_store::{Bytes, Error, ErrorKind, Listed, Result, Store, block_on};
 
 pub(super) const CONFIG: &str = "config.json";
+pub(super) const GENERATION_CONFIG: &str = "generation_config.json";
+pub(super) const ADAPTER_CONFIG: &str = "adapter_config.json";
+/// The one folder among a tokenizer's files. It holds the chat templates besides the default.
+const TEMPLATES: &str = "additional_chat_templates/";
 /// Eight times the largest tokenizers in use.
 const MAX_BYTES: u64 = 256 << 20;
 
@@ -28,6 +31,7 @@ const NAMES: [(&str, &str); 12] = [
 pub(super) type Assets = BTreeMap<String, Bytes>;
 
 pub(super) fn is_asset(name: &str) -> bool {
+    let name = name.strip_prefix(TEMPLATES).filter(|name| name.ends_with(".jinja")).unwrap_or(name);
     let fits = |(start, end): &(&str, &str)| name.starts_with(start) && name.ends_with(end);
     !name.contains('/') && !name.starts_with('.') && NAMES.iter().any(fits)
 }
@@ -52,30 +56,6 @@ pub(super) fn gather(folders: &[String]) -> Result<Assets> {
         all.extend(found);
     }
     Ok(all)
-}
-
-/// transformers loads weights as the type that their config names, so it must name the right one.
-pub(super) fn set_dtype(config: &mut Bytes, dtype: &str) {
-    fn set(value: &mut Value, dtype: &str) {
-        for (key, value) in value.as_object_mut().into_iter().flatten() {
-            if matches!(key.as_str(), "dtype" | "torch_dtype") && value.is_string() {
-                *value = dtype.into();
-            } else if key.ends_with("_config") && key != "quantization_config" {
-                set(value, dtype);
-            }
-        }
-    }
-    match serde_json::from_slice::<Value>(config) {
-        Ok(old) if old.get("quantization_config").is_some() => {}
-        Ok(old) => {
-            let mut new = old.clone();
-            set(&mut new, dtype);
-            if new != old {
-                *config = format!("{new:#}\n").into();
-            }
-        }
-        Err(error) => log::warn!("{CONFIG} is copied as it is, whatever dtype it names: {error}"),
-    }
 }
 
 /// The folder that holds the file at `location`, and the file's name.

@@ -2,26 +2,39 @@
 //!
 //! Everything streams, so memory does not grow with the checkpoint. No pickled code is run.
 
+mod adapters;
 mod assets;
+mod config;
 mod dcp;
 mod diff;
 mod dtypes;
 mod export;
+mod folder;
 mod foreign;
+mod framing;
 mod import;
+mod inspector;
 mod keys;
 mod names;
+mod record;
 mod safetensors;
+mod start_token;
 mod transform;
+mod write;
 
 use serde::Serialize;
 
 pub use self::{
     diff::{Change, Diff, diff},
-    export::{ExportOptions, export},
+    export::{ExportOptions, export, holds_export},
     import::{ImportOptions, import},
     names::Names,
     transform::Transform,
+};
+#[doc(hidden)]
+pub use self::{
+    framing::Framing,
+    inspector::{Inspector, Reading, set_inspector},
 };
 
 /// The entry of a state that holds the model.

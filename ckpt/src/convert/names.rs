@@ -25,6 +25,13 @@ pub struct Names {
     pub exclude: Vec<String>,
 }
 
+impl Names {
+    /// Whether they leave every name as it is.
+    pub(super) fn is_empty(&self) -> bool {
+        self.rename.is_empty() && self.key_map.is_none() && self.exclude.is_empty()
+    }
+}
+
 fn rule(text: &str) -> Result<(String, String), &'static str> {
     text.split_once('=').map(|(old, new)| (old.into(), new.into())).ok_or("write it as OLD=NEW")
 }

@@ -23,6 +23,8 @@ pub(super) const EXTENSION: &str = ".safetensors";
 pub(super) const INDEX_EXTENSION: &str = ".safetensors.index.json";
 pub(super) const SINGLE: &str = "model.safetensors";
 pub(super) const INDEX: &str = "model.safetensors.index.json";
+/// The key in an index's metadata that names the checkpoint of an export.
+pub(super) const EXPORTED_FROM: &str = "shardmill_checkpoint";
 const METADATA: &str = "__metadata__";
 /// The format's own limit.
 const MAX_TABLE_BYTES: u64 = 100_000_000;
@@ -197,7 +199,11 @@ pub(super) struct File<'a> {
     pub tensors: &'a [Header],
 }
 
-impl File<'_> {
+impl<'a> File<'a> {
+    pub(super) fn new(name: String, tensors: &'a [Header]) -> Result<Self> {
+        Ok(Self { name, table: table(tensors)?, tensors })
+    }
+
     pub(super) fn data_bytes(&self) -> u64 {
         self.tensors.iter().map(Header::bytes).sum()
     }
@@ -216,7 +222,7 @@ pub(super) fn lay_out(mut tensors: &[Header], most: u64) -> Result<Vec<File<'_>>
         };
         let own;
         (own, tensors) = tensors.split_at(1 + tensors[1..].iter().take_while(fits).count());
-        files.push(File { name: SINGLE.into(), table: table(own)?, tensors: own });
+        files.push(File::new(SINGLE.into(), own)?);
     }
     let count = files.len();
     for (number, file) in (1..).zip(&mut files).filter(|_| count > 1) {
@@ -254,10 +260,11 @@ fn table(tensors: &[Header]) -> Result<Vec<u8>> {
     Ok(start)
 }
 
-pub(super) fn index(files: &[File<'_>]) -> String {
+/// `checkpoint` is the id of the checkpoint that the files are exported from.
+pub(super) fn index(files: &[File<'_>], checkpoint: &str) -> String {
     let homes = files.iter().flat_map(|file| file.tensors.iter().map(|h| (&h.key, &file.name)));
     let total: u64 = files.iter().map(File::data_bytes).sum();
-    let index =
-        json!({"metadata": {"total_size": total}, "weight_map": BTreeMap::from_iter(homes)});
+    let metadata = json!({"total_size": total, EXPORTED_FROM: checkpoint});
+    let index = json!({"metadata": metadata, "weight_map": BTreeMap::from_iter(homes)});
     format!("{index:#}\n")
 }

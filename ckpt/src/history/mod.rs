@@ -1,6 +1,7 @@
 //! A store's checkpoints as a whole: finding, listing, pinning and pruning them.
 
 mod follow;
+mod locate;
 mod rebuild;
 mod reference;
 
@@ -12,6 +13,7 @@ use shardmill_store::{
     log::{Action, Kind, Log, Record, State, Status, now},
 };
 
+pub(crate) use self::locate::Destinations;
 pub(crate) use self::rebuild::{
     check_is_no_other_thing, check_log_is_not_lost, holds_a_whole_checkpoint, readable,
 };

@@ -2,7 +2,7 @@
 
 use std::str::FromStr;
 
-use shardmill_store::Error;
+use shardmill_store::{Error, block_on};
 
 use crate::{Checkpoint, History, Options};
 
@@ -29,9 +29,10 @@ impl Reference {
         self.run.clone().unwrap_or_else(|| Options::default().run)
     }
 
-    /// Opens the checkpoint that it names.
+    /// Opens the checkpoint that it names, from a mirror of the run if only that has it.
     pub fn open(&self) -> Result<Checkpoint, Error> {
-        History::new(shardmill_store::open(&self.store)?).open(&self.run(), self.step)
+        let found = block_on(self.clone().locate())?;
+        History::new(shardmill_store::open(&found.store)?).open(&found.run(), found.step)
     }
 }
 

@@ -175,7 +175,7 @@ impl Checkpointer {
         }
         match &options.init_from {
             Some(text) => {
-                let base: Reference = text.parse()?;
+                let base = text.parse::<Reference>()?.locate().await?;
                 let other = history::open_log(&shardmill_store::open(&base.store)?).await?;
                 let record = history::find(&base.store, other.state(), &base.run(), base.step)?;
                 named(record, state.find(&record.commit.id).is_none().then_some(base.store))

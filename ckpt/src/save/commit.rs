@@ -21,6 +21,7 @@ use crate::{
     Description,
     catalog::{Index, Merger},
     description::DESCRIPTION,
+    history::Destinations,
 };
 
 /// The writing of this rank's packs, which ends once they are durable.
@@ -161,6 +162,7 @@ impl Writer {
         let forward = carried.saved.as_ref().filter(|saved| saved.step < attempt.step);
         let parent = forward.or(carried.loaded.as_ref()).or(carried.saved.as_ref()).cloned();
         let headers = catalog.directory.tensors.iter().map(|tensor| &tensor.header);
+        let local_dir = self.options.local_dir.as_deref();
         let description = Description {
             id: attempt.id(),
             run: attempt.run.clone(),
@@ -180,6 +182,7 @@ impl Writer {
                 .map(|(name, data)| (name.clone(), stage(&format!("files/{name}"), data.clone())))
                 .collect(),
             packs: catalog.packs,
+            destinations: Destinations::of(&self.mirrors.stores(), local_dir),
             catalog: stage("catalog", catalog.file.into()),
             directory_offset: catalog.directory_offset,
             directory_hash: catalog.directory_hash,

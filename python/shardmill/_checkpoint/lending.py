@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from .. import _pretrained
 from .._errors import InvalidError
 from . import keys, values
 from .blocks import Block, Piece
@@ -29,6 +30,7 @@ class Lent(Walk):
         self._overlap = overlap
         self._overlapped = overlap.optimizers() if overlap else []
         self._copied_later: list[tuple[str, Any]] = []
+        self._owners: list[tuple[str, object]] = []
         self._later = {
             id(parameter)
             for optimizer in self._overlapped
@@ -48,6 +50,10 @@ class Lent(Walk):
         super().name(tensor, key, hint)
         if hint.later:
             self._copied_later.append((key, tensor))
+
+    def files(self) -> dict[str, bytes]:
+        """What an export needs besides the tensors. Only the first rank's files are stored."""
+        return _pretrained.attachments(self._owners) if self.rank == 0 else {}
 
     def is_later(self, tensor: object) -> bool:
         return id(tensor) in self._later
@@ -96,6 +102,7 @@ class Lent(Walk):
     def stateful(
         self, key: str, owner: object, visit: Callable[[], Finish], load: Callable[[Any], object]
     ) -> Finish:
+        self._owners.append((key, owner))
         if type(owner).__module__.startswith("shardmill.") and hasattr(owner, "_datasets"):
             self.datasets += [data for data in owner._datasets() if data not in self.datasets]
         return visit()

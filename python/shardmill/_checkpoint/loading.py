@@ -9,7 +9,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, MutableMapping
 from typing import TYPE_CHECKING, Any
 
-from .. import _native
+from .. import _native, _pretrained
 from .._errors import InvalidError
 from . import keys, schedules, values
 from .blocks import Block, Piece, gpu_of, new_array
@@ -50,12 +50,14 @@ class Loading:
 class Receiver(Walk):
     def __init__(self, stored: _native.Stored, rank: int, world_size: int) -> None:
         super().__init__(rank, world_size)
-        self.selects = stored.selects
+        self.selects, self.file = stored.selects, stored.file
         self.tensors, self.texts = stored.tensors(), stored.values()
         self.blocks: list[Block] = []
         self.wanted: list[str] = []
         self.ignored: list[str] = []
         self.write_backs: list[Callable[[], object]] = []
+        # By key, the weights that are stored in another form, with what gives their stored pieces.
+        self.converted: dict[str, Callable[[Piece], Iterable[Piece]]] = {}
         self._keys = sorted([*self.tensors, *self.texts])
         self._annotations = stored.annotations()
         self._annotated = sorted(self._annotations)
@@ -105,7 +107,8 @@ class Receiver(Walk):
         return [self.annotation(self._annotated[n]) for n in _places_under(self._annotated, key)]
 
     def has(self, key: str) -> bool:
-        return key in self.tensors or key in self.texts or bool(self._under(key))
+        is_leaf = key in self.tensors or key in self.texts or key in self.converted
+        return is_leaf or bool(self._under(key))
 
     def stored_as(self, key: str, other: str) -> str:
         return other if self.selects(key) and not self.has(key) and self.has(other) else key
@@ -132,6 +135,11 @@ class Receiver(Walk):
             self.wanted.append(key)
 
     def piece(self, piece: Piece, hint: Hint) -> None:
+        convert = self.converted.get(piece.key)
+        for stored in convert(piece) if convert else (piece,):
+            self._fill(stored)
+
+    def _fill(self, piece: Piece) -> None:
         if self.selects(piece.key):
             block, write_back = piece.block(loading=True)
             self.blocks.append(block)
@@ -205,6 +213,7 @@ class Receiver(Walk):
     def stateful(
         self, key: str, owner: object, visit: Callable[[], Finish], load: Callable[[Any], object]
     ) -> Finish:
+        _pretrained.prepare_load(self, key, owner)
         before = self._found
         scheduler = schedules.scheduler_of(owner)
         # A scheduler's rates may be tensors, of which it had another number when it was saved.

@@ -6,7 +6,7 @@ use std::{
     sync::Arc,
 };
 
-use pyo3::prelude::*;
+use pyo3::{prelude::*, pybacked::PyBackedBytes, types::PyBytes};
 use shardmill_ckpt::{
     Contents, CopyWatch, Data, DatasetRef, DeviceMemory, Dtype, Header, Layout, Memory, Part,
     Region, Replicas, Source, State, Target, Wanted,
@@ -110,6 +110,7 @@ pub(crate) struct Lent {
     unchanged: Vec<String>,
     changed: Vec<String>,
     watch: Option<Arc<CopyWatch>>,
+    files: BTreeMap<String, Bytes>,
 }
 
 impl Lent {
@@ -151,12 +152,14 @@ impl Lent {
         }
         let values = lent.getattr("values")?.extract()?;
         let datasets = parse("datasets", &lent.getattr("datasets")?)?;
+        let files: BTreeMap<String, PyBackedBytes> = lent.call_method0("files")?.extract()?;
+        let files = files.into_iter().map(|(name, data)| (name, Bytes::from_owner(data))).collect();
         let unchanged = lent.getattr("unchanged")?.extract()?;
         let changed = lent.getattr("changed")?.extract()?;
         if let Some(watch) = &watch {
             versions.call_method1("start", (Approval(watch.approval()),))?;
         }
-        Ok(Self { tensors, values, datasets, unchanged, changed, watch: watch.map(Arc::new) })
+        Ok(Self { tensors, values, datasets, files, unchanged, changed, watch: watch.map(Arc::new) })
     }
 
     pub(crate) fn state(&self) -> State<'_> {
@@ -174,7 +177,7 @@ impl Lent {
             unchanged: self.unchanged.clone(),
             changed: self.changed.clone(),
             watch: self.watch.clone(),
-            ..State::default()
+            files: self.files.clone(),
         }
     }
 }
@@ -231,6 +234,14 @@ impl Stored {
 
     fn annotations(&self) -> BTreeMap<&str, &str> {
         self.0.annotations().collect()
+    }
+
+    /// An attached file, or `None` if there is none of that name.
+    fn file<'py>(&self, py: Python<'py>, name: &str) -> PyResult<Option<Bound<'py, PyBytes>>> {
+        let checkpoint = self.0.checkpoint();
+        let is_there = checkpoint.description().files.contains_key(name);
+        let data = call(py, || is_there.then(|| checkpoint.file(name)).transpose())?;
+        Ok(data.map(|data| PyBytes::new(py, &data)))
     }
 
     fn selects(&self, key: &str) -> bool {

@@ -76,11 +76,12 @@ impl Checkpointer {
                 crate::call::exception(py, &Error::invalid(format!("metadata: {error}")))
             })?;
             let files = files.into_iter().map(|(name, data)| (name, Bytes::copy_from_slice(&data)));
-            Ok((step, Lent::new(&lent)?, metadata, files.collect()))
+            Ok((step, Lent::new(&lent)?, metadata, Vec::from_iter(files)))
         });
         match prepared {
             Ok((step, lent, metadata, files)) => self.with(py, |inner| {
-                let state = State { metadata, files, ..lent.state() };
+                let mut state = State { metadata, ..lent.state() };
+                state.files.extend(files);
                 let saving = if milestone {
                     inner.save_milestone(step, state)
                 } else {

@@ -8,6 +8,7 @@ mod disk;
 mod part;
 mod recover;
 mod refuge;
+mod stranded;
 
 use std::{
     collections::BTreeMap,
@@ -20,11 +21,11 @@ use parking_lot::Mutex;
 use shardmill_store::{Error, ErrorKind, Hash, Lock, Result, Store, log::now, put, spawn};
 use tokio::sync::oneshot;
 
-pub(crate) use self::recover::LocalTiles;
 use self::{
     disk::Disk,
     part::{CHUNKS_TO_A_FILE, Label, PART, Part, file_of},
 };
+pub(crate) use self::{recover::LocalTiles, stranded::stranded_step};
 use super::{
     Saving, Stage,
     chunk::{Body, Copied, Incoming, Spot, stopped},

@@ -195,7 +195,7 @@ fn last_claim(state: &State, run: &str) -> Claim {
 }
 
 /// Whether the run still stands where the job that left `label` had it.
-fn may_commit(state: &State, run: &str, label: &Label) -> bool {
+pub(super) fn may_commit(state: &State, run: &str, label: &Label) -> bool {
     let claim = last_claim(state, run).job;
     let mut commits = state.commits.iter().filter(|record| record.commit.run == run);
     let latest = state.live(run).next_back().map(|record| &record.commit.id);
