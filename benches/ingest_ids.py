@@ -66,7 +66,7 @@ def check(out: Path) -> list[Row]:
     for label, name in TOKENIZERS.items():
         folder = download(name)
         expected, special = reference(folder, texts)
-        flags = ["--tokenizer", folder, "--eos", "none", "--out", out, "--json"]
+        flags = ["--tokenizer", folder, "--bos", "none", "--eos", "none", "--out", out, "--json"]
         run = measure(*SHARDMILL, "ingest", *corpus(), *flags)
         kept = [(text, digest) for text, digest in zip(texts, expected, strict=True) if digest]
         found = zip(kept, digests(shardmill.Dataset(out)), strict=True)
@@ -77,15 +77,14 @@ def check(out: Path) -> list[Row]:
         wrong = len(others) - len(spelled)
         if spelled:
             documents = [{"text": text} for text, _ in spelled]
-            shardmill.ingest(documents, folder, out, eos="none", parse_special_tokens=True)
+            shardmill.ingest(
+                documents, folder, out, bos="none", eos="none", parse_special_tokens=True
+            )
             found = zip(spelled, digests(shardmill.Dataset(out)), strict=True)
             wrong += sum(ours != digest for (_, digest), ours in found)
             shutil.rmtree(out)
         summary = run.json()
-        note(
-            f"{label}: {len(kept):,} documents, {summary['slow_documents']:,} on the slow engine, "
-            f"{len(spelled)} that spell a special token"
-        )
+        note(f"{label}: {len(kept):,} documents, {len(spelled)} that spell a special token")
         rows.append(Row(f"Ids other than the reference's, {label}", "documents", wrong, limit=1))
         if label not in ("gpt2", "SmolLM2"):
             rate = summary["text_bytes"] / 1e6 / run.seconds

@@ -112,11 +112,6 @@ fn describe(Report { summary, seconds }: &Report) -> String {
     ];
     let fates = always.into_iter().chain(curated.into_iter().filter(|(number, _)| *number > 0));
     let fates: Vec<_> = fates.map(|(number, fate)| format!("{} {fate}", count(number))).collect();
-    let tokenized = counts.documents + counts.duplicates + counts.near_duplicates;
-    let slow = match counts.slow_documents {
-        slow if slow == 0 || slow == tokenized => String::new(),
-        slow => format!(" (documents left to 0.23: {})", count(slow)),
-    };
     let mut rows = vec![
         ("files", format!("{} ({})", count(counts.files), bytes(counts.input_bytes))),
         ("records", format!("{}: {}", count(counts.records), fates.join(", "))),
@@ -131,7 +126,7 @@ fn describe(Report { summary, seconds }: &Report) -> String {
         ),
         ("end token", special(&summary.eos)),
         ("start token", special(&summary.bos)),
-        ("engine", format!("{engine}{slow}")),
+        ("engine", engine.clone()),
         ("content hash", summary.content_hash.to_string()),
     ];
     if counts.repaired > 0 {

@@ -20,8 +20,6 @@ pub(crate) struct Encoded {
     pub tokens: u64,
     /// Of its text, or of its conversation as rendered, in UTF-8.
     pub text_bytes: u64,
-    /// Whether the slow engine had a part in it.
-    pub slow: bool,
 }
 
 impl<'a> Encoder<'a> {

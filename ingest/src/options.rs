@@ -59,10 +59,10 @@ pub struct Options {
     #[arg(long, value_name = "SHARE")]
     pub max_rejected: Option<f64>,
     /// The token that ends each document [default: the one that the tokenizer's files name]
-    #[arg(long, value_name = "TOKEN|none")]
+    #[arg(long, value_name = "TOKEN|ID|auto|none")]
     pub eos: Option<String>,
-    /// The token that starts each document [default: none]
-    #[arg(long, value_name = "TOKEN|none")]
+    /// The token that starts each document [default: what the tokenizer puts before a text]
+    #[arg(long, value_name = "TOKEN|ID|auto|none")]
     pub bos: Option<String>,
     /// Turn text that spells a special token into that token
     #[arg(long)]

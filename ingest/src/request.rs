@@ -18,6 +18,9 @@ use crate::{
     tokenizer::{Files, Tokenizer, chosen},
 };
 
+/// What the manifests of the first release name as their engine. The changelog lists its faults.
+const FAULTY_ENGINES: [&str; 2] = ["tokenizers 1.0.0-rc", "tokenizers 0.23"];
+
 pub(crate) struct Request<'a> {
     pub options: &'a Options,
     pub store: Arc<dyn Store>,
@@ -90,6 +93,15 @@ impl<'a> Request<'a> {
     /// The summary, if this very ingest has been done. Otherwise the output must have room for it.
     pub(crate) fn recognize(&self, report: Report) -> Result<Option<Summary>> {
         let Some(dataset) = &self.base else { return Ok(None) };
+        let engine = &dataset.manifest().tokenizer.engine;
+        if FAULTY_ENGINES.iter().any(|faulty| engine.starts_with(faulty)) {
+            log::warn!(
+                "{} was tokenized by {engine}, in a release that stored wrong ids or loss masks \
+                 for some inputs, and its documents stay as they are; to make them again, give \
+                 another --out",
+                self.options.out
+            );
+        }
         // A stream that is to be appended is compared once it is tokenized.
         if !(self.is_stream() && self.options.append) {
             let mut found = None;

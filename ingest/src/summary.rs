@@ -138,8 +138,6 @@ pub struct Counts {
     pub near_duplicates: u64,
     /// The documents, duplicates included, in which half a surrogate pair became U+FFFD.
     pub repaired: u64,
-    /// The documents, duplicates included, that the slow engine tokenized.
-    pub slow_documents: u64,
     /// The documents' size in UTF-8.
     pub text_bytes: u64,
     /// The documents' tokens, start and end tokens included.
@@ -160,7 +158,6 @@ impl Counts {
         add(&mut self.duplicates, other.duplicates);
         add(&mut self.near_duplicates, other.near_duplicates);
         add(&mut self.repaired, other.repaired);
-        add(&mut self.slow_documents, other.slow_documents);
         add(&mut self.text_bytes, other.text_bytes);
         add(&mut self.tokens, other.tokens);
     }

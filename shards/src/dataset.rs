@@ -246,7 +246,8 @@ impl Dataset {
         if let Some(tokenizer) = self.0.tokenizer.get() {
             return Ok(tokenizer);
         }
-        let tokenizer = Decoder::load(&self.tokenizer_file("tokenizer.json")?);
+        let declared = &self.manifest().tokenizer.added_tokens;
+        let tokenizer = Decoder::load(&self.tokenizer_file("tokenizer.json")?, declared);
         let tokenizer = tokenizer.map_err(|error| self.tokenizer_failed(&error))?;
         Ok(self.0.tokenizer.get_or_init(|| tokenizer))
     }

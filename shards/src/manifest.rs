@@ -85,6 +85,9 @@ pub struct TokenizerInfo {
     /// trained on these conversations stops at them. Empty for any other dataset.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub turn_ends: Vec<u32>,
+    /// The tokens, by id, that only the files beside `tokenizer.json` declare.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub added_tokens: BTreeMap<u32, String>,
     /// By name, such as `tokenizer.json`.
     pub files: BTreeMap<String, FileRef>,
 }
@@ -114,6 +117,7 @@ impl TokenizerInfo {
             bos: None,
             pad: None,
             turn_ends: Vec::new(),
+            added_tokens: BTreeMap::new(),
             files: BTreeMap::new(),
         }
     }

@@ -1,5 +1,7 @@
 //! Ids back to text, by the tokenizer that a dataset stores.
 
+use std::collections::BTreeMap;
+
 use serde_json::{Value, json};
 use tokenizers::{DecodeOptions, Result, Tokenizer};
 
@@ -7,13 +9,22 @@ pub(crate) struct Decoder(Tokenizer);
 
 impl Decoder {
     /// Loads only the parts of a `tokenizer.json` that decoding needs. That is quicker, and it
-    /// also opens a file whose rules for encoding the library does not support.
-    pub(crate) fn load(file: &[u8]) -> Result<Self> {
+    /// also opens a file whose rules for encoding the library does not support. `declared` are
+    /// the tokens that other files add to it.
+    pub(crate) fn load(file: &[u8], declared: &BTreeMap<u32, String>) -> Result<Self> {
         let Value::Object(mut file) = serde_json::from_slice(file)? else {
             return Err("tokenizer.json is not a JSON object".into());
         };
         let needed = ["version", "added_tokens", "normalizer", "model", "decoder"];
         file.retain(|part, _| needed.contains(&part.as_str()));
+        if let Value::Array(added) = file.entry("added_tokens").or_insert(json!([])) {
+            added.extend(declared.iter().map(|(id, token)| {
+                json!({
+                    "id": id, "content": token, "special": false, "normalized": false,
+                    "single_word": false, "lstrip": false, "rstrip": false,
+                })
+            }));
+        }
         let model = file.get_mut("model").and_then(Value::as_object_mut);
         if let Some(model) = model.filter(|model| model.contains_key("merges")) {
             model.retain(|part, _| ["type", "vocab", "byte_level"].contains(&part.as_str()));

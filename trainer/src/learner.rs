@@ -6,7 +6,9 @@ use shardmill_ckpt::{Checkpoint, Checkpointer, Contents, DatasetRef, LoadOptions
 use shardmill_loader::{DatasetId, Loader};
 use shardmill_store::{Bytes, Error, Result};
 
-use crate::{Backend, Event, Model, Options, fit, framing::data_files, resume::Earlier, run::Trainee};
+use crate::{
+    Backend, Event, Model, Options, fit, framing::data_files, resume::Earlier, run::Trainee,
+};
 
 /// The key of the loader's state, beside the back end's `model` and `optimizer`.
 const LOADER: &str = "loader";

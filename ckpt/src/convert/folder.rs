@@ -9,7 +9,7 @@ use shardmill_store::{Bytes, Error, Result};
 
 use super::{
     ExportOptions, Skipped, Transform, adapters,
-    assets::{self, ADAPTER_CONFIG, Assets, CONFIG, GENERATION_CONFIG},
+    assets::{self, Assets, CONFIG, GENERATION_CONFIG},
     config, dtypes,
     framing::Framing,
     inspector::{Reading, inspect},

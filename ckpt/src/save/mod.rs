@@ -36,16 +36,16 @@ use self::{
     snapshot::Buffers,
     writer::{Job, Writer},
 };
-pub(crate) use self::{
-    pack::Known,
-    snapshot::MIN_MEMORY,
-    tier::{LocalTiles, stranded_step},
-};
 pub use self::{
     overlap::{Approval, CopyWatch},
     saving::{Saved, Saving, Stage},
     share::{Share, Ticket},
     stats::{Monitor, Stats},
+};
+pub(crate) use self::{
+    pack::Known,
+    snapshot::MIN_MEMORY,
+    tier::{LocalTiles, stranded_step},
 };
 use crate::{
     Checkpointer, DatasetRef, Layout, Options, Parent, description::Attempt, mirror::Mirrors,

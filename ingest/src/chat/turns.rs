@@ -188,12 +188,12 @@ impl Turns<'_> {
         let role = self.rendering.messages.get(at + 1).map(|next| next.role);
         let is_usual = after.map(|after| self.message(after)) == role.map(|_| at + 1);
         let all = self.known.into_iter().chain([&self.seen]).flat_map(|gaps| &gaps.after);
-        let mut all = all.filter(|known| is_usual && known.role == role);
+        let all = all.filter(|known| is_usual && known.role == role);
         let fits = |known: &&GapAfter| match known.is_whole {
             true => gap == known.rest,
             false => gap.ends_with(&known.rest),
         };
-        if let Some(known) = all.find(fits) {
+        if let Some(known) = { all }.find(fits) {
             return Ok(to - known.outside);
         }
         let closing = match tail(self.rendering, own.piece, at + 1, Ending::Complete)? {

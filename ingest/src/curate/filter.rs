@@ -69,7 +69,9 @@ impl Condition {
     /// Fails for a text such as "1,5", which stands for a number that could only be guessed.
     pub(crate) fn check(&self, found: &Value) -> Result<(), String> {
         match found.as_str().filter(|_| self.value.is_number()) {
-            Some(text) if text.trim().parse::<f64>().is_err() && text.contains(char::is_numeric) => {
+            Some(text)
+                if text.trim().parse::<f64>().is_err() && text.contains(char::is_numeric) =>
+            {
                 let shown: String = text.chars().take(CHARACTERS_SHOWN).collect();
                 Err(format!(
                     "its {:?} is {shown:?}, which is not a plain number such as 1200.5",

@@ -32,13 +32,12 @@ pub(super) fn check(argument: &str, pattern: Option<&str>, files: &[Part]) -> Re
     let mut folders = first.name.rmatch_indices('/').map(|(at, _)| &first.name[..=at]);
     let shared = folders.find(is_shared).map_or(0, str::len);
 
-    let labels = |file| labels(file, shared);
-    let all = data.iter().flat_map(|file| labels(file));
+    let all = data.iter().flat_map(|file| labels(file, shared));
     let trains: HashSet<_> = all.filter(|it| it.1 == Split::Train).map(|it| it.0).collect();
-    let is_first = |file, split| labels(file).next().is_some_and(|it| it.1 == split);
-    let has_train_table = data.iter().any(|file| !is_text(file) && is_first(*file, Split::Train));
-    let is_held_out = |file| {
-        labels(file).any(|(place, split)| split == Split::HeldOut && trains.contains(place))
+    let is_first = |file: &Part, split| labels(file, shared).next().is_some_and(|it| it.1 == split);
+    let has_train_table = data.iter().any(|file| !is_text(file) && is_first(file, Split::Train));
+    let is_held_out = |file: &Part| {
+        labels(file, shared).any(|(place, split)| split == Split::HeldOut && trains.contains(place))
             || (has_train_table && !is_text(&file) && is_first(file, Split::HeldOut))
     };
     // A pattern such as `{train,dev}.jsonl` asks for those splits.
@@ -46,11 +45,11 @@ pub(super) fn check(argument: &str, pattern: Option<&str>, files: &[Part]) -> Re
         let mut own = words(&file.name[shared..]).filter(|word| is_among(word, &HELD_OUT));
         own.any(|own| words(pattern.unwrap_or_default()).any(|word| word == own))
     };
-    let Some(held_out) = data.iter().find(|file| is_held_out(**file) && !is_asked(file)) else {
+    let Some(held_out) = data.iter().find(|file| is_held_out(file) && !is_asked(file)) else {
         return Ok(());
     };
     let is_train =
-        |file: &&&Part| !is_held_out(**file) && labels(file).any(|it| it.1 == Split::Train);
+        |file: &&&Part| !is_held_out(file) && labels(file, shared).any(|it| it.1 == Split::Train);
     let Some(train) = data.iter().find(is_train) else { return Ok(()) };
     Err(Error::invalid(format!(
         "{argument} mixes a training split ({}) with a held-out one ({}); name the files that you \

@@ -67,7 +67,6 @@ impl Tokenized {
             }
             counts.documents += 1;
             counts.repaired += u64::from(record.repaired);
-            counts.slow_documents += u64::from(encoded.slow);
             counts.text_bytes += encoded.text_bytes;
             counts.tokens += encoded.tokens;
             Ok(())

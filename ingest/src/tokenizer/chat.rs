@@ -88,8 +88,7 @@ impl Tokenizer {
             ids.push(eos.id);
             mask.push(!chat.has_template());
         }
-        let encoded =
-            Encoded { tokens: ids.len() as u64, text_bytes: spelled.bytes as u64, slow: false };
+        let encoded = Encoded { tokens: ids.len() as u64, text_bytes: spelled.bytes as u64 };
         Ok((!ids.is_empty()).then_some(encoded))
     }
 

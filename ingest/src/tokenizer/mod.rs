@@ -84,6 +84,7 @@ impl Tokenizer {
                 eos: eos.as_ref().or(stops_at.as_ref()).map(|eos| eos.id),
                 bos: bos.as_ref().map(|bos| bos.id),
                 pad: specials.named("pad").and_then(Result::ok).map(|pad| pad.id),
+                added_tokens: vocabulary.declared.clone(),
                 ..TokenizerInfo::new(&files.name, engine::NAME, tokens)
             };
             let engine = engine.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
@@ -108,7 +109,7 @@ impl Tokenizer {
             return Ok(None);
         }
         ids.extend(self.info.eos);
-        Ok(Some(Encoded { tokens: ids.len() as u64, text_bytes: text.len() as u64, slow: false }))
+        Ok(Some(Encoded { tokens: ids.len() as u64, text_bytes: text.len() as u64 }))
     }
 }
 

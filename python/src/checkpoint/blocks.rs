@@ -159,7 +159,15 @@ impl Lent {
         if let Some(watch) = &watch {
             versions.call_method1("start", (Approval(watch.approval()),))?;
         }
-        Ok(Self { tensors, values, datasets, files, unchanged, changed, watch: watch.map(Arc::new) })
+        Ok(Self {
+            tensors,
+            values,
+            datasets,
+            files,
+            unchanged,
+            changed,
+            watch: watch.map(Arc::new),
+        })
     }
 
     pub(crate) fn state(&self) -> State<'_> {
@@ -178,6 +186,7 @@ impl Lent {
             changed: self.changed.clone(),
             watch: self.watch.clone(),
             files: self.files.clone(),
+            ..State::default()
         }
     }
 }

@@ -229,7 +229,7 @@ impl Spool {
     ) -> Saving {
         let (saving, reporter) = Saving::new(&attempt, true, Instant::now());
         // Its snapshot was taken long ago.
-        drop(saving.copier());
+        drop(saving.copier(None));
         let (mut job, chunks) = part.job(attempt, &self.disk.store, folder);
         job.follows = Some(follows);
         let carried = writer.carried.get_mut();
