@@ -139,7 +139,7 @@ def test_the_same_holds_under_flash_attention(data, name, monkeypatch):
 def test_flash_attention_takes_no_slice_and_no_prefix(data, monkeypatch):
     fake_flash.install(monkeypatch)
     model = tiny_model("llama", fake_flash.NAME)
-    with pytest.raises(InvalidError, match="context-parallel slice"):
+    with pytest.raises(InvalidError, match="LlamaForCausalLM .*context-parallel slice"):
         model_inputs(packed(data, rank=0, world_size=1, context_rank=1, context_size=2), model)
     assert_refused(model, packed(data, objective="prefix_lm"), "try sdpa")
 
@@ -188,6 +188,16 @@ LONG_ROPE = {
 )
 def test_a_setting_that_breaks_packing_is_refused(data, name, settings):
     assert_refused(tiny_model(name, **settings), packed(data))
+
+
+def test_llama4_takes_rows_up_to_the_column_at_which_it_scales_attention(data):
+    assert_own_logits(tiny_model("llama4_text", floor_scale=ROW + 1), packed(data))
+    assert_refused(tiny_model("llama4_text", floor_scale=ROW), packed(data), f"to {ROW - 1}")
+
+
+def test_long_chunks_start_with_each_document(data):
+    model = tiny_model("llama4_text", attention_chunk_size=ROW - 2)
+    assert_own_logits(model, packed(data, packing="concat"))
 
 
 class Smeared(transformers.LlamaForCausalLM):

@@ -58,6 +58,16 @@ def test_lightning_resumes_with_the_next_batch(web, tmp_path, epochs):
         assert model.trained == list(range((saved or 0) + 1, last + 1))
 
 
+def test_lightning_does_not_end_early_after_a_change_of_batch_size(web, tmp_path):
+    fit(tmp_path, Loader(web, 16, 2, epochs=1), max_epochs=1)
+    with pytest.raises(InvalidError, match="Lightning has taken its length"):
+        fit(tmp_path, Loader(web, 16, 4, epochs=1), resume=6, max_epochs=1)
+    loader, checkpoint = Loader(web, 16, 4, epochs=1), torch.load(tmp_path / "step=6.ckpt")
+    loader.load_state_dict(checkpoint["loops"]["fit_loop"]["state_dict"]["combined_loader"][0])
+    model = fit(tmp_path, loader, resume=6, max_epochs=1)
+    assert model.trained == list(range(7, loader.last_step + 1))
+
+
 def test_lightning_skips_nothing_between_epochs_and_validates_on_every_batch(web, tmp_path):
     held_out = Loader(web, 16, 8, shuffle=False, epochs=1)
     model = fit(tmp_path, Loader(web, 16, 4), held_out, max_epochs=3, limit_train_batches=2)

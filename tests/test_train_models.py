@@ -1,9 +1,11 @@
 """`shardmill train` computes what transformers does, or refuses the model or the data."""
 
 import json
+from contextlib import nullcontext
 from itertools import pairwise
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -44,6 +46,28 @@ def test_a_model_with_a_window_trains_with_document_masks(data, tmp_path):
     ids, bounds = batch["input_ids"].flatten(), pairwise(batch["cu_seqlens"].tolist())
     logits = torch.cat([model(ids[None, start:end]).logits[0] for start, end in bounds])
     assert_step(line, cross_entropy(logits, batch["targets"].flatten()), model)
+
+
+# transformers lists these as causal, but they see their targets when they are given ids alone.
+ENCODERS = {"cpmant", "xlm", "xlnet"}
+
+
+@pytest.mark.parametrize("name", sliced(ARCHITECTURES, ["xlnet", "mamba", "mixtral"], 3))
+def test_without_masks_only_a_model_that_sees_its_targets_is_refused(name):
+    from shardmill._train.model import check_attention
+
+    plain = {"document_masks": False, "objective": None, "micro_batch_size": None}
+    options = SimpleNamespace(model=name, seq_len=32, **plain)
+    with pytest.raises(InvalidError, match="as an encoder") if name in ENCODERS else nullcontext():
+        check_attention(options, tiny_model(name).train(), torch.device("cpu"))
+
+
+def test_rows_that_would_rescale_positions_are_refused_with_their_limit(data, tmp_path):
+    rope = {"rope_type": "dynamic", "factor": 2.0}
+    _, folder = saved("llama", tmp_path / "model", rope_parameters=rope, max_position_embeddings=48)
+    given = flags(data, tmp_path / "run", "--document-masks", model=folder, seq_len=64)
+    assert "use --seq-len 48" in refusal(given)
+    assert not (tmp_path / "run").exists()
 
 
 BALANCED = {"output_router_logits": True, "router_aux_loss_coef": 0.5}
@@ -119,6 +143,17 @@ def test_gpt2s_ids_are_refused_for_pythia(words, tmp_path):
     assert f'is not that of {folder}: id 0 is "!" in the data' in refusal(given)
     assert not (tmp_path / "run").exists()
     assert list(train([*given, "--from-scratch"])) == [1]
+
+
+def test_imported_ids_must_end_their_documents_as_the_model_does(words, tmp_path):
+    _, folder = saved("llama", tmp_path / "model")
+    retokenized(words, folder, lambda *_: None)
+    (np.arange(2000, dtype=np.uint16) % 50).tofile(ids := tmp_path / "ids.bin")
+    for eos in 0, 7:
+        shardmill("data", "import", ids, "--format", "bin", "--eos", eos, "--out", f"{ids}{eos}")
+    assert list(train(flags(f"{ids}0", tmp_path / "run", model=folder, steps=1))) == [1]
+    error = refusal(flags(f"{ids}7", tmp_path / "other", model=folder))
+    assert 'id 7, which is the ordinary token "w7"' in error
 
 
 def test_only_a_tokenizer_that_keeps_the_models_ids_is_taken(words, data, tmp_path):

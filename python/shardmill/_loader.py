@@ -13,7 +13,7 @@ from . import _layout, _native
 from ._batch import Batch
 from ._errors import InvalidError
 from ._locations import Location, absolute, as_text
-from ._readers import Reader, is_evaluation
+from ._readers import Reader, check_length, is_evaluation
 from ._workers import Loan, worker_id
 
 if TYPE_CHECKING:
@@ -242,8 +242,10 @@ class Loader:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Goes on from a state, with this loader's weights, batch size, length and objective."""
+        length = len(self)
         self._loan.change(lambda: self._loader.load_state(state))
         self._reader = None
+        check_length(length, len(self))
 
     @property
     def step(self) -> int:

@@ -13,7 +13,6 @@ _READ_AHEAD = {
     "lightning.pytorch.loops.fetchers": "Lightning",
     "pytorch_lightning.loops.fetchers": "Lightning",
 }
-_EVALUATE = ("lightning.pytorch.loops.evaluation_loop", "pytorch_lightning.loops.evaluation_loop")
 
 
 class Reader:
@@ -45,7 +44,24 @@ class Reader:
 
 def is_evaluation() -> bool:
     """Whether Lightning is starting a pass of validation or testing."""
-    return any(module in _EVALUATE for module, _ in _callers())
+    return any(_in_lightning("evaluation_loop", module) for module, _ in _callers())
+
+
+def check_length(before: int, after: int) -> None:
+    """Refuses a state that lengthens the run, if Lightning loads it: it has taken the length."""
+    if after > before and any(
+        _in_lightning("fit_loop", module) and function == "setup_data"
+        for module, function in _callers()
+    ):
+        raise InvalidError(
+            f"with its saved state the loader ends at step {after}, but Lightning has taken its "
+            f"length as {before} and would skip the rest; call loader.load_state_dict(checkpoint"
+            '["loops"]["fit_loop"]["state_dict"]["combined_loader"][0]) before fit'
+        )
+
+
+def _in_lightning(loop: str, module: str) -> bool:
+    return module in (f"lightning.pytorch.loops.{loop}", f"pytorch_lightning.loops.{loop}")
 
 
 def _callers() -> Iterator[tuple[str, str]]:

@@ -93,6 +93,8 @@ pub struct Architecture {
     pub pretrained: bool,
     /// The id of each token of the tokenizer that came with those weights, if one did.
     pub tokens: Option<HashMap<String, u32>>,
+    /// The ids that this tokenizer marks as special.
+    pub special_ids: Vec<u32>,
 }
 
 /// The ids that batches will hold.

@@ -54,10 +54,12 @@ fn check_pretrained(model: &str, architecture: &Architecture, dataset: &Dataset)
     if let (Some(known), Some(ours)) = (&architecture.tokens, TokenizerFile::of(dataset)?) {
         return ours.check_against(known, dataset, model, remedy);
     }
-    // Without both tokenizers only the sizes tell. Models pad their embeddings, but by less.
+    if !tokenizer.files.contains_key(TOKENIZER) {
+        return check_end_token(model, architecture, dataset);
+    }
+    // Without the model's tokenizer only the sizes tell. Models pad their embeddings, but by less.
     let (size, embeddings) = (tokenizer.vocab_size, architecture.vocab_size.unwrap_or(0));
-    let has_tokenizer = tokenizer.files.contains_key(TOKENIZER);
-    require(!has_tokenizer || embeddings <= size + size / 16 + 256, || {
+    require(embeddings <= size + size / 16 + 256, || {
         format!(
             "{model} has {embeddings} embeddings, and {location} was made with a tokenizer of \
              only {size} tokens, {}; if that is the model's own, save it in the model's folder, \
@@ -65,6 +67,23 @@ fn check_pretrained(model: &str, architecture: &Architecture, dataset: &Dataset)
             tokenizer.name
         )
     })
+}
+
+/// Of ids that were imported without their tokenizer, only the end token has a known meaning.
+fn check_end_token(model: &str, architecture: &Architecture, dataset: &Dataset) -> Result<()> {
+    let Architecture { tokens, special_ids, .. } = architecture;
+    let Some(eos) = dataset.manifest().tokenizer.eos else { return Ok(()) };
+    if special_ids.is_empty() || special_ids.contains(&eos) {
+        return Ok(());
+    }
+    let Some((token, _)) = tokens.iter().flatten().find(|(_, id)| **id == eos) else {
+        return Ok(());
+    };
+    Err(Error::invalid(format!(
+        "{} ends its documents with id {eos}, which is the ordinary token {token:?} to {model}; \
+         import the ids with --tokenizer if they are the model's own, or train --from-scratch",
+        dataset.store().location()
+    )))
 }
 
 /// Checks that the weights of another run's checkpoint, at `place`, know the ids of `dataset`.

@@ -32,7 +32,7 @@ fn for_every_recipe(check: impl Fn(&[Data], &LoaderOptions)) {
     ];
     let mut rng = fastrand::Rng::with_seed(0);
     for sources in mixtures {
-        for packing in [Packing::Concat, Packing::BestFit, Packing::None] {
+        for packing in [Packing::Concat, Packing::BestFit, Packing::Whole, Packing::None] {
             for (objective, document_masks, encoder_decoder) in objectives {
                 let options = LoaderOptions {
                     sources: sources.clone(),
@@ -87,11 +87,11 @@ fn each_epoch_of_each_source_holds_each_row_once() {
                 let width = rows.iter().map(Vec::len).max().unwrap();
                 let expected: Vec<i64> = match options.packing {
                     // The last token is only ever a target.
-                    Packing::Concat => {
+                    Packing::Auto | Packing::Concat => {
                         data.ids().take((data.ids().count() - 1) / width * width).collect()
                     }
                     Packing::BestFit => data.ids().collect(),
-                    Packing::None => {
+                    Packing::Whole | Packing::None => {
                         data.documents.iter().flat_map(|ids| ids.clone().take(width)).collect()
                     }
                 };

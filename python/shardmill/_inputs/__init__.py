@@ -24,15 +24,19 @@ def model_inputs(batch: Mapping[str, Any], model: Any = None) -> dict[str, Any]:
         return inputs | {name: batch[name] for name in ("attention_mask", "decoder_input_ids")}
     if "segment_ids" not in batch and "prefix_mask" not in batch:
         return inputs | ({"position_ids": batch["position_ids"]} if "position_ids" in batch else {})
-    check_maskable(batch)
     if model is None:
+        check_maskable(batch)
         raise InvalidError(
             "the arguments for document masks or a prefix depend on the model; call "
             "model_inputs(batch, model), or attention_mask(batch) for attention of your own"
         )
+    from .choose import inputs_for, name_of
+
+    try:
+        check_maskable(batch)
+    except InvalidError as error:
+        raise InvalidError(f"{name_of(model)} cannot take this batch: {error.args[0]}") from None
     if "segment_ids" in batch and "position_ids" not in batch:
         raise InvalidError("the batch has lost its position_ids; pass on all that the loader gave")
-    from .choose import inputs_for
-
     masked: dict[str, Any] = inputs_for(model, batch)
     return masked

@@ -1,7 +1,7 @@
 """Finds the style that suits a model, or refuses the model."""
 
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,6 +28,8 @@ class UnsuitedError(InvalidError):
     fault = ""
     # Whether it could take them one row at a time.
     takes_one_row = False
+    # The length of the longest rows that it could take, if shorter rows are a remedy.
+    longest_row: int | None = None
 
 
 @dataclass
@@ -46,6 +48,13 @@ _FINDINGS: "weakref.WeakKeyDictionary[Any, _Findings]" = weakref.WeakKeyDictiona
 def inputs_for(module: Any, batch: Mapping[str, Any]) -> dict[str, Any]:
     needs = Needs(documents="segment_ids" in batch, prefix="prefix_mask" in batch)
     return choose(module, needs, batch["input_ids"]).inputs(batch)
+
+
+def name_of(module: Any) -> str:
+    """The class of the model in `module` and its `model_type`, for messages."""
+    model = _model_in(_unwrapped(module))
+    kind = getattr(getattr(model, "config", None), "model_type", None)
+    return type(model).__name__ + (f" ({kind})" if kind else "")
 
 
 def choose(module: Any, needs: Needs, ids: torch.Tensor) -> Style:
@@ -85,9 +94,11 @@ def _search(module: Any, needs: Needs, ids: torch.Tensor) -> tuple[Style, bool]:
         raise _refusal(model, needs, "cannot see a prefix both ways")
     if _has_recurrence(model):
         raise _refusal(model, needs, "has recurrent or convolutional layers")
-    if _rescales_by_length(config, ids.shape[1]) and needs.documents:
-        fault = "scales its rotary positions by the longest document in a batch"
-        raise _refusal(model, needs, fault, 'use shorter rows, or packing="none" without masks')
+    for longest, fault in _length_limits(config) if needs.documents else ():
+        if ids.shape[1] > longest:
+            refusal = _refusal(model, needs, fault, f"lower seq_len to {longest}")
+            refusal.longest_row = longest
+            raise refusal
     trial, mismatches, failures = Trial(module, config, ids), [], []
     with trial.running():
         for style in candidates(model, attention, ids.shape[1], prefix=needs.prefix):
@@ -133,25 +144,24 @@ def _has_recurrence(model: Any) -> bool:
     return "linear_attention" in types or any(layer.kernel_size[0] > 1 for layer in layers)
 
 
-def _rescales_by_length(config: Any, length: int) -> bool:
-    """Whether rows of `length` can make the model change its rotary frequencies for a batch.
+def _length_limits(config: Any) -> Iterator[tuple[int, str]]:
+    """The longest rows in which packed documents keep their own logits, each with its reason.
 
-    The change can be too small for a trial in bfloat16 to see.
+    Past these limits the logits change too little, or at too few tokens, for a trial to see.
     """
     rope = getattr(config, "rope_parameters", None) or {}
+    rescales = "scales its rotary positions by the longest document in a batch"
     for part in [rope, *(value for value in rope.values() if isinstance(value, dict))]:
-        kind = part.get("rope_type")
-        if kind == "dynamic" and length > config.max_position_embeddings:
-            return True
-        if kind == "longrope" and length > part.get("original_max_position_embeddings", length):
-            return True
-    return False
+        if part.get("rope_type") == "dynamic":
+            yield config.max_position_embeddings, rescales
+        if part.get("rope_type") == "longrope" and "original_max_position_embeddings" in part:
+            yield part["original_max_position_embeddings"], rescales
+    if getattr(config, "attn_temperature_tuning", False):
+        yield config.floor_scale - 1, "scales attention by a token's column in the row"
 
 
 def _refusal(model: Any, needs: Needs, fault: str, remedy: str | None = None) -> UnsuitedError:
-    name, attention = type(model).__name__, attention_of(text_config(model))
-    if kind := getattr(getattr(model, "config", None), "model_type", None):
-        name += f" ({kind})"
+    name, attention = name_of(model), attention_of(text_config(model))
     wants = ["document masks"] * needs.documents + ["a prefix"] * needs.prefix
     others = ["the causal objective"] * needs.prefix
     others += ['packing="none" in place of document_masks'] * needs.documents

@@ -59,10 +59,12 @@ def candidates(model: Any, attention: str, length: int, *, prefix: bool) -> list
         styles = [Style("bounds")]
     else:
         kind: Literal["dense", "sparse"] = "sparse" if attention == "flex_attention" else "dense"
-        dtype = getattr(model, "dtype", None)
+        config, dtype = text_config(model), getattr(model, "dtype", None)
         # The model's own masks come first, as they keep any pattern that its config hides from us.
-        styles = [] if prefix else [Style("positions")]
-        styles += [Style(kind, spans, dtype) for spans in _spans(text_config(model), length)]
+        # But its chunks start with the row, which a trial can miss where they are long.
+        has_chunks = _limit(config, "attention_chunk_size", length) is not None
+        styles = [] if prefix or has_chunks else [Style("positions")]
+        styles += [Style(kind, spans, dtype) for spans in _spans(config, length)]
     # RoBERTa and its kin count their positions from just past the id of the padding token.
     embeddings = getattr(getattr(model, "base_model", None), "embeddings", None)
     if (padding := getattr(embeddings, "padding_idx", None)) is not None:
@@ -80,14 +82,16 @@ def text_config(model: Any) -> Any:
     return config.get_text_config() if config and hasattr(config, "get_text_config") else config
 
 
-def _spans(config: Any, length: int) -> list[Span | Mapping[str, Span]]:
-    def limit(name: str) -> int | None:
-        size = getattr(config, name, None)
-        return size if isinstance(size, int) and 0 < size < length else None
+def _limit(config: Any, name: str, length: int) -> int | None:
+    """The config's size of that name, if it has any effect on rows of `length`."""
+    size = getattr(config, name, None)
+    return size if isinstance(size, int) and 0 < size < length else None
 
+
+def _spans(config: Any, length: int) -> list[Span | Mapping[str, Span]]:
     local = {
-        "sliding_attention": Span(window=limit("sliding_window")),
-        "chunked_attention": Span(chunk=limit("attention_chunk_size")),
+        "sliding_attention": Span(window=_limit(config, "sliding_window", length)),
+        "chunked_attention": Span(chunk=_limit(config, "attention_chunk_size", length)),
     }
     layers = getattr(config, "layer_types", None) or [n for n in local if local[n] != Span()]
     spans = {name: local.get(name, Span()) for name in layers}

@@ -15,9 +15,6 @@ from . import model
 from .balance import find_balance
 from .parallel import Spread, choose_device, plan_splits
 
-# A model is built on the CPU, where only a trial on short rows is quick.
-_SHORT_ROW = 32
-
 
 class Backend:
     def __init__(self, options: dict[str, Any]) -> None:
@@ -31,8 +28,8 @@ class Backend:
     def build(self, vocabulary: dict[str, Any]) -> dict[str, Any]:
         self._model = model.build(self._options, self._config, vocabulary)
         self._balance = find_balance(self._options, self._model)
-        length = min(self._options.seq_len, _SHORT_ROW)
-        model.check_attention(self._options, self._model, length, torch.device("cpu"))
+        if self._device.type == "cpu":
+            model.check_attention(self._options, self._model, self._device)
         if self._options.activation_checkpointing:
             model.checkpoint_activations(self._options, self._model)
         self._splits = plan_splits(self._options, self._model)
@@ -46,8 +43,9 @@ class Backend:
     def distribute(self) -> None:
         options = self._options
         self._spread = Spread(options, self._model, self._splits, self._device)
-        if model.needs_masks(options):
-            model.check_attention(options, self._model, options.seq_len, self._device)
+        if self._device.type != "cpu":
+            # A model that is made for a GPU would take minutes over this on the CPU.
+            model.check_attention(options, self._model, self._device)
         parameters = list(self._model.parameters())
         matrices = [parameter for parameter in parameters if parameter.ndim > 1]
         vectors = [parameter for parameter in parameters if parameter.ndim <= 1]

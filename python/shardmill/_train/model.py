@@ -60,12 +60,15 @@ def describe(options: SimpleNamespace, config: Any) -> dict[str, Any]:
     rotary = getattr(text, "rope_parameters", None)
     longest = 0 if rotary else getattr(text, "max_position_embeddings", None) or 0
     pretrained = options.model != TINY and not options.from_scratch
+    tokenizer = _own_tokenizer(options.model) if pretrained else None
+    added = {} if tokenizer is None else tokenizer.added_tokens_decoder
     return {
         "encoder_decoder": config.is_encoder_decoder,
         "vocab_size": None if options.model == TINY else text.vocab_size,
         "max_seq_len": longest if longest > 0 else None,
         "pretrained": pretrained,
-        "tokens": _own_tokens(options.model) if pretrained else None,
+        "tokens": None if tokenizer is None else tokenizer.get_vocab(),
+        "special_ids": [number for number, token in added.items() if token.special],
     }
 
 
@@ -103,25 +106,19 @@ def _family(config: Any) -> Any:
     return transformers.AutoModelForCausalLM
 
 
-def needs_masks(options: SimpleNamespace) -> bool:
-    return bool(options.document_masks) or _has_prefix(options)
-
-
 def _has_prefix(options: SimpleNamespace) -> bool:
     """Whether a decoder's batches hold a `prefix_mask`."""
     return options.objective not in (None, "causal")
 
 
-def check_attention(
-    options: SimpleNamespace, model: Any, length: int, device: torch.device
-) -> None:
+def check_attention(options: SimpleNamespace, model: Any, device: torch.device) -> None:
     """Refuses a decoder that would see its own targets, or that the run's masks do not hold."""
     if model.config.is_encoder_decoder:
         return
     needs = Needs(options.document_masks, _has_prefix(options))
     rows = 1 if options.micro_batch_size == 1 else 2
-    ids = torch.zeros(rows, length, dtype=torch.long, device=device)
-    if not needs_masks(options):
+    ids = torch.zeros(rows, options.seq_len, dtype=torch.long, device=device)
+    if not (needs.documents or needs.prefix):
         remedy = "choose a causal or an encoder-decoder language model"
         with failing_as(f"{options.model} fails on a trial batch", remedy):
             try:
@@ -134,23 +131,24 @@ def check_attention(
     except UnsuitedError as error:
         remedies = ["--objective causal"] * needs.prefix
         remedies += ["--packing none in place of --document-masks"] * needs.documents
-        remedy = "--micro-batch-size 1" if error.takes_one_row else ", and ".join(remedies)
+        remedy = ", and ".join(remedies)
+        if error.takes_one_row:
+            remedy = "--micro-batch-size 1"
+        elif error.longest_row:
+            remedy = f"--seq-len {error.longest_row}"
         name = f"{options.model} ({model.config.model_type})"
         raise InvalidError(f"{name} {error.fault}; use {remedy}") from error
 
 
-def _own_tokens(name: str) -> dict[str, int] | None:
-    """The vocabulary of the tokenizer that comes with a model, if one does."""
+def _own_tokenizer(name: str) -> Any:
+    """The tokenizer that comes with a model, or None."""
     with failing_as(f"cannot read the tokenizer of {name}", "fix or remove its files"):
         find = partial(cached_file, name, _raise_exceptions_for_missing_entries=False)
-        tokenizer: Any
         if path := find("tokenizer.json"):
-            tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=path)
-        elif any(map(find, _VOCABULARY_FILES)):
-            tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        else:
-            return None
-        return dict(tokenizer.get_vocab())
+            return transformers.PreTrainedTokenizerFast(tokenizer_file=path)
+        if any(map(find, _VOCABULARY_FILES)):
+            return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        return None
 
 
 @contextmanager
