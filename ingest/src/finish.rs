@@ -99,6 +99,7 @@ pub(crate) fn commit(
     let first =
         || Draft::first(tokenizer.clone(), request.tokenizer.stored(), context.frame_tokens);
     let mut draft = base.map_or_else(first, Draft::after);
+    draft.add_turn_ends(&tokenizer.turn_ends);
     draft.shards = course.shards().cloned().collect();
     draft.attached = made.rejects.iter().chain(&made.dropped).cloned().collect();
     draft.ingest = made.account(request.options, base);

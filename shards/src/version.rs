@@ -50,6 +50,15 @@ impl Draft {
         Self { number: base.version() + 1, earlier: shards.clone(), ..first }
     }
 
+    /// Adds the ids that end a turn in the new documents to those of the earlier ones.
+    pub fn add_turn_ends(&mut self, ids: &[u32]) {
+        for id in ids {
+            if !self.tokenizer.turn_ends.contains(id) {
+                self.tokenizer.turn_ends.push(*id);
+            }
+        }
+    }
+
     /// Fails unless version `number` is the next that `store` can take.
     pub fn check_next(store: &Arc<dyn Store>, number: u64) -> Result<()> {
         check_next(block_on(Log::open(Arc::clone(store)))?.state(), number, store.location())

@@ -1,10 +1,12 @@
 //! Where a rendered conversation holds the text of each message.
 //!
-//! The conversation is rendered once more, with marks around every piece of text. Where the marks
-//! change what the template writes, as when it compares two messages, fewer are put in at a time.
+//! Most texts stand in it just once, and a search finds them. Otherwise the conversation is rendered
+//! once more, with marks around every piece of text. Where the marks change what the template
+//! writes, as when it compares two messages, fewer are put in at a time.
 
 use std::{cell::Cell, ops::Range};
 
+use memchr::memmem::Finder;
 use minijinja::Value;
 
 use super::{
@@ -18,6 +20,8 @@ use super::{
 
 /// What all renderings of one conversation may add up to, which takes some seconds.
 const MAX_RENDERED_BYTES: usize = 1 << 30;
+/// A text is searched for by this many of its first bytes. A shorter one may be the template's own.
+const SEARCHED_BYTES: usize = 12;
 const OTHER_TEMPLATE: &str = "give --chat-template one that writes it";
 
 /// A conversation in the form that its template takes.
@@ -87,8 +91,10 @@ impl Rendering<'_> {
     /// The places of all pieces in `text`, in the order of the text. Fails if one is missing that
     /// the template has not left out on purpose.
     pub(super) fn places(&self, text: &str) -> Result<Vec<Place>, String> {
-        let mut found = Vec::with_capacity(self.pieces.len());
-        self.find(text, 0..self.pieces.len(), &mut found)?;
+        let mut found = self.search(text).unwrap_or_default();
+        if found.is_empty() {
+            self.find(text, 0..self.pieces.len(), &mut found)?;
+        }
         found.sort_by_key(|(piece, core)| (core.start, core.end, *piece));
         let (mut places, mut seen) = (Vec::<Place>::new(), vec![false; self.pieces.len()]);
         for (piece, core) in found {
@@ -176,6 +182,29 @@ impl Rendering<'_> {
         let messages = &self.messages[..=self.pieces[piece].message];
         let messages = self.markers.put(messages, &self.pieces, piece..piece + 1);
         Ok(self.marked(messages, Ending::Complete)?.is_some_and(|it| !it.found.is_empty()))
+    }
+
+    /// The cores of all pieces, if `text` holds them in order and nothing else in it starts as one
+    /// of them does.
+    fn search(&self, text: &str) -> Option<Vec<(usize, Range<usize>)>> {
+        let (text, mut from) = (text.as_bytes(), 0);
+        let (mut found, mut starts, mut rest) = (Vec::new(), Vec::new(), Vec::new());
+        for (number, piece) in self.pieces.iter().enumerate() {
+            // The arguments of a call and a tool's data may quote any message.
+            if piece.kind == Kind::Call || piece.is_data() {
+                return None;
+            }
+            let core = piece.split()[1].as_bytes();
+            let start = Finder::new(core.get(..SEARCHED_BYTES)?);
+            let at = from
+                + start.find(&text[from..]).filter(|at| text[from + at..].starts_with(core))?;
+            rest.extend_from_slice(&text[from..at]);
+            from = at + core.len();
+            found.push((number, at..from));
+            starts.push(start);
+        }
+        rest.extend_from_slice(&text[from..]);
+        starts.iter().all(|start| start.find(&rest).is_none()).then_some(found)
     }
 
     /// Adds the cores of some pieces to `found`.

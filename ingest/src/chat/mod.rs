@@ -57,13 +57,6 @@ pub(crate) struct Chat {
 impl Chat {
     /// `templates` are by name, and `tokens` by the variable that a template has for each.
     pub(crate) fn new(
-        t: BTreeMap<String, String>,
-        k: BTreeMap<String, String>,
-        a: Vec<Added>,
-    ) -> Result<Self, String> {
-        Self::new2(&t, k, None, a)
-    } // SHIM
-    pub(crate) fn new2(
         templates: &BTreeMap<String, String>,
         tokens: BTreeMap<String, String>,
         variables: Option<&TemplateVariables>,

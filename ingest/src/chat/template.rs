@@ -98,8 +98,10 @@ impl Template {
             vm.eval(&self.program, variables, &blocks, &mut out, AutoEscape::None).map(drop)
         });
         let fault = match rendered {
-            Ok(()) if text.len() <= MAX_RENDERED_BYTES => return Ok(text),
-            Ok(()) => format!("it gives over {} MiB", MAX_RENDERED_BYTES >> 20),
+            _ if text.len() > MAX_RENDERED_BYTES => {
+                format!("it gives over {} MiB", MAX_RENDERED_BYTES >> 20)
+            }
+            Ok(()) => return Ok(text),
             Err(error) => describe(&error, self.limits),
         };
         Err(format!("the chat template refuses it: {fault}"))

@@ -48,8 +48,8 @@ impl Print {
         said: &Said,
         is_appended: bool,
     ) -> Self {
-        let stored = Near::of(document);
-        let (near, stored) = (stored.by(said), is_appended.then(|| Box::new(stored)));
+        let near = Near::of_said(document, said);
+        let stored = is_appended.then(|| Box::new(Near::of(document)));
         Self { near, stored, ..Self::of(document, text_bytes, Dedup::Exact) }
     }
 }

@@ -43,12 +43,8 @@ impl Near {
             let sketch = Sketch::of(document.ids, width);
             return Self { bands: sketch.bands(0), likeness: Likeness::Text(sketch.signature()) };
         }
-        let (mut halves, mut from) = ([Vec::new(), Vec::new()], 0);
-        let ends = flips.iter().map(|flip| flip * width).chain([document.ids.len()]);
-        for (run, end) in ends.enumerate() {
-            halves[run % 2].extend(&document.ids[std::mem::replace(&mut from, end)..end]);
-        }
-        let [answers, prompts] = halves;
+        let (answers, prompts) =
+            (ids_with(document, &flips, true), ids_with(document, &flips, false));
         let sketch = Sketch::of(&answers, width);
         let likeness = Likeness::Stored {
             answers: sketch.signature(),
@@ -58,16 +54,29 @@ impl Near {
         Self { bands: sketch.bands((flips.len() as u64) << 32), likeness }
     }
 
-    /// Of the same conversation, by what is said in it.
-    pub(super) fn by(&self, said: &Said) -> Option<Self> {
-        let (Likeness::Stored { answers, .. }
-        | Likeness::Said { answers, .. }
-        | Likeness::Text(answers)) = self.likeness;
+    /// Of a conversation, by what is said in it. `None` if that is nothing.
+    pub(super) fn of_said(document: Entry, said: &Said) -> Option<Self> {
+        let answers = ids_with(document, &document.flips(), true);
+        let answers = if answers.is_empty() { document.ids } else { &answers };
+        let answers = Sketch::of(answers, document.width).signature();
         let ids: Vec<_> = said.ids.iter().flat_map(|id| id.to_le_bytes()).collect();
         let sketch = (!ids.is_empty()).then(|| Sketch::of(&ids, size_of::<u32>()))?;
         let likeness = Likeness::Said { said: sketch.signature(), answers };
         Some(Self { bands: sketch.bands(said.setting), likeness })
     }
+}
+
+/// The bytes of the ids that have loss, or of those that have none.
+fn ids_with(document: Entry, flips: &[usize], loss: bool) -> Vec<u8> {
+    let (mut ids, mut from) = (Vec::with_capacity(document.ids.len()), 0);
+    let ends = flips.iter().map(|flip| flip * document.width).chain([document.ids.len()]);
+    for (run, end) in ends.enumerate() {
+        let start = std::mem::replace(&mut from, end);
+        if (run % 2 == 0) == loss {
+            ids.extend_from_slice(&document.ids[start..end]);
+        }
+    }
+    ids
 }
 
 impl Likeness {

@@ -56,7 +56,7 @@ impl Tokenized {
             let cause = wrong_length(encoded.tokens, options);
             let said = match &record.body {
                 Body::Chat(conversation) if options.dedup == Some(Dedup::Near) => {
-                    Some(crate::curate::Said { ids: vec![], setting: conversation.said().1 })
+                    Some(tokenizer.said(conversation))
                 }
                 _ => None,
             };

@@ -12,6 +12,7 @@ use super::{
 use crate::{
     Options,
     chat::{Added, Chat, Conversation, Spelled},
+    curate::Said,
     encode::Encoded,
     fields::Shape,
 };
@@ -44,14 +45,26 @@ pub(super) fn load(added: Vec<Added>, files: &Files, options: &Options) -> Resul
             files.name
         )));
     }
-    Chat::new(templates, named_tokens(files)?, added).map_err(|cause| {
+    let variables = options.chat_template_kwargs.as_ref();
+    if templates.is_empty() && variables.is_some() {
+        return Err(Error::invalid(
+            "--chat-template-kwargs needs a chat template; give one with --chat-template",
+        ));
+    }
+    Chat::new(&templates, named_tokens(files)?, variables, added).map_err(|cause| {
         let source = options.chat_template.as_ref().unwrap_or(&files.name);
         Error::invalid(format!("the chat template of {source} cannot be used: {cause}"))
     })
 }
 
+/// The sources by name. A template in a file of its own counts before one in a config.
 fn templates(files: &Files) -> Result<BTreeMap<String, String>> {
-    let mut found = files.text(CHAT_TEMPLATE)?.map_or(Value::Null, Value::from);
+    let mut templates = files.named_templates()?;
+    if let Some(source) = files.text(CHAT_TEMPLATE)? {
+        templates.entry("default".into()).or_insert_with(|| source.into());
+        return Ok(templates);
+    }
+    let mut found = Value::Null;
     for file in ["tokenizer_config.json", "chat_template.json"] {
         if found.is_null() {
             found = files.json(file)?["chat_template"].clone();
@@ -59,11 +72,16 @@ fn templates(files: &Files) -> Result<BTreeMap<String, String>> {
     }
     let named =
         |one: &Value| Some((one["name"].as_str()?.into(), one["template"].as_str()?.into()));
-    Ok(match found {
-        Value::String(source) => [("default".into(), source)].into(),
+    let in_config: Vec<_> = match found {
+        Value::String(source) => vec![("default".into(), source)],
         Value::Array(several) => several.iter().filter_map(named).collect(),
-        _ => BTreeMap::new(),
-    })
+        Value::Object(several) => {
+            let source = |(name, source): (String, Value)| Some((name, source.as_str()?.into()));
+            several.into_iter().filter_map(source).collect()
+        }
+        _ => Vec::new(),
+    };
+    Ok(in_config.into_iter().chain(templates).collect())
 }
 
 impl Tokenizer {
@@ -79,6 +97,11 @@ impl Tokenizer {
         ids.clear();
         self.engine.encode(&spelled.text, ids)?;
         *mask = self.mask(chat, &spelled, ids)?;
+        if chat.has_template() && !mask.contains(&true) {
+            return Err("each token of its answers also holds text of another message; give \
+                        --chat-template one that sets the messages apart"
+                .into());
+        }
         // A template may have written the start token already.
         if !(chat.has_template() && ids.starts_with(&self.start)) {
             ids.splice(..0, self.start.iter().copied());
@@ -92,7 +115,17 @@ impl Tokenizer {
         Ok((!ids.is_empty()).then_some(encoded))
     }
 
-    /// A token has loss if any of it lies within an answer.
+    /// What near duplicates of a conversation are found by.
+    pub(crate) fn said(&self, conversation: &Conversation) -> Said {
+        let ((text, setting), mut ids) = (conversation.said(), Ids::new());
+        // Without ids it is compared with no other conversation, and so it is kept.
+        if self.engine.encode(&text, &mut ids).is_err() {
+            ids.clear();
+        }
+        Said { ids, setting }
+    }
+
+    /// A token has loss if any of it lies within an answer, and none of it within a border.
     ///
     /// The engine gives no offsets. So the text is encoded from the last control token up to
     /// an answer's edge, and the tokens of the whole that spell the same lie before that edge.
@@ -127,9 +160,11 @@ impl Tokenizer {
             Ok((first + same + within.count(), !left.is_empty()))
         };
         let mut mask = vec![false; ids.len()];
-        for answer in spelled.answers.iter().filter(|answer| !answer.is_empty()) {
-            let ((start, _), (end, straddled)) = (edge(answer.start)?, edge(answer.end)?);
-            mask[start..ids.len().min(end + usize::from(straddled)).max(start)].fill(true);
+        for (ranges, loss) in [(&spelled.answers, true), (&spelled.borders, false)] {
+            for range in ranges.iter().filter(|range| !range.is_empty()) {
+                let ((start, _), (end, straddled)) = (edge(range.start)?, edge(range.end)?);
+                mask[start..ids.len().min(end + usize::from(straddled)).max(start)].fill(loss);
+            }
         }
         Ok(mask)
     }

@@ -85,6 +85,7 @@ impl Tokenizer {
                 bos: bos.as_ref().map(|bos| bos.id),
                 pad: specials.named("pad").and_then(Result::ok).map(|pad| pad.id),
                 added_tokens: vocabulary.declared.clone(),
+                turn_ends: chat.as_ref().map(Chat::turn_ends).unwrap_or_default(),
                 ..TokenizerInfo::new(&files.name, engine::NAME, tokens)
             };
             let engine = engine.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
