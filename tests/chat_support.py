@@ -110,5 +110,7 @@ def outcomes(records, model, out, **options):
 
 
 def turn_ends(out):
-    [manifest] = Path(out).glob("data/*/manifest.json")
-    return json.loads(manifest.read_text())["tokenizer"].get("turn_ends", [])
+    """The ids that end a turn, by the manifest of the latest version."""
+    manifests = [json.loads(path.read_text()) for path in Path(out).glob("data/*/manifest.json")]
+    latest = max(manifests, key=lambda manifest: manifest["documents"])
+    return latest["tokenizer"].get("turn_ends", [])

@@ -11,6 +11,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from tokenizers.processors import TemplateProcessing
 
 from chat_support import (
     CALL,
@@ -106,7 +107,12 @@ def test_loss_stops_at_the_end_of_a_turn_that_ends_otherwise_when_it_is_last(tem
 )
 def test_a_template_may_write_earlier_turns_in_another_way(template, expected):
     model = Model(template)
-    messages = [user("Q1"), answer("<think>Hm</think>A1"), user("Q2"), answer("<think>Oh</think>A2")]
+    messages = [
+        user("Q1"),
+        answer("<think>Hm</think>A1"),
+        user("Q2"),
+        answer("<think>Oh</think>A2"),
+    ]
     assert model.check(messages, messages) == expected
     messages = [*CALLING, user("Q2"), answer("A2")]
     call, first, last = model.check({"messages": messages, "tools": TOOLS}, messages, tools=TOOLS)
@@ -117,7 +123,12 @@ def test_a_template_may_write_earlier_turns_in_another_way(template, expected):
 
 def test_thoughts_keep_their_tags_where_those_are_special_tokens():
     model = Model("qwen3", special=["<think>", "</think>"])
-    messages = [user("Q1"), answer("<think>Hm</think>A1"), user("Q2"), answer("<think>Oh</think>A2")]
+    messages = [
+        user("Q1"),
+        answer("<think>Hm</think>A1"),
+        user("Q2"),
+        answer("<think>Oh</think>A2"),
+    ]
     assert model.check(messages, messages)[0] == "A1<|im_end|>"
     opening = model.tokenizer.convert_tokens_to_ids("<think>")
     assert model.ingest([user("<think>Q</think>"), answer("A")], **CHAT).ids.count(opening) == 1
@@ -131,13 +142,18 @@ def test_the_template_for_tools_is_used_for_records_with_tools():
     model.check(PLAIN, PLAIN)
     options = CHAT | {"chat_template": TEMPLATES["qwen3"]}
     source = TEMPLATES["qwen3"].read_text()
-    model.check({"messages": PLAIN, "tools": TOOLS}, PLAIN, options, tools=TOOLS, chat_template=source)
+    model.check(
+        {"messages": PLAIN, "tools": TOOLS}, PLAIN, options, tools=TOOLS, chat_template=source
+    )
 
 
 def test_a_system_field_is_the_system_message():
     model, expected = Model("smollm2"), [system("Rule"), *PLAIN]
     shared = [{"from": "human", "value": "Q1"}, {"from": "gpt", "value": "A1"}]
-    record, options = {"conversations": shared, "system": "Rule"}, {"messages_field": "conversations"}
+    record, options = (
+        {"conversations": shared, "system": "Rule"},
+        {"messages_field": "conversations"},
+    )
     pq.write_table(pa.Table.from_pylist([record]), "in.parquet")
     with open("in.csv", "w", newline="") as file:
         csv.writer(file).writerows([record, [json.dumps(shared), "Rule"]])
@@ -182,14 +198,18 @@ def test_what_a_template_leaves_out_is_a_bad_record():
     Model("smollm2").refuses(CALLING, "leaves out a call of a tool in its message 2")
     Model("smollm2").refuses({"messages": PLAIN, "tools": TOOLS}, "leaves out its tools")
     Model("mistral_nemo").refuses([system("Rule"), *PLAIN], 'message 1, whose role is "system"')
-    Model("llama3_1").refuses([PLAIN[0], answer("Text", tool_calls=[CALL])], "text of its message 2")
+    Model("llama3_1").refuses(
+        [PLAIN[0], answer("Text", tool_calls=[CALL])], "text of its message 2"
+    )
     cutting = Model("{% for m in messages %}{{ m.content[:20] }}</s>{% endfor %}")
     assert cutting.answers([user("Q" * 19), answer("A" * 19)]) == ["A" * 19 + "</s>"]
     cutting.refuses([user("Q" * 21), answer("A")], "leaves out text of its message 1")
 
 
 def test_a_template_that_gives_loss_to_another_role_is_refused():
-    all_of_it = "{% for m in messages %}{% generation %}{{ m.content }}{% endgeneration %}{% endfor %}"
+    all_of_it = (
+        "{% for m in messages %}{% generation %}{{ m.content }}{% endgeneration %}{% endfor %}"
+    )
     Model(all_of_it).refuses(PLAIN, "puts its message 1 within {% generation %}")
 
 
@@ -198,6 +218,7 @@ def test_a_token_that_holds_some_of_a_question_has_no_loss():
     model.tokenizer.add_tokens(["QA"])
     model.tokenizer.save_pretrained(model.folder)
     assert model.answers([user("QQ"), answer("AB")]) == ["B"]
+    model.refuses([user("QQ"), answer("A")], "also holds text of another message")
 
 
 def test_results_that_are_data_and_messages_that_are_empty_have_no_loss():
@@ -312,6 +333,41 @@ def test_the_manifest_names_the_tokens_that_end_a_turn(template, expected):
     assert model.tokenizer.convert_ids_to_tokens(turn_ends(model.out)) == expected
 
 
+def test_an_append_adds_the_tokens_that_end_its_turns():
+    model = Model("smollm2")
+    for template in ["smollm2", "phi4_mini"]:
+        options = CHAT | {"chat_template": TEMPLATES[template], "append": True}
+        ingest([{"messages": PLAIN}], model.folder, "out", **options)
+    assert model.tokenizer.convert_ids_to_tokens(turn_ends("out")) == ["<|im_end|>", "<|end|>"]
+
+
+@pytest.mark.parametrize(("template", "starts"), [("llama3", 1), ("smollm2", 0)])
+def test_only_the_template_writes_a_start_token(template, starts):
+    model = Model(template)
+    start = model.tokenizer.bos_token_id
+    processor = TemplateProcessing(single="<s> $A", special_tokens=[("<s>", start)])
+    model.tokenizer.backend_tokenizer.post_processor = processor
+    model.tokenizer.save_pretrained(model.folder)
+    assert model.ingest({"text": "Q"}).ids[0] == start
+    model.check(PLAIN, PLAIN)
+    assert documents(model.out)[0].ids.count(start) == starts
+    joined = model.ingest(
+        {"prompt": "Q", "completion": "A"}, prompt_field="prompt", chat_template="none"
+    )
+    assert joined.ids[:-1] == model.tokenizer("QA")["input_ids"] and not joined.loss[1]
+
+
+def test_a_text_that_the_template_writes_too_is_told_from_it():
+    rule = "You are a helpful AI assistant named SmolLM"
+    messages = [user(rule), answer(rule), user("And what else are you?"), answer(rule)]
+    assert Model("smollm2").check(messages, messages) == [f"{rule}<|im_end|>"] * 2
+    quoting = Model(
+        "{% for m in messages %}{% generation %}{{ messages[0].content if loop.last }}"
+        "{% endgeneration %}{{ m.content }}</s>{% endfor %}"
+    )
+    quoting.refuses(messages[2:], "puts its message 1 within {% generation %}")
+
+
 def words(rng, count):
     return " ".join("".join(rng.choices("abcdefghijklmnop", k=5)) for _ in range(count))
 
@@ -373,8 +429,8 @@ MEASURED = """
 import json, resource, sys, shardmill
 resource.setrlimit(resource.RLIMIT_DATA, (2 << 30, 2 << 30))
 options = dict(messages_field="messages", threads=1, on_error="skip", max_rejected=1)
-for number, template in enumerate(sys.argv[2:]):
-    made = shardmill.ingest("in.jsonl", sys.argv[1], f"o{number}", chat_template=template, **options)
+for n, template in enumerate(sys.argv[2:]):
+    made = shardmill.ingest("in.jsonl", sys.argv[1], f"o{n}", chat_template=template, **options)
     print(made["documents"], open(made["rejects_file"]).read().strip())
 """
 

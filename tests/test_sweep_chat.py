@@ -69,28 +69,38 @@ CASES = {
         *[result("U2warm"), result("U3cold"), answer("A2say.")],
     ],
 }
-
-
-WITH_SYSTEM = {"system", "system parts"}
 WITH_CALLS = {case for case in CASES if "call" in case}
+# Long texts are found in a rendering by a search, and short ones by marks.
+CASES |= {
+    f"long {case}": json.loads(re.sub(r"([ATU]\d[a-z]+)", r"\1AtSomeLength", json.dumps(messages)))
+    for case, messages in CASES.items()
+    if case not in WITH_CALLS
+}
+WITH_SYSTEM = {case for case in CASES if "system" in case}
+
+
+def refusing(names, cases):
+    return dict.fromkeys(names.split(), cases)
+
+
 # These templates raise an exception for the cases, or leave some of their text out. A name stands
 # for the template's training variant too, unless that is listed itself.
 REFUSED = {
-    **dict.fromkeys(
+    **refusing(
         """cohere cohere2 deepseek_r1_distill deepseek_r1_distill_v2 deepseekv3_v3 gemma3 idefics2
         idefics3 lfm2 lfm2_v3 llama3 llama3_1_v2 llava_next mistral mistral_v2 olmo3_think
         olmo3_think_v2 olmo3_think_v3 phi3 phi3_5 phi4 phi4_mini phi4_mini_reasoning qwen2
-        qwen2_5_vl qwen2_base smollm2 smollm3 smollm3_v2 smolvlm smolvlm_v2 tinyllama""".split(),
+        qwen2_5_vl qwen2_base smollm2 smollm3 smollm3_v2 smolvlm smolvlm_v2 tinyllama""",
         WITH_CALLS,
     ),
-    **dict.fromkeys(
+    **refusing(
         """deepseek_r1_distill_training deepseek_r1_distill_v2_training deepseekv3_v3_training
-        llama3_1 llama3_2""".split(),
-        frozenset({"call with text", "two calls"}),
+        llama3_1 llama3_2""",
+        {"call with text", "two calls"},
     ),
-    **dict.fromkeys(["gemma", "mistral_v3"], WITH_SYSTEM | WITH_CALLS),
-    **dict.fromkeys(["mistral_7b_v0_3", "mistral_nemo"], WITH_SYSTEM | {"call with text"}),
-    **dict.fromkeys(["muse_glimmer", "muse_glimmer_v2"], frozenset({"call with text"})),
+    **refusing("gemma mistral_v3", WITH_SYSTEM | WITH_CALLS),
+    **refusing("mistral_7b_v0_3 mistral_nemo", WITH_SYSTEM | {"call with text"}),
+    **refusing("muse_glimmer muse_glimmer_v2", {"call with text"}),
     "gptoss": {"two calls"},
 }
 
@@ -217,6 +227,16 @@ def check(tokenizer, messages, document, ends):
         assert all(id in added for id in last), with_loss
         assert not last or last[-1] in ends or text.count("<|channel|>"), with_loss
         assert not [run for run in with_loss if re.search(r"(?<!to=)\b(user|system)\b", run)]
+        check_start_of_last_answer(tokenizer, form, document)
+
+
+def check_start_of_last_answer(tokenizer, messages, document):
+    """Where the document goes on from the generation prompt, the loss must start just there."""
+    options = {"tools": tools_for(messages), "return_dict": False}
+    before = tokenizer.apply_chat_template(messages[:-1], **options)
+    prompt = tokenizer.apply_chat_template(messages[:-1], add_generation_prompt=True, **options)
+    if len(prompt) > len(before) and document.ids[: len(prompt)] == prompt:
+        assert document.loss[len(prompt) - 1 : len(prompt) + 1] == [False, True]
 
 
 @pytest.mark.parametrize(
