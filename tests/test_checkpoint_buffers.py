@@ -6,6 +6,7 @@ from torch import nn
 from transformers import AutoModelForCausalLM, Gemma3TextConfig, LlamaConfig
 
 from shardmill import Checkpointer, InvalidError
+from shardmill.dcp import Reader
 
 TOKENS = torch.arange(24)[None]
 SIZES = {"vocab_size": 32, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2}
@@ -96,6 +97,29 @@ def test_an_empty_buffer_that_cannot_be_rebuilt_is_named(store, leftover):
     assert torch.equal(model.linear.weight, saved.linear.weight)
 
 
+@pytest.mark.parametrize("case", ["weights initialised", "zeroed in place"])
+def test_a_buffer_that_may_be_empty_or_the_users_own_is_named(store, case):
+    store.save(1, {"model": language_model()})
+    model = emptied(language_model)
+    if case == "weights initialised":
+        nn.init.normal_(model.lm_head.weight)
+        model.model.rotary_emb.inv_freq.data.fill_(1)
+    else:
+        model.model.rotary_emb.inv_freq.zero_()
+    with pytest.raises(InvalidError, match=r"rotary_emb\.inv_freq is a buffer"):
+        store.load({"model": model})
+
+
+def test_an_empty_buffer_is_named_though_the_checkpoint_says_nothing_of_it(store):
+    store.save(1, {"model": Table().state_dict()})
+    store.load({"model": Table()})
+    model = emptied(Table)
+    for weight in model.parameters():
+        weight.data.zero_()
+    with pytest.raises(InvalidError, match=r"model/(table|counts) is a buffer"):
+        store.load({"model": model})
+
+
 def test_working_memory_and_excluded_buffers_are_left_alone(store):
     saved, model = Table(), emptied(Table)
     for _ in range(3):
@@ -105,3 +129,5 @@ def test_working_memory_and_excluded_buffers_are_left_alone(store):
     assert not model.counts.any() and not model.table.any()
     store.load(everything := {})
     assert list(everything) == ["model"]
+    names = Reader(store.location).read_metadata().state_dict_metadata
+    assert sorted(names) == ["model.linear.bias", "model.linear.weight"]

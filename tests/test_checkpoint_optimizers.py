@@ -60,6 +60,40 @@ def test_after_a_save_of_the_weights_alone_the_error_names_the_last_step_that_fi
     assert Checkpointer(tmp_path).steps() == ([30] if keep_last else [10, 20, 21, 30])
 
 
+@pytest.mark.parametrize("step", [None, 20])
+def test_a_step_that_was_saved_whole_and_then_as_weights_alone_resumes(tmp_path, step):
+    state = training(steps=2)
+    with Checkpointer(tmp_path, keep_last=1) as checkpoints:
+        checkpoints.save(20, state)
+        checkpoints.save(20, {"model": state["model"]})
+    assert Checkpointer(tmp_path).load(resumed := training(), step) == 20
+    assert torch.equal(train(resumed, 2), train(state, 2))
+
+
+def test_a_save_of_the_weights_alone_supersedes_none_with_an_optimizer(tmp_path):
+    state, options = training(steps=1), {"local_dir": tmp_path / "local", "upload_limit": "20KB"}
+    with Checkpointer(tmp_path / "store", **options) as checkpoints:
+        for step in (1, 2, 3):
+            checkpoints.save(step, state)
+        for step in (4, 5):
+            checkpoints.save(step, {"model": state["model"]})
+    assert Checkpointer(tmp_path / "store").steps()[-2:] == [3, 5]
+
+
+def test_parameters_that_have_no_names_cannot_change_places(store):
+    def build(order):
+        model = nn.Sequential(nn.Linear(2, 2, bias=False), nn.Linear(2, 2, bias=False))
+        optimizer = torch.optim.Adam(list(model.parameters())[::order])
+        model(torch.ones(2)).sum().backward()
+        optimizer.step()
+        return {"model": model.state_dict(), "optimizer": optimizer}
+
+    store.save(1, build(1))
+    assert store.load(build(1)) == 1
+    with pytest.raises(InvalidError, match=r"model/0\.weight was its parameter 0 but is now"):
+        store.load(build(-1))
+
+
 class Scaled(torch.Tensor):
     """Integers and a scale, which is a Python number."""
 

@@ -15,6 +15,8 @@ ALWAYS = [
     "mlp-muon.Muon-LambdaLR-ddp-nothing",
     "mlp-muon.MuonWithAuxAdam-LambdaLR-ddp-order",
     "mlp-custom.OwnedByOneRank-LambdaLR-ddp-order",
+    "mlp-custom.OwnedByOneRank-LambdaLR-fsdp2-nothing",
+    "mlp-custom.OwnedAndNumbered-LambdaLR-ddp-nothing",
     "mlp-custom.SharedClock-LambdaLR-ddp-nothing",
     "mlp-custom.Counting-LambdaLR-fsdp2-nothing",
     "mlp-custom.Counting-LambdaLR-alone-order",
@@ -30,8 +32,8 @@ ALWAYS = [
 # By a pattern for the case, the job that refuses it and how. docs/checkpoints.md lists the same.
 REFUSED = {
     r".*-fsdp1(_orig)?-.*": "job 0: .*optimizer steps the flat shards .*FSDP1",
-    r"mlp-(LBFGS|custom.Counting)-.*-order": "job 1: .* keeps its state by position",
-    r".*-dropped": "job 1: .*(does not fit the state|keeps its state by position)",
+    r"mlp-(LBFGS|.*Counting|.*Numbered)-.*-order": "job 1: .* is stored by position",
+    r".*-dropped": "job 1: .*(does not fit the state|is stored by position)",
 }
 
 

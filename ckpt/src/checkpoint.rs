@@ -12,6 +12,7 @@ use crate::{
     Description, Header, Target,
     catalog::Directory,
     load::{Reader, Sources},
+    save::ANNOTATIONS,
 };
 
 /// A checkpoint's description and directory. Its methods are local, and check all that they read.
@@ -71,7 +72,14 @@ impl Checkpoint {
 
     /// Its plain values as JSON text, sorted by key.
     pub fn values(&self) -> impl Iterator<Item = (&str, &str)> {
-        self.directory.values.iter().map(|(key, text)| (key.as_str(), text.as_str()))
+        let stored = self.directory.values.iter().filter(|(key, _)| !key.starts_with(ANNOTATIONS));
+        stored.map(|(key, text)| (key.as_str(), text.as_str()))
+    }
+
+    /// Its annotations as JSON text, each with the key that it describes.
+    pub(crate) fn annotations(&self) -> impl Iterator<Item = (&str, &str)> {
+        let stored = self.directory.values.iter();
+        stored.filter_map(|(key, text)| Some((key.strip_prefix(ANNOTATIONS)?, text.as_str())))
     }
 
     /// The plain value under `key`, as JSON text.

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 from torch import nn
+from torch.distributed.tensor import distribute_tensor
 from torch.optim import lr_scheduler, swa_utils
 
 LAYOUTS = ["alone", "ddp", "fsdp2"]
@@ -67,10 +68,22 @@ class OwnedByOneRank(torch.optim.Optimizer):
         members = [(group, weight) for group in self.param_groups for weight in group["params"]]
         for index, (group, weight) in enumerate(members):
             owner = index % torch.distributed.get_world_size()
-            if owner == torch.distributed.get_rank() and weight.grad is not None:
-                velocity = self.state[weight].setdefault("velocity", torch.zeros_like(weight))
-                weight.sub_(velocity.data.mul_(0.9).add_(weight.grad), alpha=group["lr"])
-            torch.distributed.broadcast(weight.data, owner)
+            if weight.grad is None:
+                continue
+            is_sharded = hasattr(weight, "placements")
+            update = weight.grad.full_tensor() if is_sharded else weight.grad.clone()
+            if owner == torch.distributed.get_rank():
+                velocity = self.state[weight].setdefault("velocity", torch.zeros_like(update))
+                update.copy_(velocity.data.mul_(0.9).add_(update))
+            torch.distributed.broadcast(update, owner)
+            if is_sharded:
+                update = distribute_tensor(update, weight.device_mesh, weight.placements)
+            weight.sub_(update, alpha=group["lr"])
+
+
+class OwnedAndNumbered(OwnedByOneRank):
+    def state_dict(self):
+        return super().state_dict() | {"kind": "owned"}
 
 
 def muon_optimizer(name, groups):
@@ -178,7 +191,8 @@ ONLY_UNDER = {
     "muon.SingleDeviceMuonWithAuxAdam": ["alone", "ddp"],
     "zero.AdamW": ["ddp"],
     "zero.Adagrad": ["ddp"],
-    "custom.OwnedByOneRank": ["ddp"],
+    "custom.OwnedByOneRank": ["ddp", "fsdp2"],
+    "custom.OwnedAndNumbered": ["ddp"],
 }
 OPTIMIZERS = {
     *TORCH_OPTIMIZERS,

@@ -15,6 +15,7 @@ use shardmill_store::{
     log::{Action, Log, Record, State, Status},
 };
 
+use self::{earlier::Misfit, select::Keys};
 pub(crate) use self::{
     read::{Needed, Reader, pack_reads},
     select::listing,
@@ -112,14 +113,29 @@ impl Checkpointer {
         self.saver.settle()?;
         let local = self.recover()?;
         let mut damaged = Damaged::new();
+        let mut same_step = None;
         loop {
-            let choice = self.group.decide("load", || block_on(self.choose(options, &damaged)))?;
+            let choice = match same_step.take() {
+                Some(candidate) => Some(candidate),
+                None => self.group.decide("load", || block_on(self.choose(options, &damaged)))?,
+            };
             let Some(candidate) = choice else { return Ok(None) };
             // What a base needs left out or renamed must not be done to the run's own checkpoints.
             let from_base = candidate.named && options.step.is_none();
             let whole = (options.init_from.is_some() && !from_base).then(LoadOptions::default);
             let selection = whole.as_ref().unwrap_or(options);
-            match self.try_load(&candidate, selection, local.as_ref(), &mut wanted) {
+            let earlier = |contents: &Contents, keys: &Keys| {
+                if from_base {
+                    return Ok(None);
+                }
+                let misfit = Misfit { candidate: &candidate, contents, keys };
+                let search = async { Ok(self.last_that_fits(&misfit, selection, &damaged).await) };
+                let found = self.group.decide("load: earlier", || block_on(search))?;
+                let step = found.as_ref().map(|found| found.parent.step);
+                same_step = found.filter(|found| found.parent.step == candidate.parent.step);
+                Ok(step)
+            };
+            match self.try_load(&candidate, selection, local.as_ref(), &mut wanted, earlier) {
                 Ok((checkpoint, verified)) => {
                     let Candidate { parent, holders, named, suspect, .. } = candidate;
                     let own = parent.store.is_none() && parent.run == self.options.run;
@@ -137,6 +153,8 @@ impl Checkpointer {
                     self.saver.distrust();
                     damaged.push((candidate.parent.id, error));
                 }
+                // The step was saved twice, as in full and then as the weights alone.
+                Err(_) if same_step.is_some() => {}
                 Err(error) => return Err(error),
             }
         }
@@ -191,6 +209,7 @@ impl Checkpointer {
         options: &LoadOptions,
         local: Option<&LocalTiles>,
         wanted: &mut impl FnMut(&Arc<Contents>) -> Result<Wanted<'a>>,
+        earlier: impl FnOnce(&Contents, &Keys) -> Result<Option<u64>>,
     ) -> Result<(Arc<Checkpoint>, Known)> {
         let mut open = || {
             let mut stores = match &candidate.parent.store {
@@ -211,14 +230,7 @@ impl Checkpointer {
         };
         let fits = self.group.vote("load: keys", fit)?;
         let (wanted, contents) = opened.as_ref().map_err(Error::clone)?;
-        contents.judge(fits, self.group.rank() == 0, |keys| {
-            if candidate.named {
-                return Ok(None);
-            }
-            let search =
-                async { Ok(self.last_that_fits(contents, keys, options).await.ok().flatten()) };
-            self.group.decide("load: earlier", || block_on(search))
-        })?;
+        contents.judge(fits, self.group.rank() == 0, |keys| earlier(contents, keys))?;
 
         let verified = Reader::new(contents.checkpoint()).local_first(local).fill(targets);
         self.group.vote("load: result", verified.as_ref().map(drop).map_err(Error::clone))?;

@@ -16,7 +16,6 @@ use crate::{
     Checkpoint, Header,
     cast::Float,
     pattern::{below, matches},
-    save::ANNOTATIONS,
 };
 
 const MOST_LISTED: usize = 20;
@@ -44,8 +43,6 @@ pub struct Contents {
     options: LoadOptions,
     /// By the name that the state uses: the stored key, what it is, and its number here.
     entries: BTreeMap<String, (String, Stored, usize)>,
-    /// The stored key of each annotation, by the name that the state uses for what it describes.
-    annotations: BTreeMap<String, String>,
     /// For each pattern of `exclude`, whether it has matched a key of either side.
     excluding: Vec<AtomicBool>,
     misfit: OnceLock<String>,
@@ -76,7 +73,6 @@ impl Contents {
             checkpoint: Arc::clone(&checkpoint),
             options: options.clone(),
             entries: BTreeMap::new(),
-            annotations: BTreeMap::new(),
             excluding: options.exclude.iter().map(|_| false.into()).collect(),
             misfit: OnceLock::new(),
         };
@@ -84,10 +80,6 @@ impl Contents {
             checkpoint.tensors().enumerate().map(|(n, header)| (&*header.key, Stored::Tensor(n)));
         for (key, stored) in tensors.chain(checkpoint.values().map(|(key, _)| (key, Stored::Value)))
         {
-            if let Some(described) = key.strip_prefix(ANNOTATIONS) {
-                contents.annotations.insert(renamed(described, options), key.into());
-                continue;
-            }
             let name = renamed(key, options);
             let number = contents.entries.len();
             if contents.selects(&name)
@@ -147,9 +139,8 @@ impl Contents {
 
     /// The annotations as JSON text, each with the name that the state has for what it describes.
     /// The load's filters do not apply to them.
-    pub fn annotations(&self) -> impl Iterator<Item = (&str, &str)> {
-        let texts = self.annotations.iter();
-        texts.filter_map(|(name, key)| Some((&**name, self.checkpoint.value(key)?)))
+    pub fn annotations(&self) -> impl Iterator<Item = (String, &str)> {
+        self.checkpoint.annotations().map(|(key, text)| (renamed(key, &self.options), text))
     }
 
     /// Whether this checkpoint fits a state that differs from the `other` one by these keys.
@@ -283,17 +274,18 @@ impl Contents {
             let mut misfit = format!("{name} does not fit the state:{}", describe(""));
             let keys = Keys { missing, unexpected };
             let step = if misshapen.is_empty() { earlier(&keys)? } else { None };
-            let remedy = if let Some(step) = step {
-                misfit += &format!("\nThe last that fits is step {step}.");
-                format!(
-                    "The last that fits is step {step}; load(state, {step}, rewind=True) makes it \
-                     the latest. Give saves of part of the state a store or a run= of their own."
-                )
-            } else {
+            let mut remedy = String::from(
                 "Use exclude=, prefix= or rename= for these keys, or strict=False to pass over \
-                 those that only one side has."
-                    .into()
-            };
+                 those that only one side has.",
+            );
+            if let Some(step) = step {
+                misfit += &format!("\nThe last that fits is step {step}.");
+                remedy = format!(
+                    "The last that fits is step {step}; load(state, {step}, rewind=True) makes it \
+                     the latest. Give saves of part of the state a store or a run= of their own.\n\
+                     Has the state changed on purpose? {remedy}"
+                );
+            }
             self.misfit.get_or_init(|| misfit);
             Err(Error::invalid(format!("{name} does not fit the state:{lines}\n{remedy}")))
         } else {

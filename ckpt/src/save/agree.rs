@@ -8,7 +8,7 @@ use shardmill_store::{Error, Result, checksum};
 use super::{
     Saver, State,
     census::{Census, Inventory},
-    folder_id,
+    folder_id, is_optimizer_setting,
     plan::{Plan, Signature},
     saving::Turn,
 };
@@ -28,6 +28,7 @@ struct Hello {
     digest: Option<u128>,
     /// Whether this rank may hold stale copies, and so has not made its digest yet.
     has_unchanged: bool,
+    has_optimizer: bool,
     backlog: Backlog,
 }
 
@@ -43,6 +44,8 @@ struct Backlog {
 pub(super) struct Agreed {
     pub plan: Arc<Plan>,
     pub milestone: bool,
+    /// Whether any rank's state holds an optimizer.
+    pub has_optimizer: bool,
     /// The newest save that every rank has on its local disk.
     pub everywhere: Option<u64>,
 }
@@ -69,6 +72,7 @@ impl Checkpointer {
                 failed: saver.untold_failure(),
                 digest,
                 has_unchanged,
+                has_optimizer: state.values.keys().any(|key| is_optimizer_setting(key)),
                 backlog: saver.backlog(),
             })
         });
@@ -130,6 +134,11 @@ impl Checkpointer {
             let all = group.exchange("save: difference", &difference)?;
             all.into_iter().collect::<Result<()>>()?;
         }
+        let has_optimizer = hellos.iter().any(|hello| hello.has_optimizer);
+        // A save of the weights alone cannot take the place of one that a job could resume from.
+        if !has_optimizer && let Some(saving) = saver.last_with_optimizer.take() {
+            saving.make_milestone();
+        }
         let waiting = common(hellos.iter().map(|hello| &hello.backlog.waiting));
         if !waiting.is_empty() {
             saver.supersede(group, &waiting, step)?;
@@ -137,6 +146,7 @@ impl Checkpointer {
         Ok(Agreed {
             plan,
             milestone: hellos.iter().any(|hello| hello.milestone),
+            has_optimizer,
             everywhere: common(hellos.iter().map(|hello| &hello.backlog.local)).pop(),
         })
     }
@@ -161,7 +171,8 @@ impl Saver {
     /// They are held only for this second collective, when all ranks are known to be here. Held
     /// during the first, they would hang a rank that waits for one of them before it saves again.
     fn supersede(&self, group: &(dyn Group + 'static), waiting: &[u64], step: u64) -> Result<()> {
-        let named = self.open.iter().filter(|saving| waiting.contains(&saving.counter()));
+        let named =
+            self.open.iter().filter(|s| waiting.contains(&s.counter()) && !s.is_milestone());
         let held: Vec<_> = named.filter(|saving| saving.pass(Turn::Waiting, Turn::Held)).collect();
         let counters: Vec<u64> = held.iter().map(|saving| saving.counter()).collect();
         let agreed = group.exchange("save: backlog", &counters).map(|all| common(all.iter()));

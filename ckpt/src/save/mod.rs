@@ -174,6 +174,7 @@ pub(crate) struct Saver {
     /// The saves that are unfinished or unanswered, or whose failure is untold.
     open: VecDeque<Saving>,
     last: Option<Saving>,
+    last_with_optimizer: Option<Saving>,
     /// The saves that a stop has sent to mirrors, by their own counters.
     twins: Mutex<BTreeMap<u64, Saving>>,
 }
@@ -194,6 +195,7 @@ impl Saver {
             buffers: Buffers::new(options.memory_budget),
             open: VecDeque::new(),
             last: None,
+            last_with_optimizer: None,
             twins: Mutex::default(),
         })
     }
@@ -204,7 +206,7 @@ impl Saver {
         &mut self,
         run: &str,
         step: u64,
-        Agreed { plan, milestone, everywhere }: Agreed,
+        Agreed { plan, milestone, has_optimizer, everywhere }: Agreed,
         state: State<'_>,
         (start, behind): (Instant, Duration),
     ) -> Result<Saving> {
@@ -235,6 +237,9 @@ impl Saver {
         spawn(Arc::clone(&self.writer).run(job, chunks, previous, reporter));
         self.open.push_back(saving.clone());
         self.last = Some(saving.clone());
+        if has_optimizer {
+            self.last_with_optimizer = Some(saving.clone());
+        }
 
         let sources = tensors.into_iter().map(|source| source.data).collect();
         match snapshot.take(sources, saving.copier(watch)) {

@@ -76,7 +76,7 @@ struct Progress {
 struct Shared {
     step: u64,
     counter: u64,
-    milestone: bool,
+    milestone: AtomicBool,
     start: Instant,
     progress: watch::Sender<Progress>,
     /// Whether a caller has been given the outcome.
@@ -95,6 +95,7 @@ impl Saving {
     pub(super) fn new(attempt: &Attempt, milestone: bool, start: Instant) -> (Self, Reporter) {
         let (step, counter, told) = (attempt.step, attempt.counter, false.into());
         let progress = watch::Sender::new(Progress { local: Some(false), ..Progress::default() });
+        let milestone = milestone.into();
         let shared = Arc::new(Shared { step, counter, milestone, start, progress, told });
         let saving = Self { shared, blocked: Duration::ZERO, waited: Duration::ZERO };
         (saving.clone(), Reporter { waiters: vec![saving.clone()], saving })
@@ -199,7 +200,12 @@ impl Saving {
     }
 
     pub(super) fn is_milestone(&self) -> bool {
-        self.shared.milestone
+        self.shared.milestone.load(Relaxed)
+    }
+
+    /// Keeps any newer save from taking its place.
+    pub(super) fn make_milestone(&self) {
+        self.shared.milestone.store(true, Relaxed);
     }
 
     /// Since the call of `save`.

@@ -60,7 +60,7 @@ impl Share {
         let mirrors = Mirrors::open(&store, &options, rank, ranks)?;
         let mut saver = Saver::new(&store, &options, &mirrors, rank, ranks)?;
         saver.job = job;
-        let agreed = Agreed { plan, milestone: false, everywhere: None };
+        let agreed = Agreed { plan, milestone: false, has_optimizer: false, everywhere: None };
         let saving =
             saver.start(&options.run, step, agreed, state, (Instant::now(), Duration::ZERO))?;
         Ok(Self { saver, saving })

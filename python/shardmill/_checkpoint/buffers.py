@@ -83,15 +83,21 @@ def check(key: str, buffer: Unstored, saved: Summary | None) -> Callable[[], obj
         return None
 
     is_unwritten = tensor._version == 0 or buffer.is_broadcast
-    was_emptied = is_unwritten and _was_emptied(buffer)
+    has_new_weights = _has_unwritten_weights(buffer)
+    was_emptied = is_unwritten and has_new_weights
     if expected is None:
-        is_empty = is_doubtful = saved is None and was_emptied and found["noise"]
+        # Zeros are what many buffers start with, so the weights must look uninitialised too.
+        is_suspect = found["noise"] or (found["zero"] and _weights_look_empty(buffer.root))
+        is_empty = is_doubtful = was_emptied and is_suspect
     else:
         is_noise = found["noise"] and not expected["noise"]
         is_blank = _is_blank(found, expected)
         is_empty = is_noise or (was_emptied and is_blank)
-        is_doubtful = was_emptied and found["shape"] == expected["shape"]
-        is_doubtful |= is_unwritten and is_blank and rebuilt is not None
+        # The weights tell nothing if the program has initialised them, and forgotten the buffer.
+        is_known = rebuilt is not None and saved and was_constant and _agree(expected, saved)
+        is_doubtful = was_emptied or bool(is_known and tensor._version == 0)
+        is_doubtful &= found["shape"] == expected["shape"]
+        is_doubtful |= is_blank and (has_new_weights or (is_unwritten and rebuilt is not None))
     if not (is_empty or is_doubtful):
         return None
     # If the saved run had changed the buffer, the model's own formula would not continue that run.
@@ -148,7 +154,7 @@ def _is_blank(found: Summary, expected: Summary) -> bool:
     return bool((found["zero"] and not expected["zero"]) or is_negative)
 
 
-def _was_emptied(buffer: Unstored) -> bool:
+def _has_unwritten_weights(buffer: Unstored) -> bool:
     """Whether the module's parameters look as `to_empty` leaves them: never written."""
     parameters = list(buffer.root.parameters())
     if not parameters or any("_is_hf_initialized" in vars(weight) for weight in parameters):
@@ -156,7 +162,11 @@ def _was_emptied(buffer: Unstored) -> bool:
     if not buffer.is_broadcast:
         return all(weight._version == 0 for weight in parameters)
     # DDP has written them all, so only their contents can tell.
-    plain = (weight.detach() for weight in parameters)
+    return _weights_look_empty(buffer.root)
+
+
+def _weights_look_empty(module: torch.nn.Module) -> bool:
+    plain = (getattr(weight, "_local_tensor", weight).detach() for weight in module.parameters())
     heads = [_summary(weight.flatten()[:64]) for weight in plain if is_ordinary(weight)]
     return any(head["noise"] for head in heads) or all(head["zero"] for head in heads)
 

@@ -63,7 +63,7 @@ class Lent(Walk):
         later = hint.later and hasattr(piece.tensor, "_version")
         self.tensors.append((piece.block(loading=False)[0], hint.replicas, later))
         # A DTensor or a wrapper counts its writes apart from the tensors in it.
-        if later and piece.tensor is not self._named[-1]:
+        if later and piece.tensor is not self.named[-1]:
             self._copied_later.append((piece.key, piece.tensor))
 
     def plain(self, key: str, value: Any, text: str, hint: Hint) -> Finish:
@@ -83,6 +83,11 @@ class Lent(Walk):
     def annotate(self, key: str, value: object) -> None:
         if text := values.encode(key, value):
             self.values.setdefault(keys.ANNOTATIONS + key, text)
+
+    def numbered(self, key: str, optimizer: Any) -> Finish:
+        from .numbered import save_numbered
+
+        return save_numbered(self, key, optimizer)
 
     def order(self, key: str, optimizer: Any) -> None:
         from .numbered import save_order

@@ -73,7 +73,7 @@ class Receiver(Walk):
             return lambda: state.update(finish())
         finish = super().run(state)
         moments = next((key for key in self._made if "/state/#" in key), None)
-        if moments and any(hasattr(tensor, "placements") for tensor in self._named):
+        if moments and any(hasattr(tensor, "placements") for tensor in self.named):
             raise InvalidError(
                 f"{moments} has no tensor to go into, and its parameter may be sharded; put the "
                 "optimizer itself in the state, not a wrapper, or let it take one step first"
@@ -188,10 +188,10 @@ class Receiver(Walk):
 
         return load_optimizer(self, key, optimizer)
 
-    def state_dict(self, key: str, optimizer: Any) -> Any:
-        from .numbered import state_dict_to_fill
+    def numbered(self, key: str, optimizer: Any) -> Finish:
+        from .numbered import load_numbered
 
-        return state_dict_to_fill(self, key, optimizer)
+        return load_numbered(self, key, optimizer)
 
     def order(self, key: str, optimizer: Any) -> None:
         from .numbered import check_order

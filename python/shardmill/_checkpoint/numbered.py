@@ -1,4 +1,5 @@
-"""Optimizers that have a `state_dict` of their own, and so know their parameters by position."""
+"""Optimizers that are stored by position: their parameters have no names, or their `state_dict` is
+their own."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -7,17 +8,37 @@ import torch
 from .._errors import InvalidError
 from . import tensors
 from .first_step import first_state
-from .walk import Walk
+from .staleness import Loaded
+from .walk import Finish, Hint, Walk
 
 if TYPE_CHECKING:
+    from .lending import Lent
     from .loading import Receiver
+
+
+def _parameters(optimizer: Any) -> list[Any]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def _names(walk: Walk, optimizer: Any) -> list[str | None]:
     """The key of each parameter, or None for one whose module is not in the state."""
-    parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
-    named = (walk.names.get(id(parameter), ()) for parameter in parameters)
+    parameters = _parameters(optimizer)
+    named = [walk.names.get(id(parameter), []) for parameter in parameters]
+    if not all(named):
+        # A module's `state_dict` holds other tensors than its parameters, in the same memory.
+        by_memory: dict[object, list[tuple[str, Hint]]] = {}
+        for tensor in walk.named:
+            by_memory.setdefault(_memory(tensor), []).extend(walk.names[id(tensor)])
+        pairs = zip(named, parameters, strict=True)
+        named = [names or by_memory.get(_memory(parameter), []) for names, parameter in pairs]
     return [min((name for name, _ in names), default=None) for names in named]
+
+
+def _memory(tensor: Any) -> object:
+    """What tensors that share their elements have in common."""
+    local = getattr(tensor, "_local_tensor", tensor)
+    is_dense = type(local) in tensors.PLAIN and local.layout is torch.strided
+    return (local.data_ptr(), local.shape) if is_dense and local.data_ptr() else id(tensor)
 
 
 def save_order(walk: Walk, key: str, optimizer: Any) -> None:
@@ -35,16 +56,40 @@ def check_order(walk: "Receiver", key: str, optimizer: Any) -> None:
         for place, name in enumerate(stored):
             if places.get(name, place) != place:
                 raise InvalidError(
-                    f"{type(optimizer).__name__} keeps its state by position, and {name} was "
-                    f"parameter {place} of {key} but is now parameter {places[name]}; give it its "
-                    "parameters and groups in the order that they had"
+                    f"the state of {key} is stored by position, and {name} was its parameter "
+                    f"{place} but is now parameter {places[name]}; give the "
+                    f"{type(optimizer).__name__} its parameters and groups in their old order"
                 )
 
 
-def state_dict_to_fill(walk: "Receiver", key: str, optimizer: Any) -> Any:
+def _is_torchs(optimizer: Any) -> bool:
+    """Whether it keeps its state where torch's own do."""
+    return isinstance(optimizer, torch.optim.Optimizer) and hasattr(optimizer, "state")
+
+
+def save_numbered(walk: "Lent", key: str, optimizer: Any) -> Finish:
+    if _is_torchs(optimizer):
+        loaded = Loaded(optimizer)
+        for index, parameter in enumerate(_parameters(optimizer)):
+            loaded.report(walk, f"{key}/state/#{index}", parameter)
+    return walk.accessed(key, optimizer, optimizer.state_dict(), optimizer.load_state_dict)
+
+
+def load_numbered(walk: "Receiver", key: str, optimizer: Any) -> Finish:
+    if not _is_torchs(optimizer):
+        return walk.accessed(key, optimizer, optimizer.state_dict(), optimizer.load_state_dict)
+
+    def load(state: Any) -> None:
+        optimizer.load_state_dict(state)
+        if walk.world_size > 1:
+            replicas = (it for it in _parameters(optimizer) if not tensors.is_distributed(it))
+            Loaded(optimizer).remember(replicas, sampled=True)
+
+    return walk.accessed(key, optimizer, _state_dict_to_fill(walk, key, optimizer), load)
+
+
+def _state_dict_to_fill(walk: "Receiver", key: str, optimizer: Any) -> Any:
     """Its `state_dict`, with the sharded or wrapped tensors that it makes only when it steps."""
-    if not isinstance(optimizer, torch.optim.Optimizer):
-        return optimizer.state_dict()
     members = [(group, weight) for group in optimizer.param_groups for weight in group["params"]]
     made = {}
     for index, (group, weight) in enumerate(members):

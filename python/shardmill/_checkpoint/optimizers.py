@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 _UNSTORED = frozenset({"params", "param_names", "foreach", "fused", "capturable", "differentiable"})
 # PyTorch keeps these on the host unless the step is fused or capturable.
 _COUNTERS = frozenset({"step", "mu_product"})
+# The annotation of a plain tensor that is not sharded, in the state of a parameter that is.
+_WHOLE = {"whole": True}
 
 
 class _View(NamedTuple):
@@ -107,6 +109,7 @@ def _groups(
                 views = [_View(keys.of_name("", group["param_names"][place]), "", Hint())]
             elif not views and by_number:
                 views = [_View(f"#{index}", "", Hint())]
+                walk.ordered[key] = optimizer
             elif not views:
                 raise InvalidError(
                     f"parameter {index} of {key} has no name; put its module in the state too, or "
@@ -150,9 +153,12 @@ def _settings(group: dict[str, Any]) -> dict[str, Any]:
     return {name: plain(value) for name, value in sorted(group.items()) if name not in _UNSTORED}
 
 
-def _is_replica(parameter: Any, view: _View) -> bool:
-    """Whether any other rank that has this parameter has all of it."""
-    return view.hint.placement is None and not tensors.is_distributed(parameter)
+def _loads_replica(walk: "Receiver", key: str, parameter: Any, view: _View) -> bool:
+    """Whether a load gives the same state to every rank that has this parameter."""
+    folder = f"{key}/state/{view.name}"
+    if tensors.is_distributed(parameter):
+        return _WHOLE in walk.annotations_under(folder)
+    return view.hint.placement is None and walk.has(folder)
 
 
 def _is_unlike(value: Any, is_sharded: bool) -> bool:
@@ -173,7 +179,7 @@ def save_optimizer(walk: "Lent", key: str, optimizer: Any, later: bool) -> None:
     stepping = _stepping(optimizer)
     state, loaded, is_symmetric = stepping.state, Loaded(stepping), _is_symmetric(stepping)
     if isinstance(stepping, torch.optim.LBFGS):
-        walk.ordered.append((key, stepping))
+        walk.ordered[key] = stepping
     if not is_symmetric:
         if shared := {name: it for name, it in state.items() if not isinstance(name, torch.Tensor)}:
             walk.visit(f"{key}/shared", shared, Hint())
@@ -189,10 +195,7 @@ def save_optimizer(walk: "Lent", key: str, optimizer: Any, later: bool) -> None:
             for view in views if _is_flat(views) else views[:1]:
                 walk.plain(f"{key}/groups/{view.name}", settings, text, Hint())
                 folder = f"{key}/state/{view.name}"
-                if parameter in loaded:
-                    (walk.changed if loaded.has_changed(parameter) else walk.unchanged).append(
-                        folder
-                    )
+                loaded.report(walk, folder, parameter)
                 if not is_symmetric and view.hint.placement is None:
                     # DDP keeps the weights equal, but says nothing of this optimizer's state.
                     view = view._replace(hint=Hint())
@@ -201,9 +204,11 @@ def save_optimizer(walk: "Lent", key: str, optimizer: Any, later: bool) -> None:
                 )
                 for field, value in state.get(parameter, {}).items():
                     own_key = keys.of_name(folder, field)
+                    hint = _hint(view, parameter, field, value, later)
                     if _is_unlike(value, is_sharded):
-                        walk.annotate(own_key, describe(value))
-                    walk.visit(own_key, value, _hint(view, parameter, field, value, later))
+                        is_whole = type(value) in tensors.PLAIN and hint.placement is None
+                        walk.annotate(own_key, _WHOLE if is_whole else describe(value))
+                    walk.visit(own_key, value, hint)
 
 
 def _listed_settings(walk: "Receiver", key: str) -> dict[str, str]:
@@ -246,8 +251,7 @@ def load_optimizer(walk: "Receiver", key: str, optimizer: Any) -> Finish:
                     known = True
             if id(parameter) in stepped_here:
                 finishes.append(_load_state(walk, key, stepping, group, parameter, views, known))
-                is_loaded = walk.has(f"{key}/state/{views[0].name}")
-                if walk.world_size > 1 and is_loaded and _is_replica(parameter, views[0]):
+                if walk.world_size > 1 and _loads_replica(walk, key, parameter, views[0]):
                     replicas.append(parameter)
         if len(texts) > 1:
             first, second, *_ = texts.values()
@@ -266,7 +270,7 @@ def load_optimizer(walk: "Receiver", key: str, optimizer: Any) -> Finish:
 def _load_extras(walk: "Receiver", key: str, optimizer: Any) -> list[Finish]:
     """Loads what an optimizer keeps beside the state of each parameter."""
     if isinstance(optimizer, torch.optim.LBFGS):
-        walk.ordered.append((key, optimizer))
+        walk.ordered[key] = optimizer
     inner = _separate_optimizers(key, optimizer).items()
     finishes = [load_optimizer(walk, own_key, it) for own_key, it in inner if walk.has(own_key)]
     if walk.has(f"{key}/shared"):
@@ -300,7 +304,11 @@ def _load_state(
             field, own_key = keys.parse(level)[1], f"{folder}/{level}"
             if fields.get(field) is not None:
                 continue
-            if _needs_first_step(walk, own_key, parameter):
+            if own_key in walk.tensors and walk.annotation(own_key) == _WHOLE:
+                name, shape = walk.tensors[own_key]
+                dtype = tensors.dtype_of(own_key, name)
+                fields[field] = torch.empty(shape, dtype=dtype, device=parameter.device)
+            elif _needs_first_step(walk, own_key, parameter):
                 made = made or first_state(own_key, optimizer, group, parameter)
                 fields[field] = made.get(field)
             else:

@@ -1,25 +1,26 @@
 """Saves that copy an optimizer's tensors behind the next forward and backward pass."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from .. import _native
 
-# PyTorch counts a write only once it has ended, so only the training thread reads the counters
-# reliably. If it neither steps nor waits for this long after the copy, another thread reads them.
+# PyTorch counts a write only once it has ended, so the counters are reliable only while the
+# training thread steps or waits. If it does neither for this long after the copy, they are read.
 _GRACE_SECONDS = 1.0
 
 
 class VersionCheck:
     """Fails one save if a tensor that it copies late has been written in place."""
 
-    def __init__(self, tensors: Sequence[tuple[str, Any]]) -> None:
-        self._tensors = tensors
+    def __init__(self, tensors: Sequence[tuple[str, Any]], idle: threading.Event) -> None:
+        self._tensors, self._idle = tensors, idle
         self._versions = [tensor._version for _, tensor in tensors]
         self._approval: _native.Approval | None = None
         self._lock = threading.Lock()
-        self._decided = threading.Event()
+        self._is_decided = False
 
     def start(self, approval: _native.Approval) -> None:
         """The native store calls this when it takes the tensors."""
@@ -28,7 +29,7 @@ class VersionCheck:
 
     def finish(self) -> None:
         """Waits for the copy, and then lets the save go on or fails it."""
-        if self._approval is None or self._decided.is_set():
+        if self._approval is None or self._is_decided:
             return
         self._approval.wait_copied()
         with self._lock:
@@ -36,12 +37,12 @@ class VersionCheck:
             written = (key for (key, tensor), version in pairs if tensor._version != version)
             self._approval.decide(next(written, None))
             self._tensors, self._versions = (), []
-            self._decided.set()
+            self._is_decided = True
 
     def _finish_unattended(self) -> None:
         assert self._approval
         self._approval.wait_copied()
-        self._decided.wait(_GRACE_SECONDS)
+        self._idle.wait(_GRACE_SECONDS)
         self.finish()
 
 
@@ -57,6 +58,7 @@ class Overlap:
         self._stepped: set[Any] = set()
         self._captured: set[Any] = set()
         self._check: VersionCheck | None = None
+        self._idle = threading.Event()
 
     def add(self, optimizer: Any) -> None:
         if optimizer not in self._hooks:
@@ -81,7 +83,7 @@ class Overlap:
 
     def watch(self, tensors: Sequence[tuple[str, Any]]) -> VersionCheck:
         """Begins the check of a new save's tensors, each of which comes with its key."""
-        self._check = VersionCheck(tensors)
+        self._check = VersionCheck(tensors, self._idle)
         return self._check
 
     def finish(self) -> None:
@@ -89,7 +91,17 @@ class Overlap:
         if self._check:
             self._check.finish()
 
+    @contextmanager
+    def idle(self) -> Iterator[None]:
+        """Surrounds a call of the training thread that writes no tensor and may wait for a save."""
+        self._idle.set()
+        try:
+            yield
+        finally:
+            self._idle.clear()
+
     def remove(self) -> None:
+        self._idle.set()
         while self._hooks:
             self._hooks.popitem()[1].remove()
 

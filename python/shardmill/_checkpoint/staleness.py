@@ -7,12 +7,15 @@ that have stood still while another rank's has moved.
 
 import weakref
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch.utils import _pytree as pytree
 
 from . import tensors
+
+if TYPE_CHECKING:
+    from .lending import Lent
 
 _IMMUTABLE = (bool, int, float, str, type(None))
 
@@ -51,10 +54,12 @@ class Loaded:
             if self._optimizer.state.get(parameter):
                 self._leaves[id(parameter)] = list(map(seen, self._current(parameter)))
 
-    def __contains__(self, parameter: object) -> bool:
-        return id(parameter) in self._leaves
+    def report(self, lent: "Lent", folder: str, parameter: Any) -> None:
+        """Tells a save whether the state in `folder` has changed, if it was loaded."""
+        if id(parameter) in self._leaves:
+            (lent.changed if self._has_changed(parameter) else lent.unchanged).append(folder)
 
-    def has_changed(self, parameter: Any) -> bool:
+    def _has_changed(self, parameter: Any) -> bool:
         before = self._leaves[id(parameter)]
         if before is not None:
             now = self._current(parameter)

@@ -49,10 +49,10 @@ class Walk(ABC):
         self.rank, self.world_size = rank, world_size
         # By `id`, each tensor that an optimizer may hold, with every key that it has.
         self.names: dict[int, list[tuple[str, Hint]]] = {}
-        self._named: list[object] = []
+        self.named: list[object] = []
         self._optimizers: list[tuple[str, Any]] = []
         # The optimizers whose state depends on the order of their parameters.
-        self.ordered: list[tuple[str, Any]] = []
+        self.ordered: dict[str, Any] = {}
         self.guard = deepspeed.guard()
 
     @abstractmethod
@@ -74,6 +74,10 @@ class Walk(ABC):
         """`visit` walks the owner's state, and `load` hands the owner a loaded one."""
 
     @abstractmethod
+    def numbered(self, key: str, optimizer: Any) -> Finish:
+        """Walks an optimizer that is stored as its own `state_dict` gives it."""
+
+    @abstractmethod
     def order(self, key: str, optimizer: Any) -> None:
         """Records or checks the order of an optimizer's parameters."""
 
@@ -87,10 +91,6 @@ class Walk(ABC):
 
     def annotate(self, key: str, value: object) -> None:  # noqa: B027
         """Stores a plain value that describes `key`, and is no part of the state."""
-
-    def state_dict(self, key: str, optimizer: Any) -> Any:
-        """That of an optimizer which is stored as that method gives it."""
-        return optimizer.state_dict()
 
     def branch(self, key: str) -> None:  # noqa: B027
         """Notes that the entries under `key` have keys of their own."""
@@ -117,13 +117,13 @@ class Walk(ABC):
         finish = self.mapping("", state, Hint(in_place=True))
         # Optimizers come last, when their parameters have names.
         optimizers = [self.optimizer(key, optimizer) for key, optimizer in self._optimizers]
-        for key, optimizer in self.ordered:
+        for key, optimizer in self.ordered.items():
             self.order(key, optimizer)
         return lambda: [finish() for finish in (*optimizers, finish)]
 
     def name(self, tensor: object, key: str, hint: Hint) -> None:
         self.names.setdefault(id(tensor), []).append((key, hint))
-        self._named.append(tensor)
+        self.named.append(tensor)
 
     def visit(self, key: str, value: Any, hint: Hint) -> Finish:
         torch = sys.modules.get("torch")
@@ -150,18 +150,16 @@ class Walk(ABC):
                 self._optimizers.append((key, optimizer))
                 return lambda: value
             if hasattr(value, "param_groups") and hasattr(value, "load_state_dict"):
-                self.ordered.append((key, value))
-                return self._accessed(
-                    key, value, self.state_dict(key, value), value.load_state_dict
-                )
+                self.ordered[key] = value
+                return self.numbered(key, value)
         if (text := values.encode(key, value)) is not None:
             return self.plain(key, value, text, hint)
         for get, put in _ACCESSORS:
             if hasattr(value, get) and hasattr(value, put):
-                return self._accessed(key, value, getattr(value, get)(), getattr(value, put))
+                return self.accessed(key, value, getattr(value, get)(), getattr(value, put))
         if isinstance(value, np.random.Generator):
             bits = value.bit_generator
-            return self._accessed(key, value, bits.state, lambda new: setattr(bits, "state", new))
+            return self.accessed(key, value, bits.state, lambda new: setattr(bits, "state", new))
         if isinstance(value, Mapping):
             return self.mapping(key, value, hint)
         if isinstance(value, list | tuple | deque):
@@ -200,7 +198,7 @@ class Walk(ABC):
         ]
         return lambda: like(items, [finish() for finish in finishes], hint.in_place)
 
-    def _accessed(
+    def accessed(
         self, key: str, owner: object, state: object, load: Callable[[Any], object]
     ) -> Finish:
         return self.stateful(key, owner, lambda: self.visit(key, state, Hint()), load)

@@ -166,7 +166,9 @@ class Run:
         if self._counts and not self._is_recorded:
             self.record()
         self._counts, self._is_recorded = None, False
-        if self._native.next() is None:
+        with self._held.idle():
+            step = self._native.next()
+        if step is None:
             self._release()
             raise StopIteration
         batch = next(self._held.loader)
@@ -250,7 +252,8 @@ class Run:
                 message = "the loop was left before step %d was recorded, so it is not saved"
                 logging.getLogger("shardmill").warning(message, self.step)
                 self._native.abandon("the end of its loop, in the middle of a step")
-            self._native.leave()
+            with self._held.idle():
+                self._native.leave()
         finally:
             self._release()
 

@@ -3,6 +3,7 @@
 import math
 import sys
 from collections.abc import Callable, Mapping, MutableMapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from .._checkpoint import Loading, lend
@@ -47,6 +48,10 @@ class Held:
 
     def lend(self) -> Any:
         return lend(self._state, *self._place, self.overlap)
+
+    def idle(self) -> AbstractContextManager[None]:
+        """Surrounds a call that may wait for an overlapped save."""
+        return self.overlap.idle() if self.overlap else nullcontext()
 
     def receive(self) -> Loading:
         return Loading(self._state, *self._place)

@@ -241,7 +241,7 @@ impl Stored {
         self.0.values().collect()
     }
 
-    fn annotations(&self) -> BTreeMap<&str, &str> {
+    fn annotations(&self) -> BTreeMap<String, &str> {
         self.0.annotations().collect()
     }
 
