@@ -73,6 +73,12 @@ def test_a_buffer_that_the_user_changed_is_never_overwritten(store, made, change
         rotary.inv_freq.copy_(wanted)
     elif change != "config":
         rotary.inv_freq = wanted.clone()
+    elif made == "emptied":
+        # Nothing tells another config from a buffer that the saved run had changed.
+        with pytest.raises(InvalidError, match=r"rotary_emb\.inv_freq is a buffer"):
+            store.load({"model": model})
+        rotary.inv_freq.copy_(wanted)
+        rotary.original_inv_freq.copy_(wanted)
     store.load({"model": model})
     assert torch.equal(rotary.inv_freq, wanted)
 
@@ -125,6 +131,7 @@ def test_working_memory_and_excluded_buffers_are_left_alone(store):
     for _ in range(3):
         saved.counts += 1
     store.save(1, {"model": saved})
+    model.counts.zero_()
     store.load({"model": model}, exclude="model/table")
     assert not model.counts.any() and not model.table.any()
     store.load(everything := {})
