@@ -63,6 +63,7 @@ def test_a_subgroups_checkpointer_leaves_torchs_groups_alone(tmp_path):
     run(torchrun(3, SCRIPTS / "refusals.py", tmp_path, "subgroup_without_a_cpu_backend"))
 
 
-def test_what_a_load_on_ranks_could_not_restore_is_refused(tmp_path):
+def test_what_a_load_on_ranks_could_get_wrong_is_restored_or_refused(tmp_path):
     cases = ["state_that_ddp_does_not_keep_equal", "optimizers_that_could_not_be_loaded"]
-    run(torchrun(2, SCRIPTS / "refusals.py", tmp_path, *cases, "empty_buffers_under_ddp"))
+    cases += ["fsdp1_weights_in_each_form", "empty_buffers_under_ddp"]
+    run(torchrun(2, SCRIPTS / "refusals.py", tmp_path, *cases))

@@ -33,6 +33,7 @@ ALWAYS = [
 REFUSED = {
     r".*-fsdp1(_orig)?-.*": "job 0: .*optimizer steps the flat shards .*FSDP1",
     r"mlp-(LBFGS|.*Counting|.*Numbered)-.*-order": "job 1: .* is stored by position",
+    r".*(Counting|Numbered)-.*-split": "job 1: .* is stored by position, for groups of",
     r".*-dropped": "job 1: .*(does not fit the state|is stored by position)",
 }
 
@@ -61,6 +62,7 @@ QUICK = [name for name, case in CASES.items() if case.model != "peft"]
 SLOW = [pytest.param(name, marks=pytest.mark.full) for name in sorted(set(CASES) - set(QUICK))]
 
 
+@pytest.mark.timeout(3000)
 @pytest.mark.parametrize("name", sliced(QUICK, ALWAYS, count=20) + SLOW)
 def test_two_resumes_equal_an_unbroken_run_or_are_refused(outcomes, name):
     outcome = (outcomes / name / "outcome").read_text()

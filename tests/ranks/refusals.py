@@ -108,6 +108,26 @@ def optimizers_that_could_not_be_loaded(folder):
     assert checkpoints.load({"own": PerRank({"model": model, "optimizer": local})}) == 1
 
 
+def fsdp1_weights_in_each_form(folder):
+    from torch.distributed.fsdp import FullStateDictConfig, FullyShardedDataParallel, StateDictType
+
+    first_only = FullStateDictConfig(offload_to_cpu=True, rank0_only=True)
+    forms = [(kind, None) for kind in StateDictType] + [(StateDictType.FULL_STATE_DICT, first_only)]
+    for step, form in enumerate(forms):
+        models = [network(), network()]
+        nn.init.zeros_(models[1][1].weight)
+        saved, loaded = (
+            FullyShardedDataParallel(it, device_id=torch.device("cpu")) for it in models
+        )
+        for model in (saved, loaded):
+            FullyShardedDataParallel.set_state_dict_type(model, *form)
+        with Checkpointer(folder) as checkpoints:
+            checkpoints.save(step, {"model": saved})
+            checkpoints.load({"model": loaded})
+        assert torch.equal(loaded(torch.eye(8)), saved(torch.eye(8)))
+    assert first_only.rank0_only
+
+
 def empty_buffers_under_ddp(folder):
     def build():
         (model := network()).register_buffer("table", torch.arange(1.0, 9), persistent=False)

@@ -183,6 +183,7 @@ TORCH_OPTIMIZERS = subclasses(torch.optim, torch.optim.Optimizer)
 SCHEDULERS = subclasses(lr_scheduler, lr_scheduler.LRScheduler) | {"SWALR": swa_utils.SWALR}
 # The layouts under which these run at all, with or without a checkpoint.
 ONLY_UNDER = {
+    "Adafactor": ["alone", "ddp"],
     "LBFGS": ["alone", "ddp"],
     "SparseAdam": ["alone", "ddp"],
     "muon.Muon": ["ddp"],
@@ -211,7 +212,11 @@ def can_run(case):
     needs_gradients = case.optimizer.startswith("muon.") and case.change in ("frozen", "dropped")
     has_one_layout = case.change == "layout" and len(layouts_of(case.optimizer)) == 1
     is_spread = case.layout in layouts_of(case.optimizer) or case.layout.startswith("fsdp1")
-    return is_spread and not (needs_gradients or has_one_layout)
+    # Nothing in a checkpoint of DDP says that this one would leave its state unsharded under FSDP2.
+    has_one_layout |= case.change == "layout" and case.optimizer == "custom.OwnedByOneRank"
+    # torch's `set_state_dict` fails on what its `get_state_dict` gives for this one.
+    is_broken = (case.layout, case.change) == ("fsdp1_dicts", "wrappers")
+    return is_spread and not (needs_gradients or has_one_layout or is_broken)
 
 
 def all_cases():

@@ -48,6 +48,8 @@ class Loading:
 
 
 class Receiver(Walk):
+    is_loading = True
+
     def __init__(self, stored: _native.Stored, rank: int, world_size: int) -> None:
         super().__init__(rank, world_size)
         self.selects, self.file = stored.selects, stored.file

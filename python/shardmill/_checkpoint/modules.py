@@ -34,9 +34,22 @@ def _check_fsdp1(key: str, module: torch.nn.Module, parameters: Iterable[torch.T
             )
 
 
+def _state_dict_to_fill(module: torch.nn.Module) -> dict[str, Any]:
+    """FSDP1 may be set to give its weights to the first rank alone, but all ranks must load."""
+    configs = (vars(inner).get("_state_dict_config") for inner in module.modules())
+    first_only = [config for config in configs if getattr(config, "rank0_only", False)]
+    try:
+        for config in first_only:
+            vars(config)["rank0_only"] = False
+        return module.state_dict()
+    finally:
+        for config in first_only:
+            vars(config)["rank0_only"] = True
+
+
 def visit_module(walk: Walk, key: str, module: torch.nn.Module) -> Finish:
     # This comes first, as it makes FSDP put the sharded parameters back.
-    state = module.state_dict()
+    state = _state_dict_to_fill(module) if walk.is_loading else module.state_dict()
     parallel: set[tuple[str, ...]] = set()
     replicated: dict[tuple[str, ...], int] = {}
     norms: set[tuple[str, ...]] = set()

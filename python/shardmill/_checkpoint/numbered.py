@@ -67,7 +67,12 @@ def _is_torchs(optimizer: Any) -> bool:
     return isinstance(optimizer, torch.optim.Optimizer) and hasattr(optimizer, "state")
 
 
+def _group_sizes(optimizer: Any) -> dict[str, list[int]]:
+    return {"sizes": [len(group["params"]) for group in optimizer.param_groups]}
+
+
 def save_numbered(walk: "Lent", key: str, optimizer: Any) -> Finish:
+    walk.annotate(f"{key}/param_groups", _group_sizes(optimizer))
     if _is_torchs(optimizer):
         loaded = Loaded(optimizer)
         for index, parameter in enumerate(_parameters(optimizer)):
@@ -76,6 +81,12 @@ def save_numbered(walk: "Lent", key: str, optimizer: Any) -> Finish:
 
 
 def load_numbered(walk: "Receiver", key: str, optimizer: Any) -> Finish:
+    stored, own = walk.annotation(f"{key}/param_groups"), _group_sizes(optimizer)
+    if stored and stored != own and walk.has(f"{key}/param_groups"):
+        raise InvalidError(
+            f"the state of {key} is stored by position, for groups of {stored['sizes']} "
+            f"parameters, and they now have {own['sizes']}; group them as before"
+        )
     if not _is_torchs(optimizer):
         return walk.accessed(key, optimizer, optimizer.state_dict(), optimizer.load_state_dict)
 

@@ -45,6 +45,8 @@ class Hint(NamedTuple):
 
 
 class Walk(ABC):
+    is_loading = False
+
     def __init__(self, rank: int, world_size: int) -> None:
         self.rank, self.world_size = rank, world_size
         # By `id`, each tensor that an optimizer may hold, with every key that it has.
