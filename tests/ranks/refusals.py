@@ -29,7 +29,8 @@ def deepspeed_engines(folder):
         optimizer = torch.optim.AdamW(model.parameters())
         checkpoints = Checkpointer(folder / str(stage))
         checkpoints.save(0, {"part": model}).wait()
-        config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": stage}}
+        zero = {"stage": stage, "stage3_param_persistence_threshold": 0}
+        config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": zero}
         engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
         engine.backward(engine(torch.ones(1, 8)).sum())
         engine.step()
