@@ -7,6 +7,11 @@ import shardmill
 
 IDS = torch.tensor([[5, 9, 3, 7, 11, 4, 6, 8, 10, 12, 3, 5]])
 SAMPLING = {"do_sample": True, "temperature": 0.6, "top_p": 0.9, "eos_token_id": [2, 7]}
+QUICK_EXPORT = """
+import sys, shardmill
+shardmill.export_checkpoint(*sys.argv[1:])
+assert "torch" not in sys.modules
+"""
 
 
 def llama(seed=0, **changes):

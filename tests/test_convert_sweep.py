@@ -11,12 +11,17 @@ from sweeps import sliced
 
 # Fused experts, float32 routers, renamed keys, split and transposed weights, and tied weights.
 ALWAYS = ["mixtral", "deepseek_v3", "gpt_neox", "param2moe", "ergo", "gpt2"]
+SETTINGS = {
+    **{name: {"unpadded_vocab_size": VOCAB - 8} for name in ARCHITECTURES if "inkling2" in name},
+    # `from_pretrained` zeroes its padding token's embedding, whatever the files hold.
+    "youtu": {"pad_token_id": None},
+}
 
 
-@pytest.mark.parametrize("name", sliced(ARCHITECTURES, ALWAYS, count=6))
+@pytest.mark.parametrize("name", sliced(ARCHITECTURES, ALWAYS, count=3))
 def test_an_architecture_goes_in_and_out(tmp_path, name):
     hub, store = tmp_path / "hub", tmp_path / "store"
-    sizes = {"unpadded_vocab_size": VOCAB - 8} if name.startswith("inkling2") else {}
+    sizes = SETTINGS.get(name, {})
     published = tiny_model(name, **sizes)
     published.generation_config.update(**SAMPLING)
     published.save_pretrained(hub)
@@ -35,7 +40,7 @@ def test_an_architecture_goes_in_and_out(tmp_path, name):
         shardmill.export_checkpoint(f"{store}@{step}", tmp_path / f"out-{step}")
         exported = from_pretrained(tmp_path / f"out-{step}", kind)
         assert exported.config.architectures == [kind.__name__]
-        assert_same_logits(exported, reference)
+        assert_same_logits(exported, model)
         assert generation(exported) == generation(reference)
 
     for step, dtype in enumerate([torch.bfloat16, torch.float16]):

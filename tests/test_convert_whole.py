@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 import shardmill
 from architectures import tiny_model
 from export_support import (
+    QUICK_EXPORT,
     SAMPLING,
     assert_same_logits,
     config_file,
@@ -23,6 +24,8 @@ from export_support import (
 from shardmill import InvalidError, export_checkpoint, import_checkpoint
 from support import run, torchrun
 from test_convert_models import RANKS
+from train_jobs import train
+from train_support import flags
 
 
 class Wrapper(torch.nn.Module):
@@ -73,22 +76,47 @@ def test_a_cast_spares_what_transformers_keeps_in_float32(tmp_path, source):
     assert exported.lm_head.weight.dtype == torch.bfloat16
 
 
-def test_without_transformers_a_cast_needs_the_record_of_a_save(tmp_path):
-    model = tiny_model("deepseek_v3")
-    save(tmp_path / "store", model.state_dict(), 1, config_file(model))
-    save(tmp_path / "store", model, 2)
+def test_without_transformers_only_a_model_of_train_is_cast(tmp_path, words):
+    # Its class builds the experts' bias in float32, and lists it nowhere.
+    model = tiny_model("lfm2_moe", vocab_size=shardmill.Dataset(words / "data").vocab_size)
+    model.save_pretrained(tmp_path / "base")
+    train(flags(words / "data", tmp_path / "run", model=tmp_path / "base", steps=1))
     program = "import sys; sys.modules['transformers'] = None; import shardmill; "
     program += "shardmill.export_checkpoint(*sys.argv[1:], dtype='bfloat16')"
 
-    def export(step, status):
-        return run([sys.executable, "-c", program, tmp_path / f"store@{step}", out], status)
+    def export(store, status):
+        return run([sys.executable, "-c", program, store, tmp_path / "out"], status)
 
-    out = tmp_path / "out"
-    assert "only transformers can tell" in export(1, status=1).stderr
-    export(2, status=0)
+    assert "cannot tell which tensors" in export(save(tmp_path / "store", model), status=1).stderr
+    export(tmp_path / "run/checkpoints", status=0)
+    written = load_file(tmp_path / "out/model.safetensors")
+    wanted = from_pretrained(tmp_path / "base", dtype=torch.bfloat16).state_dict()
+    assert {n: t.dtype for n, t in written.items()} == {n: t.dtype for n, t in wanted.items()}
+    assert torch.float32 in {tensor.dtype for tensor in written.values()}
+
+
+def test_a_model_with_its_own_code_is_cast_only_by_the_record_of_a_save(tmp_path):
+    model, out = tiny_model("deepseek_v3"), tmp_path / "out"
+    own = {"model_type": "own", "auto_map": {"AutoConfig": "configuration_own.OwnConfig"}}
+    files = {"config.json": json.dumps(model.config.to_dict() | own).encode()}
+    with pytest.raises(InvalidError, match="must stay float32"):
+        export_checkpoint(
+            save(tmp_path / "store", model.state_dict(), 1, files), out, dtype="bfloat16"
+        )
+    export_checkpoint(save(tmp_path / "store", model, 2, files), out, dtype="bfloat16")
     model.save_pretrained(tmp_path / "hub")
     wanted = from_pretrained(tmp_path / "hub", dtype=torch.bfloat16).state_dict()
     torch.testing.assert_close(load_file(out / "model.safetensors"), dict(wanted), rtol=0, atol=0)
+
+
+def test_an_import_goes_out_again_without_importing_torch(tmp_path):
+    llama().save_pretrained(tmp_path / "hub")
+    import_checkpoint(tmp_path / "hub", tmp_path / "store")
+    run([sys.executable, "-c", QUICK_EXPORT, tmp_path / "store", tmp_path / "out"])
+    assert_same_logits(from_pretrained(tmp_path / "out"), llama())
+    import_checkpoint(tmp_path / "hub", tmp_path / "partial", exclude="lm_head")
+    with pytest.raises(InvalidError, match="missing: lm_head"):
+        export_checkpoint(tmp_path / "partial", tmp_path / "refused")
 
 
 def test_a_config_with_an_infinity_gets_the_type_of_the_cast(tmp_path):

@@ -39,14 +39,20 @@ fn inspect(config: &[u8], tensors: &[Header], dtype: Option<&str>) -> Result<Opt
     Python::attach(ask).map_err(raised)
 }
 
-/// What a checkpoint carries of the data that a loader reads.
+/// What a checkpoint carries of the data that a loader reads. With `only_masked`, that is nothing
+/// unless the data has loss masks.
 #[pyfunction]
 fn data_files<'py>(
     py: Python<'py>,
     loader: &Loader,
+    only_masked: bool,
 ) -> PyResult<BTreeMap<String, Bound<'py, PyBytes>>> {
     let files = call(py, || {
-        supervisor::data_files(&loader.locked(|loader| Ok(loader.datasets().to_vec()))?)
+        let datasets = loader.locked(|loader| Ok(loader.datasets().to_vec()))?;
+        if only_masked && !supervisor::has_loss_masks(&datasets) {
+            return Ok(BTreeMap::new());
+        }
+        supervisor::data_files(&datasets)
     })?;
     Ok(files.into_iter().map(|(name, data)| (name, PyBytes::new(py, &data))).collect())
 }

@@ -19,7 +19,10 @@ pub fn data_files(datasets: &[Dataset]) -> Result<BTreeMap<String, Bytes>> {
         let tokenizer = &dataset.manifest().tokenizer;
         let stops = if is_templated(dataset)? {
             if first_chat.is_none() {
-                (first_chat, framing.chat_start) = (Some(dataset), tokenizer.bos);
+                let variables = &dataset.manifest().ingest["settings"]["chat_template_kwargs"];
+                framing.chat_variables = variables.as_str().map(Into::into);
+                framing.chat_start = tokenizer.bos;
+                first_chat = Some(dataset);
             }
             turn_ends(dataset)?
         } else {
@@ -47,6 +50,11 @@ pub fn data_files(datasets: &[Dataset]) -> Result<BTreeMap<String, Bytes>> {
         }
     }
     Ok(files)
+}
+
+/// Whether any of these datasets has tokens without loss, as conversations do.
+pub fn has_loss_masks(datasets: &[Dataset]) -> bool {
+    datasets.iter().map(Dataset::manifest).any(|manifest| manifest.loss_tokens < manifest.tokens)
 }
 
 /// Whether a chat template has written the dataset's documents.

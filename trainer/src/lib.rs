@@ -120,7 +120,7 @@ pub use train::{replay, train};
 #[doc(hidden)]
 pub mod supervisor {
     pub use crate::{
-        framing::data_files,
+        framing::{data_files, has_loss_masks},
         ranks::Stop,
         run::{Measured, Plan, Run, Trainee},
     };

@@ -1,30 +1,22 @@
 //! What the folder of an export will hold, decided before any of it is written.
 
-use std::{
-    cmp::Reverse,
-    collections::{BTreeMap, BTreeSet},
-};
+use std::{cmp::Reverse, collections::BTreeSet};
 
 use shardmill_store::{Bytes, Error, Result};
 
 use super::{
     ExportOptions, Skipped, Transform, adapters,
     assets::{self, Assets, CONFIG, GENERATION_CONFIG},
-    config, dtypes,
+    dtypes,
     framing::Framing,
-    inspector::{Reading, inspect},
     keys,
+    model::{Model, Source},
     names::KeyMap,
     record::Record,
     safetensors::{self, File},
     transform::{Step, check_names},
 };
 use crate::{Checkpoint, Dtype, Header, cast::Float, load::listing, pattern::below};
-
-/// The levels that `torch.compile`, activation checkpointing and FSDP add to a `state_dict`'s names.
-const WRAPPERS: [&str; 3] = ["_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"];
-/// What DDP puts before all of them.
-const PARALLEL: &str = "module.";
 
 /// Stored tensors, each with its header under the name that it is given.
 pub(super) type Selected<'a> = Vec<(&'a Header, Header)>;
@@ -38,14 +30,6 @@ pub(super) struct Folder<'a> {
     pub adapters: Vec<(String, usize)>,
     pub assets: Assets,
     pub skipped: Vec<Skipped>,
-}
-
-/// Where the model's config comes from, which says how sure it is that these tensors are meant.
-#[derive(Clone, Copy, PartialEq)]
-enum Source {
-    Given,
-    Attached,
-    Recorded,
 }
 
 impl<'a> Folder<'a> {
@@ -65,6 +49,13 @@ impl<'a> Folder<'a> {
         }
         let record = Record::find(checkpoint, &options.prefix)?.unwrap_or_default();
         let framing = Framing::of(checkpoint)?;
+        if let Some(why) = record.data_error.as_ref().filter(|_| options.assets.is_empty()) {
+            return Err(Error::invalid(format!(
+                "{} was saved while its data could not be read ({why}), so it does not say how the \
+                 model starts and stops; export another step, or name an export of one as assets",
+                checkpoint.name()
+            )));
+        }
         let source = folder.gather(checkpoint, options, &record, framing.as_ref(), present)?;
         let is_changed = transform.is_some() || !options.names.is_empty();
         let is_adapter = !record.adapters.is_empty() && !is_changed;
@@ -131,7 +122,7 @@ impl<'a> Folder<'a> {
                 self.assets.insert(name.clone(), checkpoint.file(name)?);
             }
         }
-        framing.map_or(Ok(()), |framing| framing.start_templates(&mut self.assets))?;
+        framing.map_or(Ok(()), |framing| framing.adapt_templates(&mut self.assets))?;
         let source = match (given.contains_key(CONFIG), files.contains_key(CONFIG)) {
             (false, true) => Source::Attached,
             (false, false) if present.is_none() => Source::Recorded,
@@ -165,135 +156,7 @@ impl<'a> Folder<'a> {
     }
 }
 
-/// The export of a whole model, as opposed to that of an adapter.
-struct Model<'a> {
-    checkpoint: &'a Checkpoint,
-    options: &'a ExportOptions,
-    record: &'a Record,
-    source: Source,
-    /// Whether the user has given a key map or a transform.
-    is_changed: bool,
-}
-
-impl Model<'_> {
-    /// Makes the tensors' names and types and the config suit each other, or refuses.
-    fn settle(&self, folder: &mut Folder<'_>, is_transformed: bool) -> Result<()> {
-        let (name, dtype) = (self.checkpoint.name(), self.options.dtype.as_deref());
-        let mut float32 = BTreeSet::new();
-        if config::read(&folder.assets, CONFIG)?["model_type"].is_string() {
-            let tensors = unwrapped(&folder.tensors, self.record);
-            let reading = inspect(&folder.assets[CONFIG], &tensors, dtype)?;
-            if self.is_another_thing(reading.as_ref(), &tensors) {
-                folder.assets.retain(|name, _| name != CONFIG && name != GENERATION_CONFIG);
-            } else {
-                float32 = self.check(reading, folder)?;
-                let sources = folder.steps.iter().flat_map(|s| s.outputs.iter().map(|h| &*h.key));
-                check_names(tensors.iter().map(|header| header.key.clone()).zip(sources))?;
-                folder.tensors = tensors;
-            }
-        }
-        if !folder.assets.contains_key(CONFIG) {
-            log::warn!(
-                "{name} has no {CONFIG} for these tensors, which from_pretrained needs; name a \
-                 folder with one as assets, or a transformers model within them as the prefix"
-            );
-        }
-        if let Some(dtype) = dtype.or(commonest_float(&folder.tensors)) {
-            config::set_dtype(&mut folder.assets, dtype)?;
-        }
-        for header in folder.tensors.iter_mut().filter(|header| float32.contains(&header.key)) {
-            if Float::of(&header.dtype).is_some() {
-                header.dtype = float_named("float32")?;
-            }
-        }
-        // A transform has to see the tensors in the order in which it has planned them.
-        if !is_transformed {
-            let mut planned = Vec::from_iter(folder.steps.drain(..).zip(folder.tensors.drain(..)));
-            planned.sort_by_key(|(_, header)| Reverse(header.dtype.size));
-            (folder.steps, folder.tensors) = planned.into_iter().unzip();
-        }
-        Ok(())
-    }
-
-    /// Whether the tensors are not meant for the config that the checkpoint happens to carry, as
-    /// with an optimizer's, or with a model that is renamed for another library.
-    fn is_another_thing(&self, reading: Option<&Reading>, tensors: &[Header]) -> bool {
-        let is_chosen = self.is_changed || self.options.prefix != super::MODEL;
-        let is_foreign = |reading: &Reading| reading.unused.len() == tensors.len();
-        match self.source {
-            Source::Given => false,
-            Source::Attached => is_chosen && reading.is_some_and(is_foreign),
-            Source::Recorded => reading.map_or(self.is_changed, is_foreign),
-        }
-    }
-
-    /// Refuses a folder that would not load whole. Gives the tensors that a cast must spare.
-    fn check(&self, reading: Option<Reading>, folder: &Folder<'_>) -> Result<BTreeSet<String>> {
-        let (name, dtype) = (self.checkpoint.name(), self.options.dtype.as_deref());
-        let recorded = dtype.and_then(|dtype| self.record.float32.get(dtype));
-        let mut float32 = recorded.cloned().unwrap_or_default();
-        let Some(Reading { model, missing, unused, float32: kept }) = reading else {
-            if self.record.config.is_some() && !self.is_changed {
-                return Ok(float32);
-            }
-            let planned = folder.steps.iter().flat_map(|step| &step.outputs);
-            if planned.zip(&folder.tensors).any(|(old, new)| new.dtype.size < old.dtype.size.min(4))
-            {
-                return Err(Error::invalid(format!(
-                    "only transformers can tell which tensors of {name} must stay float32; export \
-                     with shardmill's Python package where transformers is installed, or give no dtype"
-                )));
-            }
-            log::warn!(
-                "without transformers, the names in {name} are not checked against {CONFIG}"
-            );
-            return Ok(float32);
-        };
-        if missing.is_empty() {
-            float32.extend(kept);
-            return Ok(float32);
-        }
-        let mut message = format!(
-            "{name} is not exported, as from_pretrained would leave weights of a {model} random\n  \
-             missing: {}",
-            listing(&missing)
-        );
-        if !unused.is_empty() {
-            message += &format!("\n  not in the model: {}", listing(&unused));
-        }
-        Err(Error::invalid(format!(
-            "{message}\nGive the prefix or the renames that make the names fit, or the right \
-             {CONFIG} as assets. --tensors-only writes the tensors as they are."
-        )))
-    }
-}
-
-/// The tensors under the names that the model has without the modules that are wrapped around it.
-fn unwrapped(tensors: &[Header], record: &Record) -> Vec<Header> {
-    let mut tensors = tensors.to_vec();
-    for header in &mut tensors {
-        let levels = header.key.split('.').filter(|level| !WRAPPERS.contains(level));
-        header.key = Vec::from_iter(levels).join(".");
-    }
-    for start in [PARALLEL, &record.outer_name("")] {
-        if tensors.iter().all(|header| header.key.starts_with(start)) {
-            tensors.iter_mut().for_each(|header| header.key.replace_range(..start.len(), ""));
-        }
-    }
-    tensors
-}
-
-/// The type of most of the floating-point elements.
-fn commonest_float(tensors: &[Header]) -> Option<&str> {
-    let mut elements = BTreeMap::new();
-    for header in tensors.iter().filter(|header| Float::of(&header.dtype).is_some()) {
-        *elements.entry(&*header.dtype.name).or_insert(0) +=
-            header.bytes() / u64::from(header.dtype.size);
-    }
-    elements.into_iter().max_by_key(|(_, count)| *count).map(|(name, _)| name)
-}
-
-fn float_named(name: &str) -> Result<Dtype> {
+pub(super) fn float_named(name: &str) -> Result<Dtype> {
     dtypes::named(name).filter(|dtype| Float::of(dtype).is_some()).ok_or_else(|| {
         Error::invalid(format!("cannot cast to {name}; use bfloat16, float16, float32 or float64"))
     })

@@ -13,6 +13,8 @@ use crate::Checkpoint;
 
 /// Marks a generation config that transformers has made up from the model's config.
 const DERIVED: &str = "_from_model_config";
+const BOS: &str = "bos_token_id";
+const EOS: &str = "eos_token_id";
 
 /// How the documents that a model is trained on start and end. A save attaches it as a file.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -22,8 +24,10 @@ pub struct Framing {
     pub text_start: Option<u32>,
     /// Whether the ingest put that id before each of them.
     pub adds_text_start: bool,
-    /// The id that the ingest put before what the chat template wrote.
+    /// The id that the ingest put before each conversation that its template did not start so.
     pub chat_start: Option<u32>,
+    /// The variables that the ingest gave the chat template, as the text of a JSON object.
+    pub chat_variables: Option<String>,
     /// The ids that end a document or an assistant's turn.
     pub stops: Vec<u32>,
 }
@@ -46,34 +50,6 @@ impl Framing {
         })
     }
 
-    /// Makes the chat templates write what the ingest put before them.
-    pub(super) fn start_templates(&self, assets: &mut Assets) -> Result<()> {
-        let Some(id) = self.chat_start else { return Ok(()) };
-        let tokenizer = TokenizerFile::read(assets)?;
-        let Some(token) = tokenizer.and_then(|tokenizer| tokenizer.token(id)) else {
-            return Ok(());
-        };
-        // Jinja drops the line break after a comment, so the template still begins on a new line.
-        let start = format!("{{{{ {} }}}}{{# Each conversation starts so. #}}\n", json!(token));
-        for (_, template) in assets.iter_mut().filter(|(name, _)| name.ends_with(".jinja")) {
-            *template = [start.as_bytes(), template].concat().into();
-        }
-        let prepend = |template: Option<&mut Value>| {
-            if let Some(Value::String(template)) = template {
-                template.insert_str(0, &start);
-            }
-        };
-        for name in ["tokenizer_config.json", "chat_template.json"] {
-            config::edit(assets, name, |file| match file.get_mut("chat_template") {
-                Some(Value::Array(named)) => {
-                    named.iter_mut().for_each(|one| prepend(one.get_mut("template")));
-                }
-                template => prepend(template),
-            })?;
-        }
-        Ok(())
-    }
-
     /// Changes the tokenizer and the generation config of a decoder, where they differ from the data.
     pub(super) fn apply(&self, assets: &mut Assets) -> Result<()> {
         let model = config::read(assets, CONFIG)?;
@@ -81,12 +57,14 @@ impl Framing {
         if model["is_encoder_decoder"] == true {
             return Ok(());
         }
+        let generates = assets.contains_key(GENERATION_CONFIG);
         let tokenizer = TokenizerFile::read(assets)?;
         let text_start = self.text_start.filter(|_| self.adds_text_start);
         if let Some((tokenizer, first)) = tokenizer.as_ref().zip(self.text_start) {
             let own = tokenizer.start();
-            if own != Some(first) && own != text_start {
-                tokenizer.set_start(text_start, assets)?;
+            let wanted = text_start.or(own.filter(|own| *own == first));
+            if own != wanted || (generates && tokenizer.ends_texts()) {
+                tokenizer.set_start(wanted, assets)?;
             }
         }
 
@@ -94,27 +72,30 @@ impl Framing {
             model.get(key).or(model["text_config"].get(key)).cloned().unwrap_or_default()
         };
         if model.is_object() && !assets.contains_key(GENERATION_CONFIG) {
-            let ids = ["bos_token_id", "eos_token_id", "pad_token_id"];
+            let ids = [BOS, EOS, "pad_token_id"];
             let mut derived = Value::from_iter(ids.map(|key| (key, inherited(key))));
             derived[DERIVED] = true.into();
             assets.insert(GENERATION_CONFIG.into(), config::to_bytes(&derived));
         }
+        // A config that was written for another vocabulary may name one of this one's words.
+        let is_stray = |key: &str, id: u32| {
+            ids(&inherited(key)).contains(&id)
+                && !self.stops.contains(&id)
+                && tokenizer.as_ref().is_some_and(|tokenizer| tokenizer.is_word(id))
+        };
         config::edit(assets, GENERATION_CONFIG, |generation| {
-            let (before, old) = (generation.clone(), ids(&generation["eos_token_id"]));
-            let mut stops = old.clone();
-            // A config that was written for another vocabulary may name one of this one's words.
-            if let Some(tokenizer) = &tokenizer
-                && generation[DERIVED] == true
-                && old == ids(&inherited("eos_token_id"))
-            {
-                stops.retain(|id| tokenizer.is_added(*id) || self.stops.contains(id));
-            }
-            stops.extend(self.stops.iter().filter(|id| !old.contains(id)));
+            let (before, old) = (generation.clone(), ids(&generation[EOS]));
+            let kept = old.iter().filter(|id| !is_stray(EOS, **id));
+            let added = self.stops.iter().filter(|id| !old.contains(id));
+            let stops = Vec::from_iter(kept.chain(added).copied());
             if stops != old {
-                generation["eos_token_id"] = json!(stops);
+                generation[EOS] = if stops.is_empty() { Value::Null } else { json!(stops) };
             }
             if let Some(start) = self.chat_start.or(text_start) {
-                generation["bos_token_id"] = start.into();
+                generation[BOS] = start.into();
+            } else if ids(&generation[BOS]).iter().any(|id| is_stray(BOS, *id)) {
+                // Without a start token, a document starts after the end of another.
+                generation[BOS] = json!(self.stops.first());
             }
             if *generation != before
                 && let Some(settings) = generation.as_object_mut()

@@ -20,9 +20,12 @@ use super::{
     transform::{Step, check_names, room_for},
 };
 use crate::{
-    Checkpointer, Data, Header, Layout, Options, Reference, Replicas, Solo, Source, State,
-    load::listing, save::MIN_MEMORY,
+    Checkpoint, Checkpointer, Data, Header, Layout, Options, Reference, Replicas, Solo, Source,
+    State, load::listing, save::MIN_MEMORY,
 };
+
+/// The key in a checkpoint's metadata that says where an import came from.
+const IMPORTED: &str = "imported";
 
 /// The settings of an import, which are also flags of `shardmill ckpt import`.
 #[derive(Clone, Debug, Args, Deserialize)]
@@ -96,7 +99,9 @@ pub fn import(
     let value_key =
         |name: &str| if name.ends_with("_extra_state") { key(name) } else { name.into() };
     let format = if is_dcp { "dcp" } else { "safetensors" };
-    let imported = json!({"from": source, "format": format, "prefix": prefix});
+    let is_plain =
+        !is_dcp && options.names.is_empty() && options.assets.is_empty() && transform.is_none();
+    let imported = json!({"from": source, "format": format, "prefix": prefix, "plain": is_plain});
 
     let (tensors, bytes) = (outputs().count() as u64, outputs().map(|(h, _)| h.bytes()).sum());
     let (names, count) = (files.keys().cloned().collect(), values.len() as u64);
@@ -104,7 +109,7 @@ pub fn import(
         values: BTreeMap::from_iter(
             values.into_iter().map(|(new, _, text)| (value_key(&new), text)),
         ),
-        metadata: [("imported".into(), imported)].into_iter().collect(),
+        metadata: [(IMPORTED.into(), imported)].into_iter().collect(),
         files,
         ..State::default()
     };
@@ -122,6 +127,12 @@ pub fn import(
     let saved = saving.wait().and_then(|_| checkpoints.wait());
     fed.and(saved)?;
     Ok(Converted { run, step, tensors, bytes, values: count, files: names, skipped })
+}
+
+/// Whether the checkpoint holds a folder of safetensors under `prefix`, with nothing changed.
+pub(super) fn is_plain_import(checkpoint: &Checkpoint, prefix: &str) -> bool {
+    let imported = checkpoint.description().metadata.get(IMPORTED);
+    imported.is_some_and(|imported| imported["plain"] == true && imported["prefix"] == prefix)
 }
 
 fn destination(to: &Reference, step: u64) -> Result<Checkpointer> {

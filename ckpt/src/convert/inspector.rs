@@ -8,12 +8,13 @@ use shardmill_store::Result;
 use crate::Header;
 
 /// Takes a `config.json`, the tensors beside it and the type that they are cast to. It gives
-/// `None` if transformers is not installed, and is called on the exporting thread.
+/// `None` if transformers is not installed or cannot build the model, and is called on the
+/// exporting thread.
 pub type Inspector = fn(&[u8], &[Header], Option<&str>) -> Result<Option<Reading>>;
 
 static INSPECTOR: OnceLock<Inspector> = OnceLock::new();
 
-/// How transformers reads some tensors. It is empty for a model that transformers does not know.
+/// How transformers reads some tensors. It is empty for the config of another library.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
 pub struct Reading {

@@ -15,10 +15,12 @@ mod framing;
 mod import;
 mod inspector;
 mod keys;
+mod model;
 mod names;
 mod record;
 mod safetensors;
 mod start_token;
+mod templates;
 mod transform;
 mod write;
 

@@ -26,6 +26,10 @@ pub(super) struct Record {
     pub generation_config: Option<String>,
     /// By a type, the tensors that stay float32 when the model is loaded as that type.
     pub float32: BTreeMap<String, BTreeSet<String>>,
+    /// Whether it was built from its config, and has had no layer replaced or removed.
+    pub whole: bool,
+    /// Why the save lacks the tokenizer and the framing of its data, if it could not read them.
+    pub data_error: Option<String>,
     /// Its peft adapters, the active one first.
     pub adapters: Vec<Adapter>,
 }

@@ -1,4 +1,4 @@
-//! The token that a `tokenizer.json` puts before each text.
+//! The tokens that a `tokenizer.json` puts around each text.
 
 use std::collections::BTreeMap;
 
@@ -8,6 +8,7 @@ use shardmill_store::{Error, Result};
 use super::{assets::Assets, config};
 
 const TOKENIZER: &str = "tokenizer.json";
+pub(super) const SETTINGS: &str = "tokenizer_config.json";
 const POST_PROCESSOR: &str = "post_processor";
 
 /// A `tokenizer.json`. Its large vocabulary stays text unless it is needed.
@@ -24,6 +25,12 @@ impl TokenizerFile {
         for token in file.part("added_tokens").as_array().into_iter().flatten() {
             file.added.extend(token["id"].as_u64().zip(token["content"].as_str().map(Into::into)));
         }
+        let settings = config::read(assets, SETTINGS)?;
+        for (id, token) in settings["added_tokens_decoder"].as_object().into_iter().flatten() {
+            if let Some((id, content)) = id.parse().ok().zip(token["content"].as_str()) {
+                file.added.entry(id).or_insert_with(|| content.into());
+            }
+        }
         Ok(Some(file))
     }
 
@@ -32,8 +39,9 @@ impl TokenizerFile {
         part.and_then(|text| serde_json::from_str(text.get()).ok()).unwrap_or_default()
     }
 
-    pub(super) fn is_added(&self, id: u32) -> bool {
-        self.added.contains_key(&id.into())
+    /// Whether this id is an ordinary part of the vocabulary, and not an added token.
+    pub(super) fn is_word(&self, id: u32) -> bool {
+        !self.added.contains_key(&id.into()) && self.token(id).is_some()
     }
 
     /// How the token with this id is spelled.
@@ -44,35 +52,33 @@ impl TokenizerFile {
         })
     }
 
-    /// The steps of its post-processor, with BERT's and RoBERTa's as the templates that they equal.
+    /// The steps of its post-processor. Those that add tokens are templates, or BERT's and
+    /// RoBERTa's, which have a `cls` and a `sep`.
     fn processors(&self) -> Vec<Value> {
-        let steps = match self.part(POST_PROCESSOR) {
+        match self.part(POST_PROCESSOR) {
             Value::Null => Vec::new(),
             step => step["processors"].as_array().cloned().unwrap_or_else(|| vec![step]),
-        };
-        let as_template = |step: Value| {
-            let (cls, sep) = (&step["cls"], &step["sep"]);
-            let (Some(first), Some(last)) = (cls[0].as_str(), sep[0].as_str()) else { return step };
-            let single = vec![special(first, 0), sequence("A", 0), special(last, 0)];
-            let second = match step["type"] == "RobertaProcessing" {
-                true => vec![special(last, 0), sequence("B", 0), special(last, 0)],
-                false => vec![sequence("B", 1), special(last, 1)],
-            };
-            let tokens = json!({first: defined(first, &cls[1]), last: defined(last, &sep[1])});
-            template(&single, &second, &tokens)
-        };
-        steps.into_iter().map(as_template).collect()
+        }
     }
 
     /// The first id that it puts before a text.
     pub(super) fn start(&self) -> Option<u32> {
         self.processors().iter().rev().find_map(|step| {
-            let name = step["single"][0]["SpecialToken"]["id"].as_str()?;
-            step["special_tokens"][name]["ids"][0].as_u64()?.try_into().ok()
+            let name = step["single"][0]["SpecialToken"]["id"].as_str();
+            let id = name.map_or(&step["cls"][1], |name| &step["special_tokens"][name]["ids"][0]);
+            id.as_u64()?.try_into().ok()
         })
     }
 
-    /// Writes it into `assets`, so that it puts `start` and nothing else before a text.
+    /// Whether it puts a token after a text, which would end a prompt before the model goes on.
+    pub(super) fn ends_texts(&self) -> bool {
+        self.processors().iter().any(|step| {
+            let last = step["single"].as_array().and_then(|pieces| pieces.last());
+            step["sep"].is_array() || last.is_some_and(|piece| piece["SpecialToken"].is_object())
+        })
+    }
+
+    /// Writes it into `assets`, so that it puts `start` before a text, and no other token around it.
     pub(super) fn set_start(&self, start: Option<u32>, assets: &mut Assets) -> Result<()> {
         let unknown = |id| {
             Error::invalid(format!(
@@ -81,22 +87,9 @@ impl TokenizerFile {
             ))
         };
         let token = start.map(|id| self.token(id).ok_or_else(|| unknown(id))).transpose()?;
-        let is_template = |step: &Value| step["special_tokens"].is_object();
         let mut steps = self.processors();
-        if !steps.iter().any(is_template) {
-            steps.push(template(&[sequence("A", 0)], &[sequence("B", 1)], &json!({})));
-        }
-        let mut first = token.as_deref();
-        for step in steps.iter_mut().rev().filter(|step| is_template(step)) {
-            for form in ["single", "pair"] {
-                let pieces = step[form].as_array().into_iter().flatten();
-                let kept = pieces.skip_while(|piece| piece["SpecialToken"].is_object()).cloned();
-                step[form] = first.map(|token| special(token, 0)).into_iter().chain(kept).collect();
-            }
-            if let Some(token) = first.take() {
-                step["special_tokens"][token] = defined(token, &json!(start));
-            }
-        }
+        steps.retain(|step| step["single"].is_null() && step["cls"].is_null());
+        steps.push(template(token.as_deref().zip(start)));
         let processor = match &steps[..] {
             [only] => only.to_string(),
             _ => json!({"type": "Sequence", "processors": steps}).to_string(),
@@ -106,9 +99,12 @@ impl TokenizerFile {
         let text =
             format!("{{\n{}  \"{POST_PROCESSOR}\": {processor}\n}}\n", String::from_iter(parts));
         assets.insert(TOKENIZER.into(), text.into());
-        // Some readers go by these two settings instead.
-        config::edit(assets, "tokenizer_config.json", |settings| {
+        // Some readers go by these settings instead.
+        config::edit(assets, SETTINGS, |settings| {
             settings["add_bos_token"] = token.is_some().into();
+            if let Some(adds) = settings.get_mut("add_eos_token") {
+                *adds = false.into();
+            }
             if token.is_some() && settings["bos_token"].is_null() {
                 settings["bos_token"] = json!(token);
             }
@@ -116,20 +112,14 @@ impl TokenizerFile {
     }
 }
 
-fn special(token: &str, type_id: u8) -> Value {
-    json!({"SpecialToken": {"id": token, "type_id": type_id}})
-}
-
-fn sequence(name: &str, type_id: u8) -> Value {
-    json!({"Sequence": {"id": name, "type_id": type_id}})
-}
-
-fn defined(token: &str, id: &Value) -> Value {
-    json!({"id": token, "ids": [id], "tokens": [token]})
-}
-
-/// `second` is what follows the pieces of a `single` text in a pair.
-fn template(single: &[Value], second: &[Value], tokens: &Value) -> Value {
-    let pair = [single, second].concat();
+/// A post-processor that adds this token and id before a text, or adds nothing.
+fn template(start: Option<(&str, u32)>) -> Value {
+    let (mut single, mut tokens) = (Vec::new(), json!({}));
+    if let Some((token, id)) = start {
+        single.push(json!({"SpecialToken": {"id": token, "type_id": 0}}));
+        tokens[token] = json!({"id": token, "ids": [id], "tokens": [token]});
+    }
+    single.push(json!({"Sequence": {"id": "A", "type_id": 0}}));
+    let pair = [&single[..], &[json!({"Sequence": {"id": "B", "type_id": 1}})]].concat();
     json!({"type": "TemplateProcessing", "single": single, "pair": pair, "special_tokens": tokens})
 }

@@ -7,7 +7,7 @@ import torch
 import transformers
 from peft import get_peft_model_state_dict
 
-from .models import is_peft, saved_tensors
+from .models import is_peft, own_class, saved_tensors
 
 # What peft's files put before the names of the model that is adapted.
 _WRAPPED = "base_model.model."
@@ -41,7 +41,7 @@ def _config(model: Any, base: Any, adapter: str) -> str:
     if config.get("base_model_name_or_path") is None:
         config["base_model_name_or_path"] = getattr(base, "name_or_path", None) or None
     if config.get("task_type") is None:
-        name, library = type(base).__name__.removeprefix("FSDP"), type(base).__module__
+        name, library = own_class(base).__name__, own_class(base).__module__
         config["auto_mapping"] = {"base_model_class": name, "parent_library": library}
     return json.dumps(config, indent=2, default=sorted)
 

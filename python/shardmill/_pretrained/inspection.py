@@ -1,5 +1,6 @@
 """Checking an export's tensors against the model that its config builds on the meta device."""
 
+import json
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -8,7 +9,7 @@ import torch
 import transformers
 
 from .conversions import conversions_of
-from .models import read_config
+from .models import built_in_float32, on_meta_device, read_config
 from .record import kept_in_float32
 
 _HEADS = (
@@ -19,17 +20,27 @@ _HEADS = (
 )
 
 
-def read(text: bytes, shapes: dict[str, list[int]], dtype: str | None) -> dict[str, Any]:
+def read(text: bytes, shapes: dict[str, list[int]], dtype: str | None) -> dict[str, Any] | None:
     """The reading of the first class that these tensors fill, or else of the first of all."""
-    readings = []
+    settings, readings = json.loads(text), []
+    # A quantizer replaces layers, and a model's own code may name its weights otherwise.
+    is_custom = settings.get("quantization_config") or settings.get("auto_map")
+    is_custom = is_custom or not all(map(_class_named, settings.get("architectures") or []))
     for model in _models(text, shapes, getattr(torch, dtype or "float32")):
         readings.append(_read_as(model, shapes, dtype))
         if not readings[-1]["missing"]:
             return readings[-1]
-        # A quantizer replaces layers, and a model's own code may name its weights otherwise.
-        if any(getattr(model.config, key, None) for key in ("quantization_config", "auto_map")):
-            return {"float32": readings[-1]["float32"]}
-    return readings[0] if readings else {}
+    if readings:
+        return readings[0] | {"missing": []} if is_custom else readings[0]
+    is_ours = settings.get("auto_map") or settings["model_type"] in transformers.CONFIG_MAPPING
+    return None if is_ours else {}
+
+
+def _class_named(name: str) -> Any:
+    """transformers' own model of this name, or None."""
+    kind = getattr(transformers, name, None)
+    is_model = isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)
+    return kind if is_model else None
 
 
 def _models(text: bytes, shapes: dict[str, list[int]], dtype: torch.dtype) -> Iterator[Any]:
@@ -38,11 +49,7 @@ def _models(text: bytes, shapes: dict[str, list[int]], dtype: torch.dtype) -> It
         config = read_config(text)
         for kind in _classes(config, shapes):
             own = config if isinstance(config, kind.config_class) else config.get_text_config()
-            # A config may name a kernel on the Hub, which would be fetched and run.
-            plain = {"attn_implementation": "eager", "experts_implementation": "eager"}
-            with torch.random.fork_rng(devices=[]), torch.device("meta"):
-                model = kind._from_config(own, dtype=dtype, **plain)
-            yield model
+            yield on_meta_device(kind, own, dtype)
     except Exception:
         # transformers raises errors of many classes. `from_pretrained` will raise the same one, or
         # be called with code that knows the model.
@@ -50,11 +57,7 @@ def _models(text: bytes, shapes: dict[str, list[int]], dtype: torch.dtype) -> It
 
 
 def _classes(config: Any, shapes: dict[str, list[int]]) -> list[Any]:
-    named = [getattr(transformers, name, None) for name in (config.architectures or [])[:1]]
-    if named and not (
-        isinstance(named[0], type) and issubclass(named[0], transformers.PreTrainedModel)
-    ):
-        return []
+    named = [kind for kind in map(_class_named, (config.architectures or [])[:1]) if kind]
     heads = [getattr(transformers, mapping).get(type(config), None) for mapping in _HEADS]
     body = transformers.MODEL_MAPPING.get(type(config), None)
     # Any model with a head would pass for its body.
@@ -68,8 +71,7 @@ def _read_as(model: Any, shapes: dict[str, list[int]], dtype: str | None) -> dic
     weights = model.state_dict()
     wide: set[str] = set()
     if dtype in ("bfloat16", "float16"):
-        wide = {name for name, weight in weights.items() if weight.dtype == torch.float32}
-        wide.update(kept_in_float32(model, weights, dtype))
+        wide = built_in_float32(model).union(kept_in_float32(model, weights, dtype))
     filled: dict[str, torch.Size] = {}
     used, float32 = set(), []
     for conversion in conversions_of(model, weights, shapes):

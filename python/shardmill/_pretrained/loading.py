@@ -18,9 +18,9 @@ from .._checkpoint.blocks import Piece
 from .._checkpoint.declared import Placement, Runs, length, whole
 from .._checkpoint.loading import Receiver
 from .._errors import InvalidError
+from . import MODELS
 from .conversions import Conversion, conversions_of
-from .models import models_in, read_config, saved_tensors
-from .record import MODELS
+from .models import models_in, on_meta_device, own_class, read_config, saved_tensors
 
 # Buffers that older files hold, and that `from_pretrained` passes over in every model.
 _OLD_BUFFERS = (r"rotary_emb\.inv_freq", r"(^|\.)position_ids$")
@@ -56,6 +56,10 @@ def _convert(stored: _Stored, model: Any) -> None:
     # A model's own names are all there, or at least nothing else is.
     if weights.keys() <= stored.shapes.keys() or stored.shapes.keys() <= weights.keys():
         return
+    # transformers knows its conversions by a model's class, and takes FSDP's for foreign code.
+    parts = (part for part in model.modules() if isinstance(part, PreTrainedModel))
+    if any(type(part) is not own_class(part) for part in parts):
+        model = on_meta_device(own_class(model), model.config, model.dtype)
     for conversion in conversions_of(model, weights, stored.shapes):
         weight, prefix = conversion.first_weight, model.base_model_prefix
         if conversion.converter is None and weight in (
@@ -176,6 +180,6 @@ def _configs(stored: _Stored) -> tuple[Any, Any]:
     if stored.key == "model" and (settings := file("generation_config.json")):
         return file("config.json"), settings
     for record in json.loads(file(MODELS) or "[]"):
-        if (record["key"], record["path"]) == (stored.key, stored.path):
+        if (record["key"], record.get("path")) == (stored.key, stored.path):
             return (record.get("config") or "").encode(), record.get("generation_config")
     return None, None

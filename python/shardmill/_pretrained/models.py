@@ -1,5 +1,6 @@
 """Finding the transformers and peft models in a module, under the names that a save gives them."""
 
+import copy
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -49,3 +50,21 @@ def read_config(text: bytes, kind: Any = AutoConfig) -> Any:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_bytes(text)
         return kind.from_pretrained(folder, trust_remote_code=False)
+
+
+def on_meta_device(kind: Any, config: Any, dtype: torch.dtype) -> Any:
+    """The model that `from_pretrained` builds before it reads the weights."""
+    # A config may name a kernel on the Hub, which would be fetched and run.
+    plain = {"attn_implementation": "eager", "experts_implementation": "eager"}
+    with torch.random.fork_rng(devices=[]), torch.device("meta"):
+        return kind._from_config(copy.deepcopy(config), dtype=dtype, **plain)
+
+
+def own_class(model: Any) -> Any:
+    """The class that the model had before `fully_shard` gave it another."""
+    return next(kind for kind in type(model).__mro__ if not kind.__name__.startswith("FSDP"))
+
+
+def built_in_float32(model: Any) -> set[str]:
+    """The tensors of a 16-bit model that are float32 all the same."""
+    return {name for name, tensor in saved_tensors(model).items() if tensor.dtype == torch.float32}

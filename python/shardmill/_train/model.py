@@ -14,6 +14,7 @@ from transformers.utils.hub import cached_file
 from .._errors import InvalidError
 from .._inputs.choose import Needs, UnsuitedError, check_causal, choose
 from .._inputs.trial import MismatchError
+from .._pretrained.record import mark_whole
 
 TINY = "tiny"
 _VOCABULARY_FILES = ("tokenizer.model", "spiece.model", "tekken.json", "vocab.json", "vocab.txt")
@@ -92,6 +93,7 @@ def build(options: SimpleNamespace, config: Any, vocabulary: dict[str, Any]) -> 
         with failing_as(f"cannot load the weights of {options.model}", remedy):
             model = _family(config).from_pretrained(options.model, config=config, **settings)
     model.config.architectures = [type(model).__name__]
+    mark_whole(model)
     return model.train()
 
 
