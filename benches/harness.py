@@ -113,6 +113,15 @@ def scratch(name: str) -> Iterator[Path]:
         yield Path(folder)
 
 
+@contextmanager
+def copies(files: list[Path]) -> Iterator[list[Path]]:
+    """A copy of each, in order. An ingest reads a file once, however often it is named."""
+    with scratch("copies") as folder:
+        yield [
+            shutil.copyfile(file, folder / f"{n:05}-{file.name}") for n, file in enumerate(files)
+        ]
+
+
 def evict(folder: Path) -> None:
     """Drops a folder's files from the page cache, so that the next read is cold."""
     for path in folder.rglob("*"):

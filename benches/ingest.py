@@ -23,6 +23,7 @@ from .harness import (
     TOKENIZER,
     Measured,
     Row,
+    copies,
     corpus,
     measure,
     note,
@@ -166,7 +167,8 @@ def commands(plain: Path, gpt2: Path, out: Path) -> dict[str, list[object]]:
 def speeds(plain: Path, gpt2: Path, out: Path) -> list[Row]:
     runs = in_turns(commands(plain, gpt2, out), out)
     datatrove_rate, datatrove_peak = datatrove(plain.parent, gpt2, out)
-    tenfold = measure(*ours([plain] * 10, gpt2, out))
+    with copies([plain] * 10) as ten:
+        tenfold = measure(*ours(ten, gpt2, out))
     shutil.rmtree(out)
 
     summary = runs["JSON Lines"][0].json()

@@ -12,7 +12,18 @@ import statistics
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from .harness import CORES, ROOT, SHARDMILL, TOKENIZER, Row, corpus, measure, peer_python, scratch
+from .harness import (
+    CORES,
+    ROOT,
+    SHARDMILL,
+    TOKENIZER,
+    Row,
+    copies,
+    corpus,
+    measure,
+    peer_python,
+    scratch,
+)
 from .ingest import DATATROVE
 from .ingest_ids import download
 
@@ -123,9 +134,10 @@ def run() -> list[Row]:
             for way in zip(*rounds, strict=True)
         )
         both = ("--dedup", "near", "--shuffle")
-        peak, peak_at_ten = ours([whole], *both)[1], ours([whole] * 10, *both)[1]
-        # Nine tenths of those are duplicates, and never reach the shuffle.
-        shuffled_at_ten = ours([whole] * 10, "--shuffle")[1]
+        with copies(sorted(whole.iterdir()) * 10) as ten:
+            peak, peak_at_ten = ours([whole], *both)[1], ours(ten, *both)[1]
+            # Nine tenths of those are duplicates, and never reach the shuffle.
+            shuffled_at_ten = ours(ten, "--shuffle")[1]
 
         seconds = statistics.median(ours([part], "--dedup", "near")[0] for _ in range(REPEATS))
         datatrove = [peer_python(*DATATROVE), ROOT / "benches/ingest_dedup_datatrove.py"]

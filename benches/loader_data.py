@@ -12,7 +12,7 @@ import xxhash
 
 import shardmill
 
-from .harness import SHARDMILL, TOKENIZER, corpus, measure, note
+from .harness import SHARDMILL, TOKENIZER, copies, corpus, measure, note
 
 # Two-byte ids that fill the loader's default memory budget over three times.
 LEAST_TOKENS = (1 << 30) // 2
@@ -31,21 +31,19 @@ def prepare(folder: Path) -> None:
     for part, files in zip(range(SOURCES), itertools.permutations(corpus()), strict=False):
         ingest(files, folder / f"part{part}")
     dataset = shardmill.Dataset(folder / "part0")
-    copies, topics = -(-LEAST_TOKENS // dataset.num_tokens), Counter[str]()
+    times, topics = -(-LEAST_TOKENS // dataset.num_tokens), Counter[str]()
     for number, document in enumerate(dataset):
         topics[dataset.origin(number).file] += len(document)
     ends = np.cumsum(list(topics.values()))
-    (folder / "topics.json").write_text(json.dumps((ends * copies).tolist()))
+    (folder / "topics.json").write_text(json.dumps((ends * times).tolist()))
     with (folder / "tokens.bin").open("wb") as file:
         tokens = np.concatenate([document.astype(np.uint16) for document in dataset])
         for topic in np.split(tokens, ends[:-1]):
-            np.tile(topic, copies).tofile(file)
+            np.tile(topic, times).tofile(file)
 
-    links = {folder / f"{path.stem}-{n}.jsonl": path for path in corpus() for n in range(copies)}
-    for link, path in links.items():
-        link.symlink_to(path)
-    for codec in "lz", "zstd", "none":
-        ingest(list(links), folder / codec, "--codec", codec, "--task-bytes", str(TASK_BYTES))
+    with copies([path for path in corpus() for _ in range(times)]) as repeated:
+        for codec in "lz", "zstd", "none":
+            ingest(repeated, folder / codec, "--codec", codec, "--task-bytes", str(TASK_BYTES))
 
 
 def ingest(files: Any, out: Path, *flags: str) -> None:

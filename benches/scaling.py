@@ -15,7 +15,7 @@ from unittest import mock
 
 import shardmill
 
-from .harness import ROOT, Row, corpus, measure, peak_mib, scratch
+from .harness import ROOT, Row, copies, corpus, measure, peak_mib, scratch
 from .loader_data import TASK_BYTES, enlarge, ingest
 
 TOKENS, LENGTH, BATCH = 15e12, 8192, 2048
@@ -29,10 +29,8 @@ Figures = list[tuple[str, str, float]]
 
 
 def data(folder: Path) -> list[Row]:
-    links = {folder / f"{n}-{path.name}": path for n in range(COPIES) for path in corpus()}
-    for link, path in links.items():
-        link.symlink_to(path)
-    ingest(list(links), folder / "corpus", "--task-bytes", str(TASK_BYTES))
+    with copies(corpus() * COPIES) as files:
+        ingest(files, folder / "corpus", "--task-bytes", str(TASK_BYTES))
     token_bytes = enlarge(folder / "corpus", folder / "data", TOKENS)
     manifest = (folder / "data/manifest.json").read_bytes()
     return [

@@ -9,7 +9,16 @@ import numpy as np
 import shardmill
 
 from .checkpoint import CASES, STATE
-from .harness import CACHE, SHARDMILL, TOKENIZER, corpus, measure, note, peer_python, scratch
+from .harness import (
+    CACHE,
+    SHARDMILL,
+    TOKENIZER,
+    copies,
+    corpus,
+    measure,
+    note,
+    peer_python,
+)
 from .loader import PEERS
 from .loader_data import ingest
 
@@ -37,15 +46,13 @@ def prepare() -> None:
         (draft / name).mkdir(parents=True)
     ingest(corpus(), draft / "work/once")
     tokens = np.concatenate([it.astype(np.uint16) for it in shardmill.Dataset(draft / "work/once")])
-    copies = range(-(-LEAST_TOKENS // len(tokens)))
+    times = -(-LEAST_TOKENS // len(tokens))
     with (draft / "memmap/tokens.bin").open("wb") as file:
-        for _ in copies:
+        for _ in range(times):
             tokens.tofile(file)
     # Frames are compressed one by one, and gain nothing from the repeats.
-    links = {draft / f"work/{n}-{path.name}": path for n in copies for path in corpus()}
-    for link, path in links.items():
-        link.symlink_to(path)
-    ingest(list(links), draft / "shardmill")
+    with copies(corpus() * times) as files:
+        ingest(files, draft / "shardmill")
     measure(python, "-m", "benches.storage_peers", draft / "memmap", draft / "litdata")
     shutil.rmtree(draft / "work")
     draft.rename(INPUTS)
@@ -56,8 +63,6 @@ def link(contender: str, times: int, folder: Path) -> None:
     if times == 1:
         shutil.copytree(INPUTS / contender, folder, copy_function=os.link)
         return
-    with scratch("tokens") as links:
-        for n in range(times):
-            (links / f"{n}.bin").symlink_to(INPUTS / "memmap/tokens.bin")
+    with copies([INPUTS / "memmap/tokens.bin"] * times) as files:
         flags = ("--format", "bin", "--dtype", "uint16", "--tokenizer", TOKENIZER)
-        measure(*SHARDMILL, "data", "import", links, folder, *flags)
+        measure(*SHARDMILL, "data", "import", files[0].parent, folder, *flags)
