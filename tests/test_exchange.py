@@ -188,7 +188,7 @@ def test_loss_masks_survive_and_padding_is_dropped(tmp_path):
     assert (tmp_path / "out.ds.loss").read_bytes() == bytes([0, 1, 1, 1, 0, 1])
     lossy = command("data", "export", dataset, tmp_path / "lossy", "--format", "megatron")
     assert "no place for the loss masks" in lossy.stderr
-    batch = next(shardmill.Loader(dataset, seq_len=5, global_batch_size=1, framework="numpy"))
+    batch = next(shardmill.Loader(dataset, 5, 1, packing="concat", framework="numpy"))
     assert batch["targets"].tolist() == [[6, 7, 8, -100, 4]]
 
 

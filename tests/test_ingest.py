@@ -187,14 +187,14 @@ def test_inputs_that_may_not_be_meant_get_a_warning_that_names_them(gpt2, tmp_pa
     save("in/v.jsonl", record)
     check("in --id-field url")
     check("in --id-field uid", 'the --id-field "uid", so no document has an id')
-    check("in/v.jsonl ./in/v.jsonl", ": ./in/v.jsonl after in/v.jsonl", documents=2)
+    check("in/v.jsonl ./in/v.jsonl", ": ./in/v.jsonl after in/v.jsonl")
     save("in/README.md", b"About")
     save("in/SHA256SUMS", b"abc123  v.jsonl")
     check("in", "notes about the data: in/README.md, in/SHA256SUMS")
-    save("in/fetch.sh", b"true")
-    check("in", "as one text: in/README.md, in/SHA256SUMS, in/fetch.sh", documents=4)
+    save("in/story.txt", b"Once")
+    check("in", "in/README.md, in/SHA256SUMS", "as one text: in/story.txt", documents=2)
     save("in/v.jsonl.gz", gzip.compress(record))
-    check("in/v.*", ": in/v.jsonl.gz after in/v.jsonl", documents=2)
+    check("in/v.*", ": in/v.jsonl.gz after in/v.jsonl")
     os.symlink("unmounted", "in/more")
     check("in/**/*.jsonl", "folders with matching files: in/more")
 
@@ -244,8 +244,8 @@ def test_a_killed_ingest_shows_no_dataset_and_can_be_run_again(ingest, gpt2, tmp
     save("in.jsonl", jsonl(f"document {n} " * 20 for n in range(20_000)))
     arguments = ["in.jsonl", "--shard-tokens", "20000"]
     command = [sys.executable, "-m", "shardmill", "ingest", *arguments, "--tokenizer", gpt2]
-    # The input is given so often that the kill comes long before its end.
-    with subprocess.Popen([*command, "--out", "out", *["in.jsonl"] * 500]) as process:
+    # The last input has no end, so the kill comes before it.
+    with subprocess.Popen([*command, "--out", "out", "-"], stdin=subprocess.PIPE) as process:
         while process.poll() is None and not list(tmp_path.glob("out/data/*/000001.shard")):
             time.sleep(0.01)
         process.kill()

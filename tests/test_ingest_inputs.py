@@ -8,6 +8,7 @@ import re
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
 from ingest_support import save_byte_tokenizer, texts
@@ -73,6 +74,7 @@ def test_a_cut_copy_beside_its_archive_is_refused():
         ("wiki.train.raw", "wiki.valid.raw"),
         ("train/a.txt", "test/b.txt"),
         ("corpus.train", "corpus.test"),
+        ("train/a.md", "dev/b.md"),
     ],
 )
 def test_mixed_splits_are_refused_and_the_advice_gives_the_training_split(train, held_out):
@@ -86,6 +88,40 @@ def test_mixed_splits_are_refused_and_the_advice_gives_the_training_split(train,
     assert texts("out") == [train]
     ingest([f"in/{train}", f"in/{held_out}"], "bytes", "both")
     assert texts("both") == [train, held_out]
+
+
+@pytest.mark.parametrize(
+    ("names", "options"),
+    [("prepare.py train.txt val.txt", {}), ("test.en train.en", {"format": "lines"})],
+)
+def test_splits_of_plain_text_are_refused_too(names, options):
+    save(names)
+    with pytest.raises(InvalidError, match="mixes a training split"):
+        ingest("in", "bytes", "out", **options)
+
+
+@pytest.mark.parametrize("inputs", ["in", "in/*", "in/**/*"])
+def test_notes_and_scripts_beside_records_never_become_documents(inputs):
+    save("MANIFEST README.md a.jsonl story.txt")
+    ingest(inputs, "bytes", "out")
+    assert texts("out") == ["a.jsonl", "story.txt"]
+    save("fetch.sh")
+    with pytest.raises(InvalidError, match=r"beside other files .in/fetch\.sh.") as refusal:
+        ingest(inputs, "bytes", "refused")
+    ingest(re.search("as in '(.*)'", str(refusal.value))[1], "bytes", "advised")
+    assert texts("advised") == ["a.jsonl"]
+    ingest("in/{README.md,*.jsonl,*.sh}", "bytes", "named")
+    assert texts("named") == ["README.md", "a.jsonl", "fetch.sh"]
+
+
+def test_a_glob_leaves_out_the_copies_that_a_map_of_datasets_has_cached():
+    os.mkdir("in")
+    table = pa.table({"text": ["once"]})
+    for name in ["data-00000-of-00001", "cache-0123456789abcdef"]:
+        with pa.ipc.new_stream(f"in/{name}.arrow", table.schema) as writer:
+            writer.write_table(table)
+    ingest("in/*.arrow", "bytes", "out")
+    assert texts("out") == ["once"]
 
 
 @pytest.mark.parametrize(
@@ -125,3 +161,11 @@ def test_an_append_does_not_read_a_file_again_unless_it_is_new():
     Path("in/a.jsonl").write_text('{"text": "replaced"}')
     ingest("in/a.jsonl", "bytes", "out", append=True)
     assert texts("out") == ["a.jsonl", "b.jsonl", "replaced"]
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_an_append_of_a_file_that_was_one_of_several_is_refused(shuffle):
+    save("a.jsonl b.jsonl c.jsonl")
+    ingest("in", "bytes", "out", shuffle=shuffle)
+    with pytest.raises(InvalidError, match=r"already holds in/b\.jsonl:1"):
+        ingest("in/b.jsonl", "bytes", "out", append=True, shuffle=shuffle)

@@ -35,11 +35,11 @@ def column(megabytes):
     return pa.array([BEFORE, "", "word " * (200_000 * megabytes), AFTER, BEFORE])
 
 
-def capped(*arguments, status):
-    """Ingests with an address space of 1 GB, and gives the errors and warnings."""
+def capped(*arguments, status, cap=10**9):
+    """Ingests with an address space of `cap` bytes, and gives the errors and warnings."""
     done = subprocess.run(
         [sys.executable, "-m", "shardmill", "ingest", *arguments, "--tokenizer=bytes", "--out=out"],
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_AS, (10**9, 10**9)),
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_AS, (cap, cap)),
         capture_output=True,
         text=True,
     )
@@ -98,6 +98,41 @@ def test_a_cell_of_600_mb_is_a_bad_record_under_a_cap_of_1_gb(name):
     assert Dataset("out").origin(1) == (file, 4, "d")
 
 
+@pytest.mark.parametrize(
+    ("name", "head", "middle", "tail", "row"),
+    [
+        ("in.csv.gz", 'id,text\n1,a\n2,"', 'say, ""hi""\n', '"\n3,b\n', "line 3"),
+        ("in.tsv.gz", "id\ttext\n1\ta\n2\t", "some words, ", "\n3\tb\n", "line 3"),
+        ("in.jsonl.gz", '{"text": "a"}\n{"text": "', "some words, ", '"}\n{"text": "b"}', "line 2"),
+        ("in.json.gz", '["a", "', "some words, ", '", "b"]', "item 2"),
+    ],
+    ids=["csv", "tsv", "jsonl", "json"],
+)
+def test_a_text_record_of_600_mb_is_a_bad_record_too(name, head, middle, tail, row):
+    head, middle, tail = (gzip.compress(it.encode()) for it in [head, middle * 500_000, tail])
+    Path(name).write_bytes(head + middle * 100 + tail)
+    assert f"{name}, {row}: a record may have up to" in capped(name, "--on-error=skip", status=0)
+    assert texts("out") == ["a", "b"]
+    if name == "in.csv.gz":
+        assert Dataset("out").origin(1).row == 4 + 50_000_000
+
+
+@pytest.mark.parametrize(
+    ("unit", "cap", "fault"),
+    [
+        ("ab", 2 * 10**9, "bytes in a row that the tokenizer takes as one word"),
+        ("a,", 10**9, "which this process cannot allocate"),
+        pytest.param("a,", 2 * 10**9, None, marks=pytest.mark.full),
+    ],
+)
+def test_60_mb_without_a_space_is_tokenized_or_a_bad_record(unit, cap, fault):
+    Path("in.lines").write_text(f"a\n{unit * 30_000_000}\nb\n")
+    errors = capped("in.lines", "--format=lines", "--on-error=skip", status=0, cap=cap)
+    if fault:
+        assert "in.lines, line 2: " in errors and fault in errors
+    assert Dataset("out").num_tokens == 4 + (0 if fault else 60_000_001)
+
+
 @pytest.mark.parametrize("name", ["parquet", "arrow"])
 def test_an_oversized_cell_costs_its_row_only_if_it_is_wanted(name):
     cells = column(140)
@@ -118,6 +153,15 @@ def test_an_oversized_cell_costs_its_row_only_if_it_is_wanted(name):
 def test_good_rows_that_do_not_fit_in_memory_together_are_an_error(name, unit):
     file = WRITERS[name](pa.table({"text": pa.repeat("word " * 200_000, 1000)}))
     assert f"{file}, row 1: the {unit} that holds it does not fit" in capped(file, status=1)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("name", "fault"), [("parquet", "row 1: the page that holds it"), ("arrow", "row 1: a record")]
+)
+def test_a_list_of_500_mb_in_small_strings_is_an_error(name, fault):
+    file = WRITERS[name](pa.table({"parts": [[f"{n:04} " * 10**6 for n in range(100)]]}))
+    assert f"{file}, {fault}" in capped(file, "--text-field=parts.0", status=1)
 
 
 def varint(number):

@@ -83,6 +83,11 @@ def test_documents_are_never_taken_for_locations():
         ingest(["A long text. " * 1000], "bytes", "out")
 
 
+def test_start_and_end_tokens_may_be_given_as_ids():
+    ingest([{"text": "a"}], "bytes", "out", bos=7, eos=np.int64(0))
+    assert Dataset("out")[0][[0, -1]].tolist() == [7, 0]
+
+
 def test_an_exception_of_the_iterable_comes_through_and_nothing_is_committed():
     def documents():
         yield from ["many words " * 100] * 2000

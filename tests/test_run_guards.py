@@ -51,6 +51,18 @@ def test_a_loss_that_no_scale_makes_finite_has_diverged(words, tmp_path, enabled
         train_scaled(words, tmp_path, lambda _: float("nan"), steps=100, enabled=enabled)
 
 
+def test_a_scaler_that_has_not_kept_the_weights_finite_excuses_nothing(words, tmp_path):
+    model = torch.nn.Linear(1, 1)
+    state = {"model": model, "scaler": torch.amp.GradScaler("cpu"), "loader": loader_of(words)}
+    with (
+        pytest.raises(shardmill.InvalidError, match="step 1 has diverged"),
+        shardmill.Run(tmp_path, state, steps=100) as run,
+    ):
+        for _ in run:
+            model.weight.data.fill_(float("nan"))
+            run.record(float("nan"))
+
+
 def test_ctrl_c_while_the_save_file_is_deleted_is_raised(words, mount):
     def interrupt():
         deadline = time.monotonic() + 60

@@ -58,7 +58,7 @@ INGEST = ["ingest", f"{EVIL}.jsonl", "--tokenizer=bytes"]
         (["data", "cat", "data", "--ids", "--origin"], 0),
         (["data", "info", "data"], 0),
         (["data", "info", EVIL], 1),
-        (["copy", "data", EVIL], 0),
+        (["copy", EVIL, "copy"], 1),
         ([*INGEST, "--out=out"], 1),
         ([*INGEST, f"--out={EVIL}", "--on-error=skip"], 0),
     ],

@@ -37,10 +37,16 @@ struct Report {
 /// megabytes. They are the whole process's, so the library leaves them alone.
 fn keep_heaps_small() {
     #[cfg(all(target_os = "linux", target_env = "gnu"))]
-    // SAFETY: it takes no pointers, and changes only where later allocations come from.
+    // SAFETY: `mallopt` changes only where later allocations come from, and `limit` is ours.
     unsafe {
         libc::mallopt(libc::M_MMAP_THRESHOLD, 4 << 20);
         libc::mallopt(libc::M_TRIM_THRESHOLD, 2 << 20);
+        // Each heap reserves 64 MiB, and together they would take most of a small `ulimit -v`.
+        let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
+        libc::getrlimit(libc::RLIMIT_AS, &raw mut limit);
+        if let gibibytes @ ..16 = limit.rlim_cur >> 30 {
+            libc::mallopt(libc::M_ARENA_MAX, gibibytes as i32 + 1);
+        }
     }
 }
 

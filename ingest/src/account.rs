@@ -35,8 +35,6 @@ pub(crate) struct Made {
     pub task_bytes: Option<u64>,
     #[serde(default)]
     pub tasks: u64,
-    /// Of the arguments that named the inputs.
-    pub arguments: Option<Hash>,
     pub eos: Option<Special>,
     pub bos: Option<Special>,
     pub counts: Counts,

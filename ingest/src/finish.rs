@@ -10,7 +10,7 @@ use crate::{
     account::{self, Made},
     request::Request,
     run::Plan,
-    tasks::{Receipt, Site, hash_of, notes, stages::Course, tokenize},
+    tasks::{Receipt, Site, notes, stages::Course, tokenize},
 };
 
 /// More bad records than this share means a wrong setting or a damaged source, and not dirt.
@@ -60,7 +60,6 @@ pub(crate) fn judge(request: &Request, plan: &Plan, receipts: &[Receipt]) -> Res
         input_hash: account::input_hash(receipts.iter().map(|task| task.input_hash).collect()),
         task_bytes: plan.site.context.task_bytes,
         tasks: 0,
-        arguments: Some(hash_of(&options.inputs)),
         eos: plan.tokenizer.eos.clone(),
         bos: plan.tokenizer.bos.clone(),
         counts,
@@ -104,15 +103,6 @@ pub(crate) fn commit(
     draft.attached = made.rejects.iter().chain(&made.dropped).cloned().collect();
     draft.ingest = made.account(request.options, base);
     let dataset = draft.commit(Arc::clone(store), &folder)?;
-    if context.options.dedup.is_none()
-        && !request.is_stream()
-        && base.into_iter().flat_map(account::history).any(|old| old.arguments == made.arguments)
-    {
-        log::warn!(
-            "an earlier version was made from the same inputs, which have changed, and all their \
-             documents were added again; --dedup exact adds only the new ones"
-        );
-    }
     let resumed_tasks = all().filter(|task| task.resumed).count() as u64;
     Ok(Summary { resumed_tasks, ..made.summary(&dataset, false) })
 }

@@ -40,6 +40,7 @@ mod finish;
 pub mod fuzzing;
 mod input;
 mod json;
+mod memory;
 mod options;
 mod pipeline;
 mod plan;

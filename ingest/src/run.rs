@@ -14,7 +14,7 @@ use crate::{
     plan,
     request::Request,
     tasks::{
-        Context, Receipt, Site, Stage, Task, give_back_memory, hash_of, reader,
+        Context, Receipt, Site, Stage, Task, appended, give_back_memory, hash_of, reader,
         stages::Course,
         tokenize::{self, Report},
     },
@@ -94,6 +94,7 @@ impl Plan {
             self.site.discard(&self.names, &receipts);
             return Ok(same.summary(dataset, true));
         }
+        appended::check(request, &self.site, &receipts)?;
         let (mut course, site) = (self.course(receipts), self.site.clone());
         // The tokenizer's tables make room for those of the later steps, and are slow to free.
         Later::start(move || {

@@ -5,6 +5,7 @@ import decimal
 import itertools
 import json
 import logging
+import numbers
 import os
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
@@ -42,8 +43,12 @@ def ingest(
         documents: In place of `inputs`, any iterable of texts or dicts. Documents are read once,
             on the calling thread.
         options: The command's flags but `--task`, with `_` for `-`, such as `text_field="body"`.
+            `bos` and `eos` also take an id.
     """
     options = {name: plain(value) for name, value in options.items() if value is not None}
+    for name in options.keys() & {"bos", "eos"}:
+        if isinstance(options[name], numbers.Integral) and not isinstance(options[name], bool):
+            options[name] = str(options[name])
     options |= {"tokenizer": as_text(tokenizer), "out": as_text(out)}
     if (inputs is None) == (documents is None):
         raise InvalidError("give ingest either locations as inputs, or documents=")

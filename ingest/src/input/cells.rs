@@ -71,6 +71,9 @@ impl Columns {
             return Ok(Bytes::copy_from_slice(text));
         }
         let json = column.json(row).ok_or_else(|| null(path))?;
+        if json.len() > MAX_RECORD_BYTES {
+            return Ok(json.into());
+        }
         Ok(json::text(&json, format_args!("its column {path:?}"))?.0.into())
     }
 
@@ -154,8 +157,11 @@ impl Column {
         let mut json = String::new();
         write_field(&self.field, self.cell(row)?, row, &mut json);
         match &self.rest {
-            Some(rest) => json::descend(&json, Some(rest)).map(String::from),
-            None => Some(json),
+            Some(rest) if json.len() <= MAX_RECORD_BYTES => {
+                json::descend(&json, Some(rest)).map(String::from)
+            }
+            // An oversized cell is cut short, and stays as it is to be refused for its size.
+            _ => Some(json),
         }
     }
 }
@@ -276,6 +282,10 @@ fn write_string(text: &str, out: &mut String) {
 fn write_list(item: &Field, items: &dyn Array, out: &mut String) {
     out.push('[');
     for row in 0..items.len() {
+        // The record is refused for its size, so the rest need not take memory.
+        if out.len() > MAX_RECORD_BYTES {
+            break;
+        }
         out.push_str(if row > 0 { "," } else { "" });
         write_field(item, items, row, out);
     }

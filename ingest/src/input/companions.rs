@@ -2,17 +2,21 @@
 
 use std::collections::HashSet;
 
+use shardmill_store::{Error, Result};
+
 use super::{
     Part,
     find::{format_of, split},
+    unpack,
 };
 use crate::Format;
 
 /// What publishers, the Hub, `datasets` and Spark put beside a corpus, without extensions.
-const COMPANIONS: [&str; 14] = [
+const COMPANIONS: [&str; 15] = [
     "readme",
     "license",
     "licence",
+    "manifest",
     "checksums",
     "md5sums",
     "sha1sums",
@@ -30,32 +34,37 @@ const EXTENSIONS: [&str; 9] =
     [".md5", ".sha1", ".sha256", ".sha512", ".png", ".jpg", ".jpeg", ".gif", ".webp"];
 /// What `datasets` puts beside its Arrow files: both in `save_to_disk`, and the last in its cache.
 const STATES: [&str; 2] = ["state.json", "dataset_info.json"];
+const PROSE: [&str; 7] = ["txt", "text", "md", "markdown", "rst", "raw", "tokens"];
 const NAMES_SHOWN: usize = 5;
 
-/// A folder's files, less its notes about them if all the others hold records.
-pub(super) fn without(mut files: Vec<Part>) -> Vec<Part> {
-    let saved: HashSet<String> = {
-        let arrows = files.iter().filter(|file| file.name.ends_with(".arrow"));
-        let arrows: HashSet<_> = arrows.map(|file| split(&file.name).0).collect();
-        let states = files.iter().map(|file| split(&file.name));
-        let states =
-            states.filter(|(folder, name)| STATES.contains(name) && arrows.contains(folder));
-        states.map(|(folder, _)| folder.into()).collect()
+/// The files of a folder or a glob, less the notes about them if any of the others holds records.
+/// A file that `pattern` spells out stays.
+pub(super) fn without(mut files: Vec<Part>, pattern: Option<&str>) -> Vec<Part> {
+    let folders_with = |is_wanted: fn(&str) -> bool| -> HashSet<String> {
+        let names = files.iter().map(|file| split(&file.name));
+        names.filter(|(_, name)| is_wanted(name)).map(|(folder, _)| folder.into()).collect()
     };
-    // In a folder of `datasets`, a later `map` or `shuffle` leaves copies of the data.
+    let with_data = folders_with(|name| name.ends_with(".arrow") && !name.starts_with("cache-"));
+    let with_state = folders_with(|name| STATES.contains(&name));
+    // In a folder of `datasets`, a later `map` or `shuffle` leaves copies of the data. A glob may
+    // not give the state that shows such a folder, but the copies are named by a fingerprint.
     let of_datasets = |file: &Part| {
         let (folder, name) = split(&file.name);
-        saved.contains(folder) && (STATES.contains(&name) || name.starts_with("cache-"))
+        let is_copy = |rest: &str| {
+            with_state.contains(folder)
+                || rest.bytes().take_while(u8::is_ascii_hexdigit).count() >= 16
+        };
+        with_data.contains(folder)
+            && (STATES.contains(&name) || name.strip_prefix("cache-").is_some_and(is_copy))
     };
     let is_companion = |file: &Part| of_datasets(file) || is_note(file);
-    let mut others = files.iter().filter(|file| !is_companion(file)).peekable();
-    let all_records = others.peek().is_some() && others.all(|file| file.format != Format::Text);
-    let is_left =
-        |file: &mut Part| if all_records { is_companion(file) } else { of_datasets(file) };
-    let left: Vec<_> = files.extract_if(.., is_left).collect();
-    let left = left.iter().filter(|file| !of_datasets(file));
-    let left = left.filter(|file| !file.name.ends_with("/dataset_dict.json"));
-    warn("left out as notes about the data", left.map(|file| &*file.name));
+    let is_asked = |file: &Part| pattern.is_some_and(|it| it.contains(split(&file.name).1));
+    if files.iter().any(|file| file.format != Format::Text && !is_companion(file)) {
+        let left = files.extract_if(.., |file| is_companion(file) && !is_asked(file));
+        let left: Vec<_> = left.filter(|file| !of_datasets(file)).collect();
+        let left = left.iter().filter(|file| !file.name.ends_with("/dataset_dict.json"));
+        warn("left out as notes about the data", left.map(|file| &*file.name));
+    }
     files
 }
 
@@ -68,13 +77,48 @@ pub(super) fn is_note(file: &Part) -> bool {
         || (COMPANIONS.contains(&name.split('.').next().unwrap_or_default()) && !holds_records())
 }
 
-/// Of what one folder or glob has given.
-pub(super) fn warn_of_mixtures(files: &[Part]) {
-    if files.iter().any(|file| file.format != Format::Text) {
-        let texts = files.iter().filter(|file| file.format == Format::Text);
-        let what = "beside files of records, each of these is taken as one text";
-        warn(what, texts.map(|file| &*file.name));
+/// The extension that says what a file holds, which is the last but for those of archives.
+pub(super) fn extension(file: &Part) -> Option<String> {
+    let extensions = split(&file.name).1.split('.').skip(1).map(str::to_ascii_lowercase);
+    extensions.filter(|it| !unpack::EXTENSIONS.contains(&&**it)).last()
+}
+
+/// Whether a file is named as plain text, and not as source code, a log or settings.
+pub(super) fn is_prose(file: &Part) -> bool {
+    extension(file).is_some_and(|extension| PROSE.contains(&&*extension))
+}
+
+/// Refuses a folder or glob that gives both files of records and texts that are not prose. Those
+/// may be the scripts of a corpus, or the records may be the test data of a source tree.
+pub(super) fn check_mixture(argument: &str, pattern: Option<&str>, files: &[Part]) -> Result<()> {
+    let Some(records) = files.iter().find(|file| file.format != Format::Text) else {
+        return Ok(());
+    };
+    // An empty file, such as a lock, gives no document.
+    let texts = || files.iter().filter(|file| file.format == Format::Text && file.size > 0);
+    let is_asked = |file: &Part| {
+        let own = extension(file).unwrap_or_else(|| split(&file.name).1.to_ascii_lowercase());
+        let mut words = pattern.unwrap_or_default().split(['.', ',', '{', '}', '/']);
+        words.any(|word| word.eq_ignore_ascii_case(&own))
+    };
+    if let Some(other) = texts().find(|file| !is_prose(file) && !is_asked(file)) {
+        let folder = argument.strip_suffix(pattern.unwrap_or_default()).unwrap_or(argument);
+        let slash = if folder.is_empty() || folder.ends_with('/') { "" } else { "/" };
+        let kind = extension(records).unwrap_or_default();
+        let name = split(&records.name).1;
+        let start = name.to_ascii_lowercase().rfind(&format!(".{kind}")).unwrap_or(0);
+        return Err(Error::invalid(format!(
+            "{argument} has files of records ({}) beside other files ({}), which may not be \
+             documents; name the files that you want, as in '{folder}{slash}**/*{}', or give \
+             --format text to take each file as one text",
+            records.name,
+            other.name,
+            &name[start..]
+        )));
     }
+    let what = "beside files of records, each of these is taken as one text";
+    warn(what, texts().map(|file| &*file.name));
+    Ok(())
 }
 
 /// One warning for all `names`, if there are any.

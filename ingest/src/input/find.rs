@@ -72,11 +72,10 @@ impl Finder<'_> {
             return Err(Error::new(ErrorKind::NotFound, message));
         }
         found.retain(self.wanted);
-        if glob.is_none() {
-            found = companions::without(found);
-        }
-        splits::check(argument, glob.map(|(_, pattern)| pattern), &found)?;
-        companions::warn_of_mixtures(&found);
+        let pattern = glob.map(|(_, pattern)| pattern);
+        let found = companions::without(found, pattern);
+        splits::check(argument, pattern, &found)?;
+        companions::check_mixture(argument, pattern, &found)?;
         Ok(found)
     }
 

@@ -4,15 +4,13 @@ use std::collections::HashSet;
 
 use shardmill_store::{Error, Result};
 
-use super::{Part, companions, find::split, unpack};
+use super::{Part, companions, find::split};
 use crate::Format;
 
 /// The words by which Hugging Face `datasets` knows splits.
 const TRAIN: [&str; 2] = ["train", "training"];
 const HELD_OUT: [&str; 8] =
     ["test", "testing", "eval", "evaluation", "validation", "valid", "val", "dev"];
-/// The extensions of plain text. Among other files, such as source code, `test` names no split.
-const PROSE: [&str; 4] = ["txt", "text", "raw", "tokens"];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Split {
@@ -22,11 +20,14 @@ enum Split {
 
 /// `files` are what `argument` has given. `pattern` is its part from the first wildcard's name on.
 pub(super) fn check(argument: &str, pattern: Option<&str>, files: &[Part]) -> Result<()> {
-    let is_text = |file: &&Part| matches!(file.format, Format::Text | Format::Lines);
+    let is_text = |file: &&Part| file.format == Format::Text;
     let texts = files.iter().filter(is_text).filter(|file| !companions::is_note(file));
+    // In a source tree, a folder named `test` is no split, but a file named `test.txt` still is.
     let all_prose = texts.clone().all(is_prose);
+    let is_named = |file: &Part| words(split(&file.name).1).next().is_some_and(is_split);
+    let texts = texts.filter(|file| all_prose || (is_prose(file) && is_named(file)));
     let tables = files.iter().filter(|file| !is_text(file));
-    let data: Vec<_> = tables.chain(texts.filter(|_| all_prose)).collect();
+    let data: Vec<_> = tables.chain(texts).collect();
     let Some(first) = data.first() else { return Ok(()) };
     let is_shared = |folder: &&str| data.iter().all(|file| file.name.starts_with(folder));
     let mut folders = first.name.rmatch_indices('/').map(|(at, _)| &first.name[..=at]);
@@ -82,10 +83,13 @@ fn is_among(word: &str, among: &[&str]) -> bool {
     among.iter().any(|other| other.eq_ignore_ascii_case(word))
 }
 
+fn is_split(word: &str) -> bool {
+    is_among(word, &TRAIN) || is_among(word, &HELD_OUT)
+}
+
+/// A split may also have no extension, or its own name as one.
 fn is_prose(file: &Part) -> bool {
-    let mut extensions = split(&file.name).1.split('.').skip(1);
-    let last = extensions.by_ref().filter(|it| !is_among(it, &unpack::EXTENSIONS)).last();
-    last.is_none_or(|last| [&PROSE[..], &TRAIN, &HELD_OUT].iter().any(|it| is_among(last, it)))
+    companions::is_prose(file) || companions::extension(file).is_none_or(|it| is_split(&it))
 }
 
 /// A glob for the split of this training file.

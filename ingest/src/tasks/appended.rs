@@ -2,29 +2,33 @@
 
 use std::{collections::HashSet, sync::Arc};
 
-use shardmill_shards::{Dataset, Shard};
+use shardmill_shards::Dataset;
 use shardmill_store::{Error, Result};
 
-use super::Site;
+use super::{Receipt, Site};
 use crate::{account, request::Request};
 
 /// Each costs a few reads, and a dataset may have had an append a day for years.
 const INGESTS_SAMPLED: usize = 16;
+/// The samples of the latest ingest. Each earlier one has half as many, down to its two ends.
+const MOST_SAMPLES: u64 = 32;
 const ORIGINS_AT_ONCE: u64 = 1 << 14;
 
-/// Looks among the new `shards` for the first and the last document of each recent ingest, with
-/// the same file, row and tokens. Finding one means that a folder or a file has grown since it was
-/// ingested. A file that has been replaced by new documents passes.
-pub(crate) fn check(request: &Request, site: &Site, shards: &[Shard]) -> Result<()> {
+/// Looks among the new documents for samples of each recent ingest, with the same file, row and
+/// tokens. Finding one means that a folder or a file has grown since it was ingested. A file that
+/// has been replaced by new documents passes.
+pub(crate) fn check(request: &Request, site: &Site, tokenized: &[Receipt]) -> Result<()> {
     let Some(base) = &request.base else { return Ok(()) };
     if request.options.dedup.is_some() || request.is_stream() {
         return Ok(());
     }
     let files: HashSet<_> = request.files.iter().map(|file| &file.name).collect();
     let (mut samples, mut end) = (Vec::new(), base.manifest().documents);
-    for made in account::history(base).iter().rev().take(INGESTS_SAMPLED) {
+    for (age, made) in account::history(base).iter().rev().take(INGESTS_SAMPLED).enumerate() {
         let start = end.saturating_sub(made.counts.documents);
-        for number in (start..end).take(1).chain((start..end).next_back()) {
+        let count = (MOST_SAMPLES >> age).max(2).min(end - start);
+        for place in 0..count {
+            let number = start + (end - start - 1) * place / (count - 1).max(1);
             let origins = base.provenance(number..number + 1)?.into_iter();
             samples.extend(origins.filter(|it| files.contains(&it.file)).map(|it| (number, it)));
         }
@@ -34,7 +38,13 @@ pub(crate) fn check(request: &Request, site: &Site, shards: &[Shard]) -> Result<
         return Ok(());
     }
     let (store, context) = (Arc::clone(&site.store), &site.context);
-    let new = Dataset::of_shards(store, context.tokenizer.clone(), context.frame_tokens, shards.into())?;
+    let shards = tokenized.iter().flat_map(Receipt::pieces).flat_map(|it| it.shards.clone());
+    let new = Dataset::of_shards(
+        store,
+        context.tokenizer.clone(),
+        context.frame_tokens,
+        shards.collect(),
+    )?;
     let documents = new.manifest().documents;
     for first in (0..documents).step_by(ORIGINS_AT_ONCE as usize) {
         let numbers = first..documents.min(first + ORIGINS_AT_ONCE);

@@ -4,6 +4,7 @@
 //! a task makes the same documents, so it does not matter whose receipt stays, and nothing is
 //! deleted before the commit.
 
+pub(crate) mod appended;
 pub(crate) mod notes;
 mod output;
 mod rework;

@@ -13,6 +13,7 @@ use tokenizers::{
 };
 
 use super::{Ids, boundaries::Boundaries, bpe, spaces, split::Splitter, words::Words};
+use crate::memory::Claim;
 
 /// The manifest records this as the library that made the ids.
 pub(super) const NAME: &str = "tokenizers 1.0.1";
@@ -20,6 +21,10 @@ pub(super) const NAME: &str = "tokenizers 1.0.1";
 const WORD_LINES: usize = 1 << 16;
 /// BPE and Unigram take 40 to 100 bytes of memory for each byte of the word that they work on.
 const MAX_WORD_BYTES: usize = 8 << 20;
+/// A longer text is tokenized only once the memory for that is known to be there.
+const LARGE_TEXT_BYTES: usize = 4 << 20;
+/// Where each byte is a word, its span and its id take 12 bytes, in buffers that grow by doubling.
+const MEMORY_A_BYTE: usize = 16;
 
 pub(super) struct Engine {
     /// Only its normalizers and its pre-tokenizer are used.
@@ -68,13 +73,18 @@ impl Engine {
     /// Appends the ids of `text`.
     pub(super) fn encode(&self, text: &str, ids: &mut Ids) -> Result<(), String> {
         thread_local!(static SCRATCH: RefCell<Option<(u64, Scratch)>> = const { RefCell::new(None) });
+        let claim = (text.len() > LARGE_TEXT_BYTES).then(|| claim_memory(text)).transpose()?;
         SCRATCH.with_borrow_mut(|held| {
             catching_panics(|| {
                 let scratch = match held {
                     Some((number, scratch)) if *number == self.number => scratch,
                     _ => &mut held.insert((self.number, self.scratch()?)).1,
                 };
-                self.run(scratch, text, ids)
+                let result = self.run(scratch, text, ids);
+                if claim.is_some() {
+                    (scratch.splitter, scratch.spaced) = Default::default();
+                }
+                result
             })
         })
     }
@@ -156,4 +166,16 @@ fn catching_panics<T>(work: impl FnOnce() -> tokenizers::Result<T>) -> Result<T,
         Ok(result) => result.map_err(|error| error.to_string()),
         Err(_) => Err(format!("{NAME} panicked on it")),
     }
+}
+
+fn claim_memory(text: &str) -> Result<Claim, String> {
+    let bytes = MEMORY_A_BYTE * text.len();
+    Claim::new(bytes).map_err(|_| {
+        format!(
+            "tokenizing its {} bytes may take {} MiB, which this process cannot allocate; split \
+             it, or allow more memory",
+            text.len(),
+            bytes >> 20
+        )
+    })
 }

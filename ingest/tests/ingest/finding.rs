@@ -52,8 +52,10 @@ fn notes_beside_records_are_left_out_and_beside_text_are_text() {
     desk.put("in/data/license.jsonl.md5", "sum");
     desk.put("in/data/license.jsonl", jsonl(&["record"]));
     assert_eq!(texts(&desk.options(&["in"])).1, ["record"]);
-    desk.put("in/main.py", "pass");
-    assert_eq!(texts(&desk.options(&["in"])).1, ["about", "sums", "record", "sum", "pass"]);
+    desk.put("in/story.txt", "story");
+    assert_eq!(texts(&desk.options(&["in"])).1, ["record", "story"]);
+    std::fs::remove_file(desk.path("in/data/license.jsonl")).unwrap();
+    assert_eq!(texts(&desk.options(&["in"])).1, ["about", "sums", "sum", "story"]);
 }
 
 #[test]

@@ -210,7 +210,12 @@ class Run:
         norm, own = _number(grad_norm), self._pace.end() if self._pace else None
         if self._held.scalers:
             is_finite = [figure is None or math.isfinite(figure) for figure in (total, norm)]
-            if not all(is_finite) and skips_overflows(self._held.scalers):
+            # Weights that are not finite show that the scaler has not skipped the step after all.
+            if (
+                not all(is_finite)
+                and skips_overflows(self._held.scalers)
+                and self._held.is_finite()
+            ):
                 norm = None
                 if not is_finite[0]:
                     total, rows = None, []

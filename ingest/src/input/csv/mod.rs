@@ -10,9 +10,14 @@ use shardmill_store::Result;
 
 use self::{
     header::Header,
-    split::{Cell, Split},
+    split::{Cell, Dialect, Split},
 };
-use super::{Content, Emit, JOB_BYTES, MAX_RECORD_BYTES, Row, Unit, source::Source, unpack};
+use super::{
+    Content, Emit, JOB_BYTES, MAX_RECORD_BYTES, Row, Unit,
+    source::Source,
+    too_large,
+    unpack::{self, Text},
+};
 use crate::{
     fields::{Shape, Wanted},
     record::utf8,
@@ -50,11 +55,18 @@ pub(super) fn read(source: &Arc<Source>, wanted: &Wanted, quotes: bool, emit: Em
                 (first_line(), Some(Content::Bad(format!("{fault}; {remedy}"))))
             }
             _ if rest.len() > MAX_RECORD_BYTES => {
-                return Err(source.failed(format!(
-                    "line {line}: a quote is never closed, or the record has more than the {} MiB \
-                     that one may have; mend the file",
-                    MAX_RECORD_BYTES >> 20
-                )));
+                drained += at;
+                data.drain(..std::mem::take(&mut at));
+                let Some(passed) = pass_record(dialect, &mut text, &mut data, &mut ended)? else {
+                    return Err(source.failed(format!(
+                        "line {line}: a quote is never closed, or not within the {} MiB that a \
+                         record may have; mend the file",
+                        MAX_RECORD_BYTES >> 20
+                    )));
+                };
+                emit(Unit::Line, line, too_large("split this one"))?;
+                line += passed;
+                continue;
             }
             _ => {
                 drained += at;
@@ -70,6 +82,33 @@ pub(super) fn read(source: &Arc<Source>, wanted: &Wanted, quotes: bool, emit: Em
         at += length;
     }
     Ok(())
+}
+
+/// Removes the oversized record that `data` starts with, and reads the rest of it without keeping
+/// it. Gives the number of its line ends, or `None` if its quotes do not show where it ends.
+fn pass_record(
+    dialect: Dialect,
+    text: &mut Text,
+    data: &mut Vec<u8>,
+    ended: &mut bool,
+) -> Result<Option<u64>> {
+    let count = |data: &[u8]| memchr_iter(dialect.end, data).count() as u64;
+    let (mut lines, mut cells) = (0, Vec::new());
+    loop {
+        match dialect.split(data, *ended, &mut cells) {
+            Split::Malformed(..) => return Ok(None),
+            Split::Record(length) => {
+                lines += count(&data[..length]);
+                data.drain(..length);
+                return Ok(Some(lines));
+            }
+            Split::Unfinished(cell) => {
+                lines += count(data);
+                *data = dialect.abridge(&data[cell..]).into();
+                *ended = text.append(data, JOB_BYTES)?;
+            }
+        }
+    }
 }
 
 /// Where the wanted cells are.

@@ -26,8 +26,8 @@ pub(super) struct Cell {
 pub(super) enum Split {
     /// A record of this many bytes.
     Record(usize),
-    /// It goes on past the bytes at hand.
-    Unfinished,
+    /// It goes on past the bytes at hand, in the cell that starts at this byte.
+    Unfinished(usize),
     /// What is wrong, and how many bytes it took to see that.
     Malformed(&'static str, usize),
 }
@@ -60,6 +60,7 @@ impl Dialect {
         cells.clear();
         loop {
             at += if self.spaced { spaces(at) } else { 0 };
+            let first = at;
             let quoted = self.quotes && data.get(at) == Some(&b'"');
             let start = at + usize::from(quoted);
             let end = if quoted {
@@ -67,7 +68,7 @@ impl Dialect {
                     return if ended {
                         Split::Malformed("a quote is never closed", data.len())
                     } else {
-                        Split::Unfinished
+                        Split::Unfinished(first)
                     };
                 };
                 at = end + 1 + spaces(end + 1);
@@ -85,7 +86,7 @@ impl Dialect {
             cells.push(Cell { range: start..end, quoted });
             match data.get(at) {
                 None if ended => return Split::Record(at),
-                None => return Split::Unfinished,
+                None => return Split::Unfinished(first),
                 Some(&byte) if byte == self.end => return Split::Record(at + 1),
                 Some(&byte) if byte == self.delimiter => at += 1,
                 Some(_) => {
@@ -95,6 +96,19 @@ impl Dialect {
                     );
                 }
             }
+        }
+    }
+
+    /// The shortest start of a cell that the same bytes would end as they would `unfinished`.
+    pub(super) fn abridge(self, unfinished: &[u8]) -> &'static [u8] {
+        match unfinished {
+            [] => b"",
+            [b'"', ..] if self.quotes => match closing_quote(unfinished, 1) {
+                None => b"\"",
+                Some(at) if at + 1 == unfinished.len() => b"\"\"",
+                Some(_) => b"\"\" ",
+            },
+            _ => b"x",
         }
     }
 }

@@ -26,9 +26,12 @@ use super::{
     header::{Header, Kind},
     strings,
 };
-use crate::input::{
-    oversized::{WHOLE_BYTES, append, damaged, extend, next_bytes},
-    source::Source,
+use crate::{
+    input::{
+        oversized::{WHOLE_BYTES, append, damaged, extend, next_bytes},
+        source::Source,
+    },
+    memory::check_room,
 };
 
 const BUFFER_BYTES: usize = 64 << 10;
@@ -125,7 +128,7 @@ impl Pages {
             // These two are deprecated, so they get only a check that their page will fit.
             Compression::LZ4 | Compression::LZO if is_large => {
                 let bytes = header.decompressed_bytes + header.stored_bytes;
-                Vec::<u8>::new().try_reserve_exact(bytes as usize)?;
+                check_room(bytes as usize)?;
                 false
             }
             _ => is_large,
@@ -158,6 +161,12 @@ impl Pages {
             }
             page
         };
+        // One row's list may take all of a page, and Arrow aborts if its growing copy does not fit.
+        if self.column.column_descr().max_rep_level() > 0
+            && page.buffer().len() as u64 > WHOLE_BYTES
+        {
+            check_room(2 * page.buffer().len())?;
+        }
         io::copy(&mut stored, &mut io::sink())?;
         match header.checksum {
             Some(sum) if sum != stored.get_ref().crc().sum() => {
