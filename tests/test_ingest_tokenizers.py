@@ -19,7 +19,7 @@ import shardmill
 from ingest_support import byte_tokenizer
 from real_tokenizers import ADDITIONS, CACHE, NAMES, folder_of, reference, with_additions
 from shardmill import Dataset
-from support import run, shardmill_json
+from support import run
 from sweeps import sliced
 
 WORDS = [
@@ -233,13 +233,32 @@ TABLES = {
 }
 
 
-@pytest.mark.parametrize("table", TABLES)
-def test_ids_are_the_references_for_code_points_of_every_age(table, tmp_path):
+def with_every_code_point(tokenizer, tmp_path):
+    """Each code point with a text that holds it, and that text's ids."""
     # Unassigned ones too, but few of the CJK ideographs, which are all alike.
     points = [*range(0x3400), *range(0xA000, 0xAC00), *range(0xF900, 0x20000)]
-    points += range(0x20000, 0x34000, 7)
-    texts = [f"a{c}1{c}.{c}\u0334\u0345{c}{c}" for c in map(chr, points)]
-    TABLES[table].save(str(tmp_path / "tokenizer.json"))
-    found = ingested(texts, tmp_path, tmp_path / "out", eos="none")
-    found = zip(points, found, TABLES[table].encode_batch_fast(texts), strict=True)
-    assert [f"U+{point:X}" for point, ids, wanted in found if ids != wanted.ids] == []
+    points = [*map(chr, points), *map(chr, range(0x20000, 0x34000, 7))]
+    texts = [f"a{c}1{c}.{c}\u0334\u0345{c}{c}" for c in points]
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    return points, texts, ingested(texts, tmp_path, tmp_path / "out", eos="none")
+
+
+@pytest.mark.parametrize("table", sliced(TABLES, ["letters", "punctuation"]))
+def test_ids_differ_from_the_references_only_where_unicode_has_changed(table, tmp_path):
+    points, texts, found = with_every_code_point(TABLES[table], tmp_path)
+    wanted = TABLES[table].encode_batch_fast(texts)
+    differing = [c for c, ids, one in zip(points, found, wanted, strict=True) if ids != one.ids]
+    then, now = unicodedata.ucd_3_2_0.category, unicodedata.category
+    assert [c for c in differing if then(c) == now(c) != "Cn"] == []
+    # The reference's tables of letters are current, and its others are from 2016 or before.
+    assert len(differing) <= {"letters": 0, "marks": 0}.get(table, 400)
+
+
+@pytest.mark.parametrize("form", sliced(["NFC", "NFD", "NFKC", "NFKD"], ["NFKC"]))
+def test_newer_code_points_are_normalized_as_unicode_says(form, tmp_path):
+    tokenizer = bytes_after(getattr(normalizers, form)())
+    points, texts, found = with_every_code_point(tokenizer, tmp_path)
+    normalized = [unicodedata.normalize(form, text) for text in texts]
+    wanted = byte_tokenizer(special=()).encode_batch_fast(normalized)
+    differing = [c for c, ids, one in zip(points, found, wanted, strict=True) if ids != one.ids]
+    assert [c for c in differing if unicodedata.category(c) != "Cn"] == []

@@ -85,9 +85,9 @@ pub struct TokenizerInfo {
     /// trained on these conversations stops at them. Empty for any other dataset.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub turn_ends: Vec<u32>,
-    /// The tokens, by id, that only the files beside `tokenizer.json` declare.
-    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    pub added_tokens: BTreeMap<u32, String>,
+    /// The tokens that only the files beside `tokenizer.json` declare, as that file would list them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub added_tokens: Vec<serde_json::Value>,
     /// By name, such as `tokenizer.json`.
     pub files: BTreeMap<String, FileRef>,
 }
@@ -117,7 +117,7 @@ impl TokenizerInfo {
             bos: None,
             pad: None,
             turn_ends: Vec::new(),
-            added_tokens: BTreeMap::new(),
+            added_tokens: Vec::new(),
             files: BTreeMap::new(),
         }
     }

@@ -1,7 +1,5 @@
 //! Ids back to text, by the tokenizer that a dataset stores.
 
-use std::collections::BTreeMap;
-
 use serde_json::{Value, json};
 use tokenizers::{DecodeOptions, Result, Tokenizer};
 
@@ -11,19 +9,14 @@ impl Decoder {
     /// Loads only the parts of a `tokenizer.json` that decoding needs. That is quicker, and it
     /// also opens a file whose rules for encoding the library does not support. `declared` are
     /// the tokens that other files add to it.
-    pub(crate) fn load(file: &[u8], declared: &BTreeMap<u32, String>) -> Result<Self> {
+    pub(crate) fn load(file: &[u8], declared: &[Value]) -> Result<Self> {
         let Value::Object(mut file) = serde_json::from_slice(file)? else {
             return Err("tokenizer.json is not a JSON object".into());
         };
         let needed = ["version", "added_tokens", "normalizer", "model", "decoder"];
         file.retain(|part, _| needed.contains(&part.as_str()));
         if let Value::Array(added) = file.entry("added_tokens").or_insert(json!([])) {
-            added.extend(declared.iter().map(|(id, token)| {
-                json!({
-                    "id": id, "content": token, "special": false, "normalized": false,
-                    "single_word": false, "lstrip": false, "rstrip": false,
-                })
-            }));
+            added.extend_from_slice(declared);
         }
         let model = file.get_mut("model").and_then(Value::as_object_mut);
         if let Some(model) = model.filter(|model| model.contains_key("merges")) {

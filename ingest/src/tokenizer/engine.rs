@@ -9,10 +9,12 @@ use std::{
 use serde_json::Value;
 use tokenizers::{
     Token, Tokenizer,
-    pipeline::{Model, ModelScratch, Segment, SpecialSegmentIterator, Tokenize, normalize_all},
+    pipeline::{Model, ModelScratch, Tokenize, normalize_all},
 };
 
-use super::{Ids, boundaries::Boundaries, bpe, spaces, split::Splitter, words::Words};
+use super::{
+    Ids, boundaries::Boundaries, bpe, matching::Matching, spaces, split::Splitter, words::Words,
+};
 use crate::memory::Claim;
 
 /// The manifest records this as the library that made the ids.
@@ -32,7 +34,7 @@ pub(super) struct Engine {
     /// Only its model and its added tokens are used.
     vocabulary: Tokenizer,
     boundaries: Option<Boundaries>,
-    parse_special_tokens: bool,
+    matching: Matching,
     /// This tells its scratch from that of the process's other tokenizers.
     number: u64,
 }
@@ -50,6 +52,7 @@ impl Engine {
     pub(super) fn load(mut file: Value, parse_special_tokens: bool) -> Result<Self, String> {
         static LOADED: AtomicU64 = AtomicU64::new(0);
         catching_panics(move || {
+            let matching = Matching::take(&mut file, parse_special_tokens);
             tk_convert::canonicalize_value(&mut file)?;
             let boundaries = Boundaries::of(&file["model"]);
             let (rules, vocabulary) = if file["model"]["type"] == "BPE" {
@@ -61,7 +64,7 @@ impl Engine {
                 (whole.clone(), whole)
             };
             let number = LOADED.fetch_add(1, Relaxed);
-            Ok(Self { rules, vocabulary, boundaries, parse_special_tokens, number })
+            Ok(Self { rules, vocabulary, boundaries, matching, number })
         })
     }
 
@@ -101,9 +104,10 @@ impl Engine {
 
     /// The library's steps, in its order: added tokens, normalizing, more added tokens, and words.
     fn run(&self, scratch: &mut Scratch, text: &str, ids: &mut Ids) -> tokenizers::Result<()> {
-        self.between_added_tokens(text, false, ids, |text, outer_offset, ids| {
+        let added = self.vocabulary.get_added_vocabulary();
+        self.matching.split(added, text, false, ids, |text, outer_offset, ids| {
             let text = normalize_all(self.rules.get_normalizers(), text)?;
-            self.between_added_tokens(&text, true, ids, |text, offset, ids| {
+            self.matching.split(added, &text, true, ids, |text, offset, ids| {
                 self.encode_words(scratch, text, outer_offset + offset == 0, ids)
             })
         })
@@ -139,24 +143,6 @@ impl Engine {
             ids.extend(tokens.iter().map(|token| token.id()));
             Ok(())
         })
-    }
-
-    /// Appends the id of each added token, and gives `take` the other parts with their offsets.
-    fn between_added_tokens(
-        &self,
-        text: &str,
-        is_normalized: bool,
-        ids: &mut Ids,
-        mut take: impl FnMut(&str, usize, &mut Ids) -> tokenizers::Result<()>,
-    ) -> tokenizers::Result<()> {
-        let (added, as_text) = (self.vocabulary.get_added_vocabulary(), !self.parse_special_tokens);
-        for segment in SpecialSegmentIterator::new(text, added, is_normalized, as_text) {
-            match segment {
-                Segment::SpecialToken(id) => ids.push(id),
-                Segment::Text { text, input_offset } => take(text, input_offset, ids)?,
-            }
-        }
-        Ok(())
     }
 }
 

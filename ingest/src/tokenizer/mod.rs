@@ -6,6 +6,7 @@ mod bpe;
 mod chat;
 mod engine;
 mod files;
+mod matching;
 mod prepare;
 mod spaces;
 mod special;

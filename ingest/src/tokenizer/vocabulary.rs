@@ -13,8 +13,8 @@ use super::{
 pub(super) struct Vocabulary {
     pub ids: HashMap<String, u32>,
     pub added: BTreeMap<u32, Added>,
-    /// The added tokens, by id, that `tokenizer.json` does not hold at all.
-    pub declared: BTreeMap<u32, String>,
+    /// The entries of the added tokens that `tokenizer.json` does not hold at all.
+    pub declared: Vec<Value>,
 }
 
 impl Vocabulary {
@@ -33,13 +33,13 @@ impl Vocabulary {
         let own_tokens = own.len();
 
         // Like `tokenizers`, this numbers new tokens as they come, whatever ids the files give.
-        let mut vocabulary = Self { ids, added: BTreeMap::new(), declared: BTreeMap::new() };
+        let mut vocabulary = Self { ids, added: BTreeMap::new(), declared: Vec::new() };
         let mut next = size;
         let tokens = own.into_iter().chain(declared).enumerate();
         for (place, token) in tokens.filter(|(_, token)| !token.content.is_empty()) {
             let id = *vocabulary.ids.entry(token.content.clone()).or_insert_with(|| {
                 if place >= own_tokens {
-                    vocabulary.declared.insert(next, token.content.clone());
+                    vocabulary.declared.push(json!(Added { id: next, ..token.clone() }));
                 }
                 next += 1;
                 next - 1
