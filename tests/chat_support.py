@@ -111,6 +111,7 @@ def outcomes(records, model, out, **options):
 
 def turn_ends(out):
     """The ids that end a turn, by the manifest of the latest version."""
-    manifests = [json.loads(path.read_text()) for path in Path(out).glob("data/*/manifest.json")]
+    paths = Path(out).glob("data/*/manifest.json")
+    manifests = [json.loads(path.read_text())["body"] for path in paths]
     latest = max(manifests, key=lambda manifest: manifest["documents"])
     return latest["tokenizer"].get("turn_ends", [])

@@ -76,9 +76,10 @@ FINAL = "<|channel|>final<|message|>"
 # Like Command R's, it ends every conversation with the header of the next answer.
 ALWAYS_PROMPTS = (
     "{% for m in messages %}<|START_OF_TURN_TOKEN|>{% if m.role == 'user' %}<|USER_TOKEN|>"
-    "{{ m.content }}{% else %}<|CHATBOT_TOKEN|>{{ m.content }}<|END_RESPONSE|>{% endif %}"
-    "<|END_OF_TURN_TOKEN|>{% endfor %}<|START_OF_TURN_TOKEN|><|CHATBOT_TOKEN|>"
+    "{{ m.content }}{% else %}<|CHATBOT_TOKEN|><|START_RESPONSE|>{{ m.content }}<|END_RESPONSE|>"
+    "{% endif %}<|END_OF_TURN_TOKEN|>{% endfor %}<|START_OF_TURN_TOKEN|><|CHATBOT_TOKEN|>"
 )
+RESPONSE = "<|START_RESPONSE|>{}<|END_RESPONSE|><|END_OF_TURN_TOKEN|>"
 
 
 @pytest.mark.parametrize(
@@ -87,7 +88,7 @@ ALWAYS_PROMPTS = (
         ("gptoss", [f"{FINAL}A1<|end|>", f"{FINAL}A2<|return|>"]),
         ("phi4_mini", ["A1<|end|>", "A2<|end|>"]),
         ("olmo3_instruct", ["A1<|im_end|>", "A2</s>"]),
-        (ALWAYS_PROMPTS, [f"A{n}<|END_RESPONSE|><|END_OF_TURN_TOKEN|>" for n in (1, 2)]),
+        (ALWAYS_PROMPTS, [RESPONSE.format("A1"), RESPONSE.format("A2")]),
     ],
     ids=["gptoss", "phi4_mini", "olmo3", "always_prompts"],
 )
@@ -231,6 +232,16 @@ def test_results_that_are_data_and_messages_that_are_empty_have_no_loss():
     assert Model("glm4moe").check(messages, messages)[0] == "\n<think></think><|user|>"
 
 
+@pytest.mark.parametrize("template", ["qwen3", "qwen3_6", "gemma4", "olmo3_instruct"])
+def test_data_that_a_template_does_not_write_is_given_as_its_json(template):
+    model = Model(template)
+    for data in [{"degrees": 21, "sky": "é"}, [21, 3]]:
+        text = json.dumps(data, ensure_ascii=False)
+        call = {"from": "function_call", "value": CALL["function"]}
+        record = [PLAIN[0], call, {"from": "observation", "value": data}, PLAIN[1]]
+        model.check(record, [*CALLING[:2], result(text), PLAIN[1]])
+
+
 def test_alpacas_input_and_history_are_part_of_the_prompt():
     model = Model("smollm2")
     record = {"instruction": "Add", "input": "1 2", "output": "3", "history": [["Q1", "A1"]]}
@@ -249,6 +260,8 @@ def test_alpacas_input_and_history_are_part_of_the_prompt():
 def test_parts_give_their_text_and_any_other_part_is_a_bad_record(template):
     model = Model(template)
     model.check([user(parts("Q", "1")), answer([{"type": "output_text", "text": "A1"}])], PLAIN)
+    model.check([user(*parts("Q1")), PLAIN[1]], PLAIN)
+    model.refuses([user("Q1", images=["cat.png"]), PLAIN[1]], "only text can be tokenized")
     image = {"type": "image_url", "image_url": {"url": "cat.png"}}
     model.refuses([user([*parts("Q1"), image]), PLAIN[1]], 'part that is not text, but "image_url"')
 

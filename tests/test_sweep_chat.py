@@ -94,10 +94,10 @@ REFUSED = {
         WITH_CALLS,
     ),
     **refusing(
-        """deepseek_r1_distill_training deepseek_r1_distill_v2_training deepseekv3_v3_training
-        llama3_1 llama3_2""",
-        {"call with text", "two calls"},
+        "deepseek_r1_distill_training deepseek_r1_distill_v2_training deepseekv3_v3_training",
+        {"call with text"},
     ),
+    **refusing("llama3_1 llama3_2", {"call with text", "two calls"}),
     **refusing("gemma mistral_v3", WITH_SYSTEM | WITH_CALLS),
     **refusing("mistral_7b_v0_3 mistral_nemo", WITH_SYSTEM | {"call with text"}),
     **refusing("muse_glimmer muse_glimmer_v2", {"call with text"}),
@@ -168,9 +168,9 @@ def forms(messages):
         lambda message: parts(text_of(message)),
     ]
     calling = [False, True] if calls_of(messages) else [False]
-    beside = [{}, {"content": ""}] if calls_of(messages) else [{}]
+    beside = [{}, {"content": ""}, {"content": None}] if calls_of(messages) else [{}]
     for ids, as_text, empty, content in itertools.product(calling, calling, beside, contents):
-        form = [copy.deepcopy(empty | message) for message in messages]
+        form = [copy.deepcopy(m if m.get("content") else m | empty) for m in messages]
         for message in form:
             message |= {"content": content(message)} if message.get("content") else {}
         results = [message for message in form if message["role"] == "tool"]
@@ -217,7 +217,9 @@ def check(tokenizer, messages, document, ends):
     assert document.ids == expected["input_ids"]
     with_loss, without = document.runs(tokenizer), document.runs(tokenizer, loss=False)
     assert not [word for run in with_loss for word in WORD.findall(run) if word[0] == "U"]
-    assert not [word for run in without for word in WORD.findall(run) if word[0] != "U"], with_loss
+    # A template with blocks may keep the thoughts out of them.
+    lossless = "UT" if tagged else "U"
+    assert all(word[0] in lossless for run in without for word in WORD.findall(run)), with_loss
     if tagged and not any("weight" in message for message in messages):
         assert document.loss == [bool(flag) for flag in expected["assistant_masks"]]
     elif not tagged:
@@ -226,7 +228,9 @@ def check(tokenizer, messages, document, ends):
         last = [id for id, flag in zip(document.ids, flags, strict=True) if flag == (True, False)]
         assert all(id in added for id in last), with_loss
         assert not last or last[-1] in ends or text.count("<|channel|>"), with_loss
-        assert not [run for run in with_loss if re.search(r"(?<!to=)\b(user|system)\b", run)]
+        # GLM ends a turn with <|user|>, which is the only header that may have loss.
+        header = re.compile(r"(?<!to=)\b(user|system)\b(?!\|>$)")
+        assert not [run for run in with_loss if header.search(run)]
         check_start_of_last_answer(tokenizer, form, document)
 
 
@@ -262,6 +266,10 @@ def test_a_template_gives_the_ids_of_transformers_and_loss_on_the_answers(name, 
     made += outcomes(pairs, model, tmp_path / "pairs", prompt_field="instruction")
     ends, checked, refused = turn_ends(tmp_path / "chats"), [], set()
     assert ends
+    for messages, document in zip(CASES.values(), made[:: len(spellings)], strict=False):
+        # A conversation that the template takes as it is given must keep that form.
+        form, text = next(references(tokenizer, messages), (None, None))
+        assert form != messages or tokenizer.decode(document.ids) == text
     for (case, messages), document in zip(cases, made, strict=True):
         if isinstance(document, str):
             assert next(references(tokenizer, messages), None) is None, (case, document)

@@ -26,7 +26,8 @@ pub(super) struct Controls {
     starts: HashSet<String>,
     /// Whether a control token starts with each byte.
     first_bytes: [bool; 256],
-    ids: HashSet<u32>,
+    /// Whether each id is that of a control token. This is asked of every token.
+    by_id: Vec<bool>,
 }
 
 /// A conversation as the engine is given it.
@@ -55,16 +56,18 @@ impl Controls {
         let starts = hidden().flat_map(|Added { spelling, .. }| {
             spelling.char_indices().skip(1).map(|(at, _)| spelling[..at].to_string())
         });
-        let (starts, ids) = (starts.collect(), hidden().map(|token| token.id).collect());
+        let starts = starts.collect();
+        let mut by_id = vec![false; hidden().map(|token| token.id as usize + 1).max().unwrap_or(0)];
+        hidden().for_each(|token| by_id[token.id as usize] = true);
         let mut first_bytes = [false; 256];
         for byte in hidden().filter_map(|token| token.spelling.bytes().next()) {
             first_bytes[usize::from(byte)] = true;
         }
-        Ok(Self { added, finder, starts, first_bytes, ids })
+        Ok(Self { added, finder, starts, first_bytes, by_id })
     }
 
     pub(super) fn is_control(&self, id: u32) -> bool {
-        self.ids.contains(&id)
+        self.by_id.get(id as usize) == Some(&true)
     }
 
     fn find<'a>(&'a self, text: &'a str) -> impl Iterator<Item = (Range<usize>, &'a Added)> {

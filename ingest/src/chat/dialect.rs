@@ -6,7 +6,7 @@
 
 use std::collections::VecDeque;
 
-use minijinja::{Value, context, value::ValueKind};
+use minijinja::{Error, Value, context, value::ValueKind};
 
 use super::{
     conversation::Settings,
@@ -18,6 +18,7 @@ use super::{
 
 /// Words that no template writes by itself.
 const WORDS: [&str; 3] = ["Xylem", "Yttrium", "Zephyr"];
+const NUMBER: i64 = 48_151_623;
 const TOOL_NAME: &str = "quince";
 
 #[derive(Clone, Copy, Default)]
@@ -47,6 +48,8 @@ enum Arguments {
 pub(super) struct Dialect {
     /// By [`Role`].
     content: [Content; 4],
+    /// The kinds of JSON that the template writes as a tool's result. Any other is given as text.
+    data: Vec<ValueKind>,
     arguments: Arguments,
     /// Those with which the template writes the calls, or none if it never does.
     no_text: Vec<NoText>,
@@ -126,6 +129,20 @@ impl Dialect {
             dialect.content[role] = Content { needs_parts, takes_parts };
         }
 
+        let number = NUMBER.to_string();
+        for (data, word) in [
+            (context! { number => NUMBER, word => WORDS[0] }, WORDS[0]),
+            (Value::from_iter([Value::from(NUMBER), Value::from(WORDS[0])]), WORDS[0]),
+            (Value::from(NUMBER), &*number),
+        ] {
+            dialect.data.push(data.kind());
+            let (user, answer) = (Message::new("user", "a"), Message::new("assistant", "b"));
+            let messages = vec![user, trial_call(), Message::new("tool", data), answer];
+            if writes(&dialect, messages, &[&*number, word]).is_none() {
+                dialect.data.pop();
+            }
+        }
+
         let bare = Settings { tools: Some(Value::from_iter([trial_function()])), variables: None };
         let names_tool = |dialect: &Self| {
             render(dialect, plain(), &bare).is_some_and(|text| text.contains(TOOL_NAME))
@@ -148,6 +165,10 @@ impl Dialect {
             if message.has_calls() {
                 self.adapt_calls(message)
                     .map_err(|fault| format!("its message {number} {fault}"))?;
+            }
+            if message.role == Role::Tool {
+                self.adapt_data(message)
+                    .map_err(|error| format!("its message {number}: {error}"))?;
             }
             self.adapt_content(message);
         }
@@ -179,6 +200,18 @@ impl Dialect {
             Some(text) => message.set("content", text),
             None => {}
         }
+    }
+
+    fn adapt_data(&self, message: &mut Message) -> Result<(), Error> {
+        let content = message.get("content");
+        let kind = match content.kind() {
+            ValueKind::Bool => ValueKind::Number,
+            kind => kind,
+        };
+        if kind != ValueKind::String && !self.data.contains(&kind) && message.text().is_none() {
+            message.set("content", python::dumps(&content)?);
+        }
+        Ok(())
     }
 
     fn adapt_calls(&self, message: &mut Message) -> Result<(), String> {

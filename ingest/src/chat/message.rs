@@ -22,7 +22,9 @@ const LOSS_FLAGS: [&str; 5] = ["weight", "loss_weight", "train", "training", "lo
 /// axolotl's lists of the ranges of a content that have loss.
 const LOSS_RANGES: [&str; 2] = ["train_detail", "training_detail"];
 /// The fields that cannot be honoured, each with its remedy.
-const UNSUPPORTED: [(&str, &str); 3] = [
+const UNSUPPORTED: [(&str, &str); 5] = [
+    ("images", "only text can be tokenized, so remove it"),
+    ("audio", "only text can be tokenized, so remove it"),
     ("tool_responses", "give each result a message of its own, with the role \"tool\""),
     ("reasoning_train_detail", "remove it, as thoughts have loss whenever their answer has"),
     ("reasoning_training_detail", "remove it, as thoughts have loss whenever their answer has"),
@@ -78,6 +80,10 @@ impl Message {
         }
         let content = match content.as_str() {
             Some(text) if given == "function_call" => message.take_calls(text)?,
+            None if given == "function_call" && content.is_true() => {
+                message.set("tool_calls", content);
+                Value::default()
+            }
             _ => content,
         };
         message.read_calls()?;
@@ -168,6 +174,11 @@ impl Message {
     }
 
     fn read_content(&mut self, content: Value) -> Result<(), String> {
+        let content = if is_text_part(&content) && self.role != Role::Tool {
+            Value::from_iter([content])
+        } else {
+            content
+        };
         // A tool's result may be any JSON, so only what names a kind of part is taken for one.
         let is_data = self.role == Role::Tool && !items(&content).any(|item| is_part(&item));
         let content = match content.kind() {

@@ -26,7 +26,7 @@ const MAX_REMEMBERED: usize = 32;
 /// How a template opens and closes turns.
 #[derive(Clone)]
 pub(super) struct Habits {
-    /// Whether it writes a generation prompt when it is asked to, and only then.
+    /// Whether it writes a generation prompt when it is asked to.
     pub prompts: bool,
     /// Whether it ends a turn itself. Otherwise the next message's header does, as for GLM.
     pub closes: bool,
@@ -90,7 +90,15 @@ impl Habits {
             _ if shared > 0 => shared,
             _ => first_token(&end).map_or(end.trim_end().len(), |token| token.end),
         };
-        Some(Self { prompts, closes: closed > 0, trailer: end[closed..].into() })
+        let trailer = &end[closed..];
+        let always_prompts = !trailer.trim().is_empty()
+            && prompt.ends_with(trailer)
+            && tail(last - 1, 0, Ending::Complete)?.starts_with(&prompt);
+        Some(Self {
+            prompts: prompts || always_prompts,
+            closes: closed > 0,
+            trailer: trailer.into(),
+        })
     }
 }
 
