@@ -150,7 +150,7 @@ def test_imported_ids_must_end_their_documents_as_the_model_does(words, tmp_path
     retokenized(words, folder, lambda *_: None)
     (np.arange(2000, dtype=np.uint16) % 50).tofile(ids := tmp_path / "ids.bin")
     for eos in 0, 7:
-        shardmill("data", "import", ids, "--format", "bin", "--eos", eos, "--out", f"{ids}{eos}")
+        shardmill("data", "import", ids, "--format", "bin", "--eos", eos, f"{ids}{eos}")
     assert list(train(flags(f"{ids}0", tmp_path / "run", model=folder, steps=1))) == [1]
     error = refusal(flags(f"{ids}7", tmp_path / "other", model=folder))
     assert 'id 7, which is the ordinary token "w7"' in error

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use serde::Deserialize;
 use shardmill_ckpt::Checkpoint;
-use shardmill_loader::{Loader, LoaderOptions, Source};
+use shardmill_loader::{Loader, LoaderOptions, Packing, Source};
 use shardmill_shards::Dataset;
 use shardmill_store::{Error, Result};
 
@@ -15,12 +15,36 @@ const TOKENIZER: &str = "tokenizer.json";
 const ROWS_SEARCHED: u64 = 4096;
 const ROWS_AT_ONCE: u64 = 8;
 
-/// Checks that the model can take the loader's batches, and reads their ids as they were meant.
-pub(crate) fn check_model(
+/// Checks the batches that a loader with `settings` would make of `datasets`.
+pub(crate) fn check_data(
     options: &Options,
     architecture: &Architecture,
-    loader: &Loader,
+    settings: &LoaderOptions,
+    datasets: &[Dataset],
 ) -> Result<()> {
+    // Rows of one document need no plan, so a refusal leaves nothing in the run's folder.
+    let unpacked = |dataset: &Dataset| {
+        let settings = LoaderOptions {
+            sources: vec![Source::new(dataset.store().location(), 1.0)],
+            packing: Packing::None,
+            global_batch_size: ROWS_AT_ONCE.into(),
+            rank: 0,
+            world_size: 1,
+            epochs: Some(1),
+            cache_dir: None,
+            ..settings.clone()
+        };
+        Loader::new(settings, vec![dataset.clone()])
+    };
+    check_model(options, architecture, &unpacked(&datasets[0])?)?;
+    let cuts_off = matches!(settings.packing, Packing::Auto | Packing::Whole | Packing::None);
+    let has_masks = |it: &&Dataset| it.manifest().loss_tokens < it.manifest().tokens;
+    let at_risk = datasets.iter().filter(|_| cuts_off).filter(has_masks);
+    at_risk.map(unpacked).try_for_each(|loader| check_loss(&loader?))
+}
+
+/// Checks that the model can take the loader's batches, and reads their ids as they were meant.
+fn check_model(options: &Options, architecture: &Architecture, loader: &Loader) -> Result<()> {
     let (Options { model, seq_len, .. }, dataset) = (options, &loader.datasets()[0]);
     let (location, tokenizer) = (dataset.store().location(), &dataset.manifest().tokenizer);
     let (own, needed) = (tokenizer.vocab_size, loader.vocab_size());
@@ -95,42 +119,19 @@ pub(crate) fn check_weights(checkpoint: &Checkpoint, place: &str, dataset: &Data
     ours.check_against(&known, dataset, place, "ingest the text with that run's tokenizer")
 }
 
-/// Checks that each dataset with loss masks keeps some of its loss in rows of this length.
-pub(crate) fn check_loss(loader: &Loader) -> Result<()> {
-    for (dataset, packing) in loader.datasets().iter().zip(loader.packings()) {
-        if dataset.manifest().loss_tokens == dataset.manifest().tokens {
-            continue;
-        }
-        let location = dataset.store().location();
-        let settings = LoaderOptions {
-            sources: vec![Source::new(location, 1.0)],
-            packing,
-            global_batch_size: ROWS_AT_ONCE.into(),
-            rank: 0,
-            world_size: 1,
-            epochs: Some(1),
-            // The dataset reads through the training loader's cache already.
-            cache_size: 0,
-            ..loader.options().clone()
-        };
-        require(finds_loss(&Loader::new(settings, vec![dataset.clone()])?)?, || {
-            format!(
-                "no target has loss in the rows that were drawn from {location}: every answer is \
-                 cut off by --seq-len {}; raise it",
-                loader.options().seq_len
-            )
-        })?;
-    }
-    Ok(())
-}
-
-fn finds_loss(loader: &Loader) -> Result<bool> {
+/// Checks that the one dataset of `loader` keeps some of its loss in rows of this length.
+fn check_loss(loader: &Loader) -> Result<()> {
     for step in 1..=loader.last_step().unwrap_or(0).min(ROWS_SEARCHED / ROWS_AT_ONCE) {
         if loader.batch_at(step)?.loss_tokens > 0 {
-            return Ok(true);
+            return Ok(());
         }
     }
-    Ok(false)
+    Err(Error::invalid(format!(
+        "no target has loss in the rows that were drawn from {}: every answer is cut off by \
+         --seq-len {}; raise it",
+        loader.datasets()[0].store().location(),
+        loader.options().seq_len
+    )))
 }
 
 /// The parts of a `tokenizer.json` that give ids their meaning.

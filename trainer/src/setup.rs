@@ -22,11 +22,9 @@ pub(crate) fn prepare(
     let datasets = ranks.agree(open_datasets(options, ranks))?;
     check_same_everywhere(options, &datasets, ranks)?;
     let architecture = ranks.agree(backend.describe(options))?;
-    let loader = loader_options(options, &architecture, ranks)
-        .and_then(|settings| Loader::new(settings, datasets))
-        .and_then(|loader| fit::check_model(options, &architecture, &loader).map(|()| loader));
-    let loader = ranks.agree(loader)?;
-    ranks.first(|| fit::check_loss(&loader))?;
+    let settings = ranks.agree(loader_options(options, &architecture, ranks))?;
+    ranks.first(|| fit::check_data(options, &architecture, &settings, &datasets))?;
+    let loader = ranks.agree(Loader::new(settings, datasets))?;
     let tokenizer = &loader.datasets()[0].manifest().tokenizer;
     let vocabulary =
         Vocabulary { size: loader.vocab_size(), bos: tokenizer.bos, eos: tokenizer.eos };
