@@ -139,7 +139,7 @@ def test_the_same_holds_under_flash_attention(data, name, monkeypatch):
 def test_flash_attention_takes_no_slice_and_no_prefix(data, monkeypatch):
     fake_flash.install(monkeypatch)
     model = tiny_model("llama", fake_flash.NAME)
-    with pytest.raises(InvalidError, match="LlamaForCausalLM .*context-parallel slice"):
+    with pytest.raises(InvalidError, match=r"LlamaForCausalLM .*context-parallel slice"):
         model_inputs(packed(data, rank=0, world_size=1, context_rank=1, context_size=2), model)
     assert_refused(model, packed(data, objective="prefix_lm"), "try sdpa")
 
