@@ -144,12 +144,18 @@ impl Tokenizer {
         let mut edge = |byte: usize| -> Result<(usize, bool), String> {
             let last = controls.partition_point(|(at, _)| at.start <= byte).checked_sub(1);
             let (from, first) = last.map_or((0, 0), |last| (controls[last].0.start, places[last]));
+            if last.is_some_and(|last| controls[last].0.end == byte) {
+                return Ok((first + 1, false));
+            }
             before.clear();
             if from < byte {
                 self.engine.encode(&spelled.text[from..byte], &mut before)?;
             }
             let same = before.iter().zip(&ids[first..]).take_while(|(a, b)| a == b);
             let same = same.count();
+            if same == before.len() {
+                return Ok((first + same, false));
+            }
             let spelling = |id: &u32| self.engine.token(*id).unwrap_or_default();
             let differing: String = before[same..].iter().map(spelling).collect();
             let mut left = &*differing;
