@@ -11,6 +11,7 @@ import transformers
 
 import real_tokenizers
 import shardmill
+from architectures import tiny_model
 from export_support import QUICK_EXPORT, from_pretrained, generation, llama, save
 from shardmill import export_checkpoint
 from support import run
@@ -115,27 +116,24 @@ def test_the_tokenizer_starts_a_text_as_the_data_did(tmp_path, starts, bos):
     assert settings["bos_token_id"] == (BOS if bos == "none" else SPECIAL.index(bos))
 
 
-# The class that `AutoTokenizer` picks for each, which may set up a start token in its own way.
-CLASSES = {
-    "gpt2": "GPT2Tokenizer",
-    "pythia": "GPTNeoXTokenizer",
-    "smollm2": "GPT2Tokenizer",
-    "mistral": "LlamaTokenizer",
-    "llama3": "PreTrainedTokenizerFast",
-    "xlmr": "XLMRobertaTokenizer",
-    "bert": "BertTokenizer",
+# `AutoTokenizer` picks a class by the model's type, and some set up their own start tokens.
+MODEL_TYPES = {
+    "gpt2": "gpt2",
+    "pythia": "gpt_neox",
+    "smollm2": "llama",
+    "mistral": "mistral",
+    "llama3": "llama",
+    "xlmr": "xlm-roberta",
+    "bert": "bert",
 }
 
 
-@pytest.mark.parametrize("bos", ["auto", "none", "2"])
-@pytest.mark.parametrize("name", sliced(CLASSES, ["pythia", "mistral"]))
+@pytest.mark.parametrize("bos", ["auto", "none", "0"])
+@pytest.mark.parametrize("name", sliced(MODEL_TYPES, ["pythia"]))
 def test_a_real_tokenizer_starts_a_prompt_as_the_data_did(tmp_path, name, bos):
-    source = shutil.copytree(real_tokenizers.folder_of(name), tmp_path / "tokenizer")
-    settings = json.loads((source / "tokenizer_config.json").read_text())
-    settings["tokenizer_class"] = CLASSES[name]
-    (source / "tokenizer_config.json").write_text(json.dumps(settings))
+    source = real_tokenizers.folder_of(name)
     texts = ingest(tmp_path, "texts", {"text": "one two"}, source, bos=bos, eos="3")
-    tokenizer, settings = export_with(tmp_path, texts)
+    tokenizer, settings = export_with(tmp_path, texts, tiny_model(MODEL_TYPES[name]))
     assert tokenizer("one two").input_ids == first_document(texts)[:-1]
     assert 3 in settings["eos_token_id"]
 

@@ -64,7 +64,7 @@ impl Framing {
             let own = tokenizer.start();
             let wanted = text_start.or(own.filter(|own| *own == first));
             if own != wanted || (generates && tokenizer.ends_texts()) {
-                tokenizer.set_start(wanted, assets)?;
+                tokenizer.set_start(wanted, self.stops.first().copied(), assets)?;
             }
         }
 

@@ -79,7 +79,13 @@ impl TokenizerFile {
     }
 
     /// Writes it into `assets`, so that it puts `start` before a text, and no other token around it.
-    pub(super) fn set_start(&self, start: Option<u32>, assets: &mut Assets) -> Result<()> {
+    /// `end` is the token that ends a document.
+    pub(super) fn set_start(
+        &self,
+        start: Option<u32>,
+        end: Option<u32>,
+        assets: &mut Assets,
+    ) -> Result<()> {
         let unknown = |id| {
             Error::invalid(format!(
                 "the training data starts with id {id}, which {TOKENIZER} lacks; use the \
@@ -99,15 +105,32 @@ impl TokenizerFile {
         let text =
             format!("{{\n{}  \"{POST_PROCESSOR}\": {processor}\n}}\n", String::from_iter(parts));
         assets.insert(TOKENIZER.into(), text.into());
-        // Some readers go by these settings instead.
+        self.make_it_count(start, end, assets)
+    }
+
+    /// Sets up `tokenizer_config.json` so that its readers keep to the new post-processor.
+    fn make_it_count(
+        &self,
+        start: Option<u32>,
+        end: Option<u32>,
+        assets: &mut Assets,
+    ) -> Result<()> {
+        let added = |id: Option<u32>| self.added.get(&id?.into());
+        let roles = config::read(assets, "special_tokens_map.json")?;
+        assets.entry(SETTINGS.into()).or_insert("{}".into());
         config::edit(assets, SETTINGS, |settings| {
-            settings["add_bos_token"] = token.is_some().into();
-            if let Some(adds) = settings.get_mut("add_eos_token") {
-                *adds = false.into();
+            // Classes such as GPT-NeoX's and BERT's replace the file's post-processor with their own.
+            if settings["auto_map"].is_null() {
+                settings["tokenizer_class"] = "PreTrainedTokenizerFast".into();
             }
-            if token.is_some() && settings["bos_token"].is_null() {
-                settings["bos_token"] = json!(token);
+            // The general class has no default for these.
+            for (role, token) in [("bos_token", added(start)), ("eos_token", added(end))] {
+                if token.is_some() && settings[role].is_null() && roles[role].is_null() {
+                    settings[role] = json!(token);
+                }
             }
+            settings["add_bos_token"] = start.is_some().into();
+            settings["add_eos_token"] = false.into();
         })
     }
 }
