@@ -88,7 +88,7 @@ fn an_unusable_tokenizer_is_refused() {
 }
 
 #[test]
-fn stored_truncation_padding_and_templates_do_not_touch_a_document() {
+fn of_truncation_padding_and_post_processor_only_the_start_token_is_applied() {
     let mut file = byte_tokenizer();
     file["truncation"] = json!({"max_length": 8, "strategy": "LongestFirst", "stride": 0});
     file["padding"] = json!({
@@ -96,7 +96,7 @@ fn stored_truncation_padding_and_templates_do_not_touch_a_document() {
     });
     file["post_processor"] = json!({"type": "BertProcessing", "sep": ["b", 98], "cls": ["c", 99]});
     let (desk, text) = (desk_with(&file), "far more than eight tokens");
-    assert_eq!(texts(&desk.file("in.txt", text)).1, [text]);
+    assert_eq!(texts(&desk.file("in.txt", text)).1, [format!("c{text}")]);
 }
 
 #[test]
