@@ -6,7 +6,7 @@ use shardmill_trainer::{Blame, Event, Replay, Report, State, Status, Table, Verd
 
 use crate::{
     Host,
-    output::{Output, count, note, printable, table},
+    output::{Output, count, note, table},
     train::tell_failure,
 };
 
@@ -67,7 +67,7 @@ fn describe_status(status: &Status) -> String {
         _ => String::new(),
     };
     let state = format!("{state:?}").to_lowercase();
-    let first = printable(&format!("{state} at step {step}{last}{why}"));
+    let first = one_line(&format!("{state} at step {step}{last}{why}"));
     format!("{first}\nJob {job}, on {ranks} rank(s); {durable} is durable")
 }
 
@@ -86,12 +86,12 @@ fn drawn(Table { title, heading, rows, bars, .. }: &Table) -> String {
     let line = |cells: &Vec<String>, bar: Option<&f64>| {
         let bar = bar.map(|bar| "█".repeat((bar * 20.0).round() as usize));
         Vec::from_iter(
-            [String::new()].into_iter().chain(cells.iter().map(|it| printable(it))).chain(bar),
+            [String::new()].into_iter().chain(cells.iter().map(|it| one_line(it))).chain(bar),
         )
     };
     let heading = (!heading.is_empty()).then(|| line(heading, None));
     let rows = rows.iter().enumerate().map(|(at, cells)| line(cells, bars.get(at)));
-    format!("{}\n{}", printable(title), table(&Vec::from_iter(heading.into_iter().chain(rows))))
+    format!("{}\n{}", one_line(title), table(&Vec::from_iter(heading.into_iter().chain(rows))))
 }
 
 pub(crate) fn blame(arguments: &BlameArguments, output: &Output) -> Result<()> {
@@ -117,7 +117,7 @@ fn describe_blame(Blame { step, job, loss, rows, .. }: &Blame) -> String {
         for blamed in &row.documents {
             let (it, tokens) = (&blamed.document, count(blamed.document.tokens));
             let (source, number, origin) = (&it.source, it.document, &it.origin);
-            lines.push(printable(&format!(
+            lines.push(one_line(&format!(
                 "  {source}, document {number}: {origin}, {tokens} token(s)"
             )));
             lines.extend(blamed.text.as_ref().map(|text| format!("    {text:?}")));
@@ -158,11 +158,16 @@ fn describe_verdict(verdict: &Verdict) -> String {
     let rows = shown.map(|(_, it)| {
         let mark = if verdict.suspects.contains(&it.rank) { "differs" } else { "" };
         let [recorded, replayed] = [it.recorded, it.replayed].map(figure);
-        [it.rank.to_string(), printable(&it.host), recorded, replayed, mark.into()]
+        [it.rank.to_string(), one_line(&it.host), recorded, replayed, mark.into()]
     });
     let heading = ["rank", "host", "recorded", "replayed", ""].map(String::from);
     let rows = table(&Vec::from_iter([heading].into_iter().chain(rows)));
-    format!("{rows}\n\n{}", printable(&verdict.summary))
+    format!("{rows}\n\n{}", one_line(&verdict.summary))
+}
+
+/// These summaries go into jobs' logs, which are later shown on terminals. `--json` is exact.
+fn one_line(text: &str) -> String {
+    text.replace(char::is_control, "\u{fffd}")
 }
 
 fn figure(loss: Option<f64>) -> String {
