@@ -68,6 +68,8 @@ pub(super) struct Carried {
     /// The last step that this job saved or loaded with an optimizer. Saves of the weights alone
     /// do not prune it.
     pub resumable: Option<u64>,
+    /// Whether the last commit had no optimizer.
+    pub is_partial: bool,
     /// The saves that were superseded since the last outcome, and wait for the next.
     pub superseded: Vec<Saving>,
     /// Those of them that may have left files in the store.
@@ -175,7 +177,8 @@ impl Writer {
         let committed = outcome.is_ok();
         if committed {
             self.mirrors.committed(&job.attempt.job, job.attempt.step);
-            if job.values.iter().any(|(key, _)| is_optimizer_setting(key)) {
+            carried.is_partial = !job.values.iter().any(|(key, _)| is_optimizer_setting(key));
+            if !carried.is_partial {
                 carried.resumable = Some(job.attempt.step);
             }
         }
@@ -304,7 +307,7 @@ impl Writer {
         }
         let retention = self.options.retention();
         if retention.drops_any() {
-            let unwanted = match carried.resumable.filter(|step| *step != attempt.step) {
+            let unwanted = match carried.resumable.filter(|_| carried.is_partial) {
                 Some(step) => Unwanted::ExpiredExcept(retention, step),
                 None => retention.into(),
             };

@@ -74,7 +74,7 @@ def visit_module(walk: Walk, key: str, module: torch.nn.Module) -> Finish:
         elif isinstance(inner, _NormBase):
             norms.add(path)
         parameters.update({(*path, n): p for n, p in inner._parameters.items() if p is not None})
-        for own_name in inner._non_persistent_buffers_set:
+        for own_name in sorted(inner._non_persistent_buffers_set):
             unstored.append(((*path, own_name), inner, own_name))
     _check_fsdp1(key, module, parameters.values())
 
