@@ -29,7 +29,6 @@ class Lent(Walk):
         self.versions: VersionCheck | None = None
         self._overlap = overlap
         self._overlapped = overlap.optimizers() if overlap else []
-        self._copied_later: list[tuple[str, Any]] = []
         self._owners: list[tuple[str, object]] = []
         self._later = {
             id(parameter)
@@ -42,14 +41,9 @@ class Lent(Walk):
         if self._overlap:
             self._overlap.finish()
         finish = super().run(state)
-        if self._overlap and self._copied_later:
-            self.versions = self._overlap.watch(self._copied_later)
+        if self._overlap and self.copied_later:
+            self.versions = self._overlap.watch(self.copied_later)
         return finish
-
-    def name(self, tensor: object, key: str, hint: Hint) -> None:
-        super().name(tensor, key, hint)
-        if hint.later:
-            self._copied_later.append((key, tensor))
 
     def files(self) -> dict[str, bytes]:
         """What an export needs besides the tensors. Only the first rank's files are stored."""
@@ -64,7 +58,7 @@ class Lent(Walk):
         self.tensors.append((piece.block(loading=False)[0], hint.replicas, later))
         # A DTensor or a wrapper counts its writes apart from the tensors in it.
         if later and piece.tensor is not self.named[-1]:
-            self._copied_later.append((piece.key, piece.tensor))
+            self.copied_later.append((piece.key, piece.tensor))
 
     def plain(self, key: str, value: Any, text: str, hint: Hint) -> Finish:
         if self.values.setdefault(key, text) != text:

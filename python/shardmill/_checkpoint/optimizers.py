@@ -129,6 +129,8 @@ def _is_flat(views: list[_View]) -> bool:
 def _hint(view: _View, parameter: Any, field: str, value: Any, later: bool) -> Hint:
     """State that has its parameter's shape has its place too."""
     placement = view.hint.placement
+    if placement is None and type(parameter) in tensors.PLAIN:
+        return Hint(view.hint.replicas, None, later)
     if not isinstance(value, torch.Tensor) or tensors.is_distributed(value) or not value.dim():
         return Hint(view.hint.replicas, None, later)
     if hasattr(parameter, "placements"):
@@ -198,10 +200,9 @@ def save_optimizer(walk: "Lent", key: str, optimizer: Any, later: bool) -> None:
                 loaded.report(walk, folder, parameter)
                 if not is_symmetric and view.hint.placement is None:
                     # DDP keeps the weights equal, but says nothing of this optimizer's state.
-                    view = view._replace(hint=Hint())
-                is_sharded = type(parameter) not in tensors.PLAIN and hasattr(
-                    parameter, "placements"
-                )
+                    view = _View(view.name, view.key, Hint(later=later))
+                is_plain = type(parameter) in tensors.PLAIN
+                is_sharded = not is_plain and hasattr(parameter, "placements")
                 for field, value in state.get(parameter, {}).items():
                     own_key = keys.of_name(folder, field)
                     hint = _hint(view, parameter, field, value, later)

@@ -52,6 +52,8 @@ class Walk(ABC):
         # By `id`, each tensor that an optimizer may hold, with every key that it has.
         self.names: dict[int, list[tuple[str, Hint]]] = {}
         self.named: list[object] = []
+        # The tensors that a save may copy after it has returned, with their keys.
+        self.copied_later: list[tuple[str, Any]] = []
         self._optimizers: list[tuple[str, Any]] = []
         # The optimizers whose state depends on the order of their parameters.
         self.ordered: dict[str, Any] = {}
@@ -126,6 +128,8 @@ class Walk(ABC):
     def name(self, tensor: object, key: str, hint: Hint) -> None:
         self.names.setdefault(id(tensor), []).append((key, hint))
         self.named.append(tensor)
+        if hint.later:
+            self.copied_later.append((key, tensor))
 
     def visit(self, key: str, value: Any, hint: Hint) -> Finish:
         torch = sys.modules.get("torch")
@@ -206,7 +210,7 @@ class Walk(ABC):
         return self.stateful(key, owner, lambda: self.visit(key, state, Hint()), load)
 
     def _tensor(self, key: str, tensor: Any, hint: Hint) -> Finish:
-        if self.is_later(tensor):
+        if not hint.later and self.is_later(tensor):
             hint = hint._replace(later=True)
         if isinstance(tensor, np.ndarray):
             self.piece(Piece(key, tensor, hint.placement), hint)
