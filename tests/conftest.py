@@ -31,6 +31,8 @@ os.environ.update(
     GLOO_SOCKET_IFNAME="lo" if "lo" in dict(socket.if_nameindex()).values() else "lo0",
     OMP_NUM_THREADS="1",
     DO_NOT_TRACK="1",
+    # accelerate imports DeepSpeed, which otherwise prints its choice among the steps on stdout.
+    DS_ACCELERATOR="cpu",
     WANDB_MODE="disabled",
 )
 
