@@ -54,7 +54,10 @@ def outcomes(request, tmp_path_factory):
 
 def tolerance(case):
     """Another layout adds up in another order. Otherwise a resume is exact."""
-    return 1e-5 if case.change == "layout" else 0
+    if case.change != "layout":
+        return 0
+    # torch's Muon works in bfloat16. Its layouts differ by 3e-5, and a lost momentum costs 2e-3.
+    return 2e-4 if case.optimizer == "Muon" else 1e-5
 
 
 # peft takes longer to import than the quick cases take to run.
