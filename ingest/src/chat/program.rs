@@ -28,7 +28,7 @@ pub(super) fn compile(source: &str) -> Result<Instructions<'static>, Error> {
     let source = with_generation_as_filter(&source.replace("\r\n", "\n"));
     let source = interned(without_constant_products(&source));
     let config = TemplateConfig {
-        syntax_config: SyntaxConfig::default(),
+        syntax_config: SyntaxConfig,
         ws_config: WHITESPACE,
         default_auto_escape: Arc::new(|_| AutoEscape::None),
     };
@@ -97,7 +97,7 @@ fn interned(source: String) -> &'static str {
 /// variable stands between the two.
 fn without_constant_products(source: &str) -> String {
     let (mut out, mut from, mut follows_value) = (String::new(), 0, false);
-    let tokens = tokenize(source, false, SyntaxConfig::default(), WHITESPACE);
+    let tokens = tokenize(source, false, SyntaxConfig, WHITESPACE);
     for (token, span) in tokens.map_while(Result::ok) {
         if follows_value && matches!(token, Token::Mul) {
             let end = span.end_offset as usize;
