@@ -75,6 +75,8 @@ def test_a_cut_copy_beside_its_archive_is_refused():
         ("train/a.txt", "test/b.txt"),
         ("corpus.train", "corpus.test"),
         ("train/a.md", "dev/b.md"),
+        ("trainset.jsonl", "testset.jsonl"),
+        ("train.jsonl", "holdout.jsonl"),
     ],
 )
 def test_mixed_splits_are_refused_and_the_advice_gives_the_training_split(train, held_out):
@@ -92,7 +94,11 @@ def test_mixed_splits_are_refused_and_the_advice_gives_the_training_split(train,
 
 @pytest.mark.parametrize(
     ("names", "options"),
-    [("prepare.py train.txt val.txt", {}), ("test.en train.en", {"format": "lines"})],
+    [
+        ("prepare.py train.txt val.txt", {}),
+        ("test.en train.en", {"format": "lines"}),
+        ("imdb.vocab test/0.txt " + " ".join(f"train/{n}.txt" for n in range(9)), {}),
+    ],
 )
 def test_splits_of_plain_text_are_refused_too(names, options):
     save(names)
@@ -129,6 +135,7 @@ def test_a_glob_leaves_out_the_copies_that_a_map_of_datasets_has_cached():
     [
         ("test.py tests/test_a.py train.py", "in"),
         ("a-test.txt the-train.txt", "in"),
+        ("docs/testing.md docs/training.md", "in"),
         ("latest.jsonl train.jsonl", "in"),
         ("test.jsonl valid.jsonl", "in"),
         ("train/a.jsonl train/test_prep.jsonl", "in"),

@@ -7,10 +7,26 @@ use shardmill_store::{Error, Result};
 use super::{Part, companions, find::split};
 use crate::Format;
 
-/// The words by which Hugging Face `datasets` knows splits.
-const TRAIN: [&str; 2] = ["train", "training"];
-const HELD_OUT: [&str; 8] =
-    ["test", "testing", "eval", "evaluation", "validation", "valid", "val", "dev"];
+/// The words by which Hugging Face `datasets` knows splits, and their usual variants.
+const TRAIN: [&str; 3] = ["train", "training", "trainset"];
+const HELD_OUT: [&str; 14] = [
+    "test",
+    "testing",
+    "eval",
+    "evaluation",
+    "validation",
+    "valid",
+    "val",
+    "dev",
+    "testset",
+    "validset",
+    "valset",
+    "devset",
+    "holdout",
+    "heldout",
+];
+/// The pages of a manual, where `training.md` and `testing.md` are topics.
+const PAGES: [&str; 3] = ["md", "markdown", "rst"];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Split {
@@ -23,9 +39,11 @@ pub(super) fn check(argument: &str, pattern: Option<&str>, files: &[Part]) -> Re
     let is_text = |file: &&Part| file.format == Format::Text;
     let texts = files.iter().filter(is_text).filter(|file| !companions::is_note(file));
     // In a source tree, a folder named `test` is no split, but a file named `test.txt` still is.
-    let all_prose = texts.clone().all(is_prose);
+    // A corpus may have a few other files, such as a vocabulary or a script.
+    let is_corpus =
+        texts.clone().filter(|file| !is_prose(file)).count() * 10 <= texts.clone().count();
     let is_named = |file: &Part| words(split(&file.name).1).next().is_some_and(is_split);
-    let texts = texts.filter(|file| all_prose || (is_prose(file) && is_named(file)));
+    let texts = texts.filter(|file| is_prose(file) && (is_corpus || is_named(file)));
     let tables = files.iter().filter(|file| !is_text(file));
     let data: Vec<_> = tables.chain(texts).collect();
     let Some(first) = data.first() else { return Ok(()) };
@@ -64,7 +82,10 @@ pub(super) fn check(argument: &str, pattern: Option<&str>, files: &[Part]) -> Re
 /// The splits that the parts of a file's name stand for, each with all that comes before its word.
 fn labels(file: &Part, from: usize) -> impl Iterator<Item = (&str, Split)> {
     let name = &*file.name;
-    name[from..].split('/').filter_map(move |part| {
+    let is_page = file.format == Format::Text
+        && companions::extension(file).is_some_and(|it| PAGES.contains(&&*it));
+    let end = if is_page { name.len() - split(name).1.len() } else { name.len() };
+    name[from..end].split('/').filter_map(move |part| {
         let find = |among: &[&str]| words(part).find(|word| is_among(word, among));
         let (word, split) = match (find(&TRAIN), find(&HELD_OUT)) {
             (Some(word), None) => (word, Split::Train),
