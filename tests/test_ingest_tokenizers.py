@@ -149,6 +149,24 @@ def test_a_document_starts_as_the_tokenizer_starts_a_text(name, tmp_path):
     assert ingested(["Hi"], folder, tmp_path / "auto", eos="none", bos="auto") == [expected]
 
 
+@pytest.mark.parametrize(
+    ("config", "older"),
+    [
+        ({}, {"eos_token": "<b>"}),
+        ({"added_tokens_decoder": {}}, {"eos_token": "<b>"}),
+        ({"model_specific_special_tokens": {"own_token": "<b>"}}, {}),
+        ({"additional_special_tokens": ["<b>"]}, {"additional_special_tokens": ["<c>"]}),
+    ],
+)
+def test_files_that_disagree_count_as_in_transformers(config, older, tmp_path):
+    byte_tokenizer(["<a>"]).save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<a>"} | config))
+    (tmp_path / "special_tokens_map.json").write_text(json.dumps(older))
+    text, out, tokenizer = "<a> <b> <c>", tmp_path / "out", reference(tmp_path)
+    shardmill.ingest(documents=[text], tokenizer=tmp_path, out=out, parse_special_tokens=True)
+    assert Dataset(out)[0].tolist() == [*tokenizer.encode(text), tokenizer.eos_token_id]
+
+
 def test_every_token_that_a_tokenizer_puts_first_starts_a_document(tmp_path):
     tokenizer = byte_tokenizer(["<|endoftext|>", "[gMASK]", "<sop>"])
     starts = [(token, tokenizer.token_to_id(token)) for token in ["[gMASK]", "<sop>"]]

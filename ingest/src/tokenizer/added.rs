@@ -13,6 +13,16 @@ const ROLES: [&str; 7] =
     ["bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token"];
 const LISTS: [&str; 2] = ["extra_special_tokens", "additional_special_tokens"];
 
+/// The objects that give tokens for roles of the model's own.
+pub(super) const OWN_ROLES: [&str; 2] = [LISTS[0], "model_specific_special_tokens"];
+
+/// The files that name tokens for roles, in the order in which they count for transformers.
+pub(super) fn naming_files(files: &Files) -> Result<[&'static str; 2]> {
+    let (config, map) = ("tokenizer_config.json", "special_tokens_map.json");
+    let is_older = files.json(config)?.get("added_tokens_decoder").is_none();
+    Ok(if is_older { [map, config] } else { [config, map] })
+}
+
 /// An entry of `added_tokens` in a `tokenizer.json`.
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Added {
@@ -65,7 +75,11 @@ pub(super) fn declared(files: &Files, own: &[Added]) -> Result<Vec<Added>> {
         }
     } else {
         // These older files count only where there is no `added_tokens_decoder`.
-        config.extend(object("special_tokens_map.json")?);
+        let mut map = object("special_tokens_map.json")?;
+        if config.get(LISTS[1]).and_then(Value::as_array).is_some_and(|list| !list.is_empty()) {
+            map.remove(LISTS[1]);
+        }
+        config.extend(map);
         let special: HashSet<_> = named(&config).map(|token| token.content).collect();
         for (token, id) in object("added_tokens.json")? {
             let is_special = special.contains(&token);
@@ -98,7 +112,7 @@ fn by_role(config: &Map<String, Value>) -> impl Iterator<Item = Added> {
     let usual = ROLES.iter().filter_map(|role| config.get(*role));
     let others = config.iter().filter(|(role, _)| role.ends_with("_token"));
     let others = others.filter(|(role, _)| !ROLES.contains(&role.as_str()));
-    let extra = config.get(LISTS[0]).and_then(Value::as_object).into_iter().flatten();
+    let extra = OWN_ROLES.iter().filter_map(|name| config.get(*name)?.as_object()).flatten();
     let tokens = usual.chain(others.chain(extra).map(|(_, token)| token));
     tokens.filter_map(|token| Added::read(token, true))
 }

@@ -7,6 +7,7 @@ use shardmill_store::{Error, Result};
 
 use super::{
     Ids, Tokenizer,
+    added::{OWN_ROLES, naming_files},
     files::{CHAT_TEMPLATE, Files},
 };
 use crate::{
@@ -17,17 +18,15 @@ use crate::{
     fields::Shape,
 };
 
-/// Those later count first.
-const CONFIGS: [&str; 2] = ["special_tokens_map.json", "tokenizer_config.json"];
-
 /// The tokens that the tokenizer's files name for a role, by names such as `eos_token`.
 pub(super) fn named_tokens(files: &Files) -> Result<BTreeMap<String, String>> {
     let mut tokens = BTreeMap::new();
-    for config in CONFIGS {
+    for config in naming_files(files)?.into_iter().rev() {
         let Value::Object(config) = files.json(config)? else { continue };
-        for (name, token) in config.into_iter().filter(|(name, _)| name.ends_with("_token")) {
+        let own = OWN_ROLES.iter().filter_map(|name| config.get(*name)?.as_object()).flatten();
+        for (name, token) in config.iter().filter(|(name, _)| name.ends_with("_token")).chain(own) {
             let token = token.as_str().or_else(|| token["content"].as_str());
-            tokens.extend(token.map(|token| (name, token.into())));
+            tokens.extend(token.map(|token| (name.clone(), token.into())));
         }
     }
     Ok(tokens)

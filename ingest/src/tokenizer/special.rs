@@ -4,13 +4,12 @@ use serde_json::Value;
 use shardmill_store::{Error, Result};
 
 use super::{
+    added::naming_files,
     files::{CONFIG, Files, TOKENIZER},
     vocabulary::Vocabulary,
 };
 use crate::Special;
 
-/// The files that may name a token, in the order in which they count.
-const NAMING: [&str; 3] = ["tokenizer_config.json", "special_tokens_map.json", CONFIG];
 /// For GPT-2 and BERT, whose files may name nothing.
 const USUAL_ENDS: [&str; 2] = ["<|endoftext|>", "[SEP]"];
 
@@ -27,7 +26,10 @@ pub(super) struct Specials<'a> {
 
 impl<'a> Specials<'a> {
     pub(super) fn new(files: &'a Files, vocabulary: &'a Vocabulary) -> Result<Self> {
-        let configs = NAMING.iter().map(|file| Ok((*file, files.json(file)?)));
+        let configs = naming_files(files)?
+            .into_iter()
+            .chain([CONFIG])
+            .map(|file| Ok((file, files.json(file)?)));
         Ok(Self { name: &files.name, vocabulary, configs: configs.collect::<Result<_>>()? })
     }
 
