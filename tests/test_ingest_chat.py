@@ -214,7 +214,7 @@ def test_a_bad_conversation_or_template_is_named():
     for record, options, cause in [
         ({"messages": "a"}, {}, 'item 2: its field "messages" is a text, not a list of messages'),
         ({"messages": [{"content": "a"}]}, {}, 'item 2: its message 1 has no "role"'),
-        ({"messages": said("a", None)}, {}, 'item 2: its message 2 has no "content"'),
+        ({"messages": said("a", None)}, {}, 'item 2: it has no message .* with a "content"'),
         ({"messages": said("a")}, {}, 'item 2: it has no message of the "assistant"'),
         ({"messages": said("a") + said("b", "c")}, {}, "item 2: .* refuses it: Roles must altern"),
         (good, {"messages_field": None}, "read conversations with --messages-field messages"),

@@ -274,6 +274,58 @@ def test_a_null_content_is_no_text(template):
     assert "Quito" in call and "None" not in model.tokenizer.decode(document.ids)
 
 
+@pytest.mark.parametrize("template", ["smollm2", "qwen3", "qwen3_training", "glm4moe"])
+def test_a_missing_answer_has_no_text_and_no_loss(template):
+    model = Model(template)
+    given = [system(None), user(None), answer(None), *PLAIN]
+    [only] = model.check(given, [system(""), user(""), answer(""), *PLAIN])
+    assert "A1" in only
+    model.refuses([PLAIN[0], answer(None, refusal="No"), *PLAIN], 'no "content", but "refusal"')
+    model.refuses([{"role": "user", "text": "Q1"}, PLAIN[1]], 'no "content", but "text"')
+
+
+@pytest.mark.parametrize("template", ["smollm2", "qwen2", "tinyllama", "gptoss", "llama3_1"])
+@pytest.mark.parametrize("variables", [{}, {"unused": 1}])
+def test_an_opening_answer_gives_no_loss_to_the_templates_system_prompt(template, variables):
+    messages = [answer("A1"), *PLAIN, *PLAIN]
+    record = {"messages": messages, "chat_template_kwargs": variables}
+    opening, usual, _ = Model(template).check(record, messages)
+    assert "A1" in opening and (usual.endswith(opening) if variables else usual == opening)
+
+
+def test_an_answer_that_speaks_of_the_tag_of_thoughts_is_whole_or_a_bad_record():
+    said = "Write `</think>` to end them."
+    for messages in [
+        [PLAIN[0], answer(f"<think>\nT1\n</think>\n\n{said}")],
+        [PLAIN[0], answer(said), *PLAIN],
+    ]:
+        Model("qwen3").refuses(messages, "leaves out text of its message 2")
+        assert said in Model("smollm2").check(messages, messages)[0]
+    unopened = [PLAIN[0], answer("T1 </think>\n\nA0"), *PLAIN]
+    assert Model("qwen3").check(unopened, unopened)[0] == "A0<|im_end|>"
+
+
+def test_the_roles_of_other_tools_have_their_loss():
+    model = Model("qwen2_5")
+    call = json.dumps(CALL["function"])
+    turns = [("prompter", "Q1"), ("tool_call", call), ("tool_response", "Warm"), ("ai", "A1")]
+    given = [{"role": role, "content": content} for role, content in turns]
+    assert model.check(given, CALLING) == model.answers(CALLING)
+    model.refuses({"messages": PLAIN, "kto_tag": 0}, "an answer to avoid")
+
+
+def test_a_template_gets_the_tokens_that_transformers_names():
+    model = Model(
+        "{% for m in messages %}{{ bos_token + m.content + eos_token + own_token }}{% endfor %}"
+    )
+    file = Path(model.folder, "tokenizer_config.json")
+    config = json.loads(file.read_text()) | {"extra_special_tokens": {"own_token": "<own>"}}
+    file.write_text(json.dumps(config))
+    Path(model.folder, "special_tokens_map.json").write_text('{"eos_token": "<|im_end|>"}')
+    model.tokenizer = type(model.tokenizer).from_pretrained(model.folder)
+    assert "A1<|im_end|>" in model.check(PLAIN, PLAIN)[0]
+
+
 def test_variables_are_given_for_all_records_or_by_each():
     model = Model("gptoss")
     shared = {"reasoning_effort": "high", "model_identity": "You are a mill."}

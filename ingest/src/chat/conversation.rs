@@ -157,7 +157,9 @@ impl Fields<'_> {
 
     fn wrong(&self, at: usize, expected: &str) -> String {
         let kind = json::kind(self.values[at].as_deref().unwrap_or_default());
-        format!("its field {:?} is {kind}, not {expected}", self.wanted.values[at])
+        let is_beside = self.wanted.beside.iter().any(|(beside, _)| *beside == at);
+        let remedy = if is_beside { "; rename the field if it means something else" } else { "" };
+        format!("its field {:?} is {kind}, not {expected}{remedy}", self.wanted.values[at])
     }
 
     /// The messages of a prompt and its completion, and whether both were plain text.
@@ -223,6 +225,12 @@ impl Fields<'_> {
             let fault = match name {
                 "image" | "images" | "video" | "videos" | "audio" | "audios" if is_set => {
                     "holds more than text, which cannot be tokenized; remove it".into()
+                }
+                // A `label` of 0 is more often a class than a verdict.
+                "kto_tag" if matches!(json, "0" | "0.0" | "\"0\"") => {
+                    format!(
+                        "is 0, which marks an answer to avoid; keep the others with --filter '{path} == 1'"
+                    )
                 }
                 "label" | "kto_tag" if matches!(json, "false" | "\"false\"" | "\"False\"") => {
                     format!(

@@ -21,6 +21,10 @@ pub(super) const THOUGHT_TAGS: [[&str; 2]; 4] = [
 const LOSS_FLAGS: [&str; 5] = ["weight", "loss_weight", "train", "training", "loss"];
 /// axolotl's lists of the ranges of a content that have loss.
 const LOSS_RANGES: [&str; 2] = ["train_detail", "training_detail"];
+/// The fields of a message that hold none of what it says.
+const LABELS: [&str; 5] = ["role", "from", "name", "id", "tool_call_id"];
+/// The roles whose content is the JSON of the assistant's calls.
+const CALLING_ROLES: [&str; 2] = ["function_call", "tool_call"];
 /// The fields that cannot be honoured, each with its remedy.
 const UNSUPPORTED: [(&str, &str); 5] = [
     ("images", "only text can be tokenized, so remove it"),
@@ -69,7 +73,8 @@ impl Message {
         let given = given.as_str().ok_or("has no \"role\"")?;
         let (name, role) = usual_role(given);
         let content = first_of(&value, &["content", "value"]);
-        if value.len() == Some(2) && content.as_str().is_some() && given != "function_call" {
+        let is_call = CALLING_ROLES.iter().any(|name| name.eq_ignore_ascii_case(given));
+        if value.len() == Some(2) && content.as_str().is_some() && !is_call {
             let is_usual = name == given && entries(&value).all(|(key, _)| is_usual_key(&key));
             return Ok(if is_usual { Self::of(value, role) } else { Self::new(name, content) });
         }
@@ -79,8 +84,8 @@ impl Message {
             return Err(format!("has {field:?}; {remedy}"));
         }
         let content = match content.as_str() {
-            Some(text) if given == "function_call" => message.take_calls(text)?,
-            None if given == "function_call" && content.is_true() => {
+            Some(text) if is_call => message.take_calls(text)?,
+            None if is_call && content.is_true() => {
                 message.set("tool_calls", content);
                 Value::default()
             }
@@ -185,7 +190,9 @@ impl Message {
             ValueKind::None | ValueKind::Undefined if self.has_calls() => return Ok(()),
             ValueKind::None | ValueKind::Undefined => {
                 if self.role != Role::Tool && !self.get("reasoning_content").is_true() {
-                    return Err("has no \"content\"".into());
+                    self.check_says_nothing()?;
+                    // A missing answer must not teach the model to stop at once.
+                    self.loss = false;
                 }
                 "".into()
             }
@@ -197,6 +204,19 @@ impl Message {
         };
         self.set("content", content);
         Ok(())
+    }
+
+    /// Fails if a message without a content may hold its text in another field.
+    fn check_says_nothing(&self) -> Result<(), String> {
+        let is_label = |key: &Value| key.as_str().is_some_and(|key| LABELS.contains(&key));
+        let may_hold_text = |field: &Value| field.len().is_some_and(|length| length > 0);
+        match entries(&self.value).find(|(key, field)| may_hold_text(field) && !is_label(key)) {
+            Some((key, _)) => Err(format!(
+                "has no \"content\", but {:.40?}; give its text as \"content\"",
+                key.as_str().unwrap_or_default()
+            )),
+            None => Ok(()),
+        }
     }
 
     fn read_loss(&mut self) -> Result<(), String> {
@@ -235,10 +255,15 @@ impl Message {
 
 /// Where the thoughts end with which an answer's content starts.
 pub(super) fn end_of_thoughts(content: &str) -> Option<usize> {
-    let last = |tag: &str| memchr::memmem::rfind(content.as_bytes(), tag.as_bytes());
     // Few answers hold a closing tag at all, and this finds that out quickly.
     memchr::memchr2(b'<', b'[', content.as_bytes())?;
-    THOUGHT_TAGS.iter().find_map(|[_, close]| Some(last(close)? + close.len()))
+    THOUGHT_TAGS.iter().find_map(|[open, close]| {
+        let at = memchr::memmem::find(content.as_bytes(), close.as_bytes())?;
+        // The generation prompt may have opened them, but an answer may also speak of the tag.
+        let end = at + close.len();
+        let is_quoted = content[..at].ends_with([' ', '`']) && !content[end..].starts_with('\n');
+        (content.trim_start().starts_with(open) || !is_quoted).then_some(end)
+    })
 }
 
 fn is_usual_key(key: &Value) -> bool {
@@ -253,9 +278,10 @@ fn first_of(object: &Value, fields: &[&str]) -> Value {
 /// The name that templates know a role by. One that only some templates know keeps its name.
 fn usual_role(given: &str) -> (&str, Role) {
     let is = |names: &[&str]| names.iter().any(|name| name.eq_ignore_ascii_case(given));
-    if is(&["user", "human"]) {
+    if is(&["user", "human", "prompter"]) {
         ("user", Role::User)
-    } else if is(&["assistant", "gpt", "function_call", "model", "chatgpt", "bot", "bing", "bard"])
+    } else if is(&["assistant", "gpt", "ai", "model", "chatgpt", "bot", "bing", "bard"])
+        || is(&CALLING_ROLES)
     {
         ("assistant", Role::Assistant)
     } else if is(&["system"]) {

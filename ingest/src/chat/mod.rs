@@ -107,7 +107,9 @@ impl Chat {
         }
         let Some(default) = &self.default else { return joined(conversation) };
         if !conversation.messages.iter().any(|message| message.loss) {
-            return Err("it has no message of the \"assistant\" to learn from".into());
+            return Err(
+                "it has no message of the \"assistant\" with a \"content\" to learn from".into()
+            );
         }
         let (mut messages, mut settings) =
             (conversation.messages.clone(), conversation.settings.clone());

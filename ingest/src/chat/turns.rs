@@ -141,6 +141,9 @@ impl Turns<'_> {
         if let Some(start) = known {
             return Ok(from + start);
         }
+        if let Some(start) = (at == 0).then(|| self.end_of_header(gap)).flatten() {
+            return Ok(from + start);
+        }
         let Some(prompt) = self.prompt(at, before)? else {
             return match self.rendering.pieces[own.piece].kind {
                 Kind::Call => Err(self.rendering.not_shown(own.piece)),
@@ -154,10 +157,24 @@ impl Turns<'_> {
         Ok(from + start)
     }
 
+    /// Where the header ends in the gap before an answer that opens the conversation. The gap may
+    /// hold the template's own system prompt, which a rendering of no messages would not show.
+    fn end_of_header(&self, gap: &str) -> Option<usize> {
+        let usual = self.known?.before.iter().filter(|known| known.role == Role::User);
+        let found = usual.flat_map(|known| {
+            let header = &known.gap[..known.start];
+            let tokens = self.controls.tokens(header).map(|token| token.start);
+            let starts = tokens.chain(header.match_indices('\n').map(|(at, _)| at + 1));
+            let ends = starts.map(|at| &header[at..]).filter(|end| !end.trim().is_empty());
+            ends.filter_map(|end| Some((end.len(), gap.rfind(end)? + end.len())))
+        });
+        found.max().map(|(_, end)| end)
+    }
+
     /// What the template writes after the piece at `before` when the model is to give message `at`.
     fn prompt(&self, at: usize, before: Option<&Place>) -> Result<Option<String>, String> {
         let Rendering { messages, pieces, markers, .. } = self.rendering;
-        if before.is_some_and(|before| self.message(before) >= at) {
+        if at == 0 || before.is_some_and(|before| self.message(before) >= at) {
             return Ok(None);
         }
         let marked = before.map_or(0..0, |before| before.piece..before.piece + 1);
