@@ -455,6 +455,18 @@ def test_what_conversations_share_does_not_make_them_near_duplicates():
     assert summary["documents"] == 100
 
 
+def test_shared_examples_and_instructions_do_not_make_near_duplicates():
+    model, rng = Model("qwen2_5"), random.Random(0)
+    shots = [user(words(rng, 200)), answer(words(rng, 200))]
+    chats = [{"messages": [*shots, user(words(rng, 8)), answer("Yes")]} for _ in range(100)]
+    assert ingest(chats, model.folder, "chats", dedup="near", **CHAT)["documents"] == 100
+    task = {"instruction": words(rng, 300), "output": "Yes"}
+    pairs = [task | {"input": words(rng, 8)} for _ in range(100)]
+    pairs.append(pairs[0] | {"instruction": "Now " + task["instruction"]})
+    summary = ingest(pairs, model.folder, "pairs", dedup="near", prompt_field="instruction")
+    assert (summary["documents"], summary["near_duplicates"]) == (100, 1)
+
+
 def test_copies_of_a_conversation_are_dropped_unless_their_loss_differs():
     model, rng = Model("qwen2_5"), random.Random(0)
     rule, question, reply = (words(rng, 60) for _ in range(3))
@@ -488,6 +500,10 @@ BOMBS = [
     "{% set a %}{% for _ in range(99999) %}" + "x" * 50_000 + "{% endfor %}{% endset %}",
     "".join(f"{{% set a{n} = 'x' * 90000000 %}}" for n in range(40)),
     "{{ (['x'] * 9999999999) | list }}",
+    "{{ ('x' * 99000000) | sort }}",
+    "{{ ('x' * 99000000) | map('upper') }}",
+    "{{ ('\\n' * 20000000).splitlines() }}",
+    "{% set ns.a = 'x' * 1000000 %}" + doubling("dict(a=ns.a, b=ns.a)") + "{{ ns.a }}",
     "{{ 'a\nb' | indent(9999999999) }}",
 ]
 MEASURED = """

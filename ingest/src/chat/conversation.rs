@@ -86,11 +86,13 @@ impl Conversation {
     }
 
     /// What is said in it apart from the system prompt, and a hash of all that is not said: the
-    /// system prompt, the tools, the variables, and which messages have loss.
-    pub(crate) fn said(&self) -> (String, u64) {
+    /// system prompt, the tools, the variables, and which messages have loss. What is said comes in
+    /// two halves, of which the second starts at the last line of the last question.
+    pub(crate) fn said(&self) -> ([String; 2], u64) {
         let Settings { tools, variables } = &self.settings;
         let (mut said, mut setting) = (String::new(), format!("{tools:?} {variables:?}"));
         let mut answers = 0;
+        let mut ending = 0;
         for message in &self.messages {
             let content = message.text().unwrap_or_else(|| message.get("content").to_string());
             if message.role == Role::System {
@@ -103,13 +105,17 @@ impl Conversation {
                 setting.push_str(&format!(" {answers} {:?}", message.without_loss));
             }
             said.push_str(message.get("reasoning_content").as_str().unwrap_or_default());
+            if message.role == Role::User {
+                ending = said.len() + content.trim_end().rfind('\n').map_or(0, |at| at + 1);
+            }
             said.push_str(&content);
             for call in items(&message.get("tool_calls")) {
                 said.push_str(&attribute(&call, "function").to_string());
             }
             said.push('\n');
         }
-        (said, checksum(0, setting.as_bytes()))
+        let ending = said.split_off(ending);
+        ([said, ending], checksum(0, setting.as_bytes()))
     }
 }
 

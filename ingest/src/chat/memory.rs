@@ -88,6 +88,10 @@ pub(super) fn add_filters(environment: &mut Environment<'static>) {
         ("format", Value::from_function(filters::format)),
         ("split", Value::from_function(filters::split)),
         ("list", Value::from_function(filters::list)),
+        ("sort", Value::from_function(filters::sort)),
+        ("map", Value::from_function(filters::map)),
+        ("select", Value::from_function(filters::select)),
+        ("reject", Value::from_function(filters::reject)),
         ("batch", Value::from_function(filters::batch)),
         ("slice", Value::from_function(filters::slice)),
     ];
@@ -133,8 +137,10 @@ pub(super) fn reserve_for(name: &str, value: &Value, arguments: &[Value]) -> Res
         }
         ("split", Some(separator)) => text.matches(separator).count() * ITEM_BYTES,
         ("split", None) => text.split_whitespace().count() * ITEM_BYTES,
-        ("list", _) => text.len() * ITEM_BYTES,
-        ("batch" | "slice", _) => number().saturating_mul(ITEM_BYTES),
+        ("splitlines", _) => text.lines().count() * ITEM_BYTES,
+        // These take a string as a list of its characters.
+        ("list" | "sort" | "map" | "select" | "reject", _) => text.len() * ITEM_BYTES,
+        ("batch" | "slice", _) => number().saturating_add(text.len()).saturating_mul(ITEM_BYTES),
         _ => 0,
     };
     reserve(bytes)

@@ -65,9 +65,10 @@ fn counted(instruction: &Instruction<'static>) -> Vec<Instruction<'static>> {
             held(ApplyFilter(name, arguments, number), false)
         }
         other @ (Instruction::CallMethod(..) | Instruction::Slice) => held(other, false),
-        other @ (Instruction::Mul | Instruction::BuildList(_) | Instruction::BuildMap(_)) => {
-            held(other, true)
-        }
+        other @ (Instruction::Mul
+        | Instruction::BuildList(_)
+        | Instruction::BuildMap(_)
+        | Instruction::CallFunction("dict", _)) => held(other, true),
         other => vec![other],
     }
 }

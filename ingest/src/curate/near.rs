@@ -9,15 +9,17 @@ use shardmill_shards::Entry;
 
 use super::sketch::{self, BANDS, Signature, Sketch};
 
-/// Different answers to one long question are no copies. This is low, since one changed word
-/// changes much of a short answer.
-const LEAST_SIMILARITY_OF_ANSWERS: u8 = 30;
+/// Different answers to one long question are no copies, and neither are different questions after
+/// one long instruction. This is low, since one changed word changes much of a short text.
+const LEAST_SIMILARITY_OF_PARTS: u8 = 30;
 /// The prompts of a stored conversation may differ in one run for this many tokens of its answers.
 const TOKENS_PER_DIFFERENCE: u32 = 4;
 
 /// What is said in a conversation, without its system prompt, its tools and the template's text.
 pub(crate) struct Said {
     pub ids: Vec<u32>,
+    /// Where the last line of the last question starts in `ids`.
+    pub ending: usize,
     /// A hash of what is left out. Conversations are only compared if it is the same.
     pub setting: u64,
 }
@@ -31,7 +33,7 @@ pub(super) struct Near {
 #[derive(Clone, Copy)]
 pub(super) enum Likeness {
     Text(Signature),
-    Said { said: Signature, answers: Signature },
+    Said { said: Signature, answers: Signature, ending: Signature },
     Stored { answers: Signature, prompts: Signature, answer_tokens: u32 },
 }
 
@@ -61,7 +63,11 @@ impl Near {
         let answers = Sketch::of(answers, document.width).signature();
         let ids: Vec<_> = said.ids.iter().flat_map(|id| id.to_le_bytes()).collect();
         let sketch = (!ids.is_empty()).then(|| Sketch::of(&ids, size_of::<u32>()))?;
-        let likeness = Likeness::Said { said: sketch.signature(), answers };
+        let ending = match &ids[said.ending * size_of::<u32>()..] {
+            ending if ending.is_empty() || said.ending == 0 => sketch.signature(),
+            ending => Sketch::of(ending, size_of::<u32>()).signature(),
+        };
+        let likeness = Likeness::Said { said: sketch.signature(), answers, ending };
         Some(Self { bands: sketch.bands(said.setting), likeness })
     }
 }
@@ -84,7 +90,9 @@ impl Likeness {
     pub(super) fn write(&self, out: &mut Vec<u8>) {
         match self {
             Self::Text(text) => out.extend(text),
-            Self::Said { said, answers } => out.extend([said, answers].into_iter().flatten()),
+            Self::Said { said, answers, ending } => {
+                out.extend([said, answers, ending].into_iter().flatten())
+            }
             Self::Stored { answers, prompts, answer_tokens } => {
                 out.extend([answers, prompts].into_iter().flatten());
                 out.extend(answer_tokens.to_le_bytes());
@@ -95,7 +103,7 @@ impl Likeness {
     pub(super) fn read(bytes: &[u8]) -> Option<Self> {
         match bytes.as_chunks() {
             (&[text], []) => Some(Self::Text(text)),
-            (&[said, answers], []) => Some(Self::Said { said, answers }),
+            (&[said, answers, ending], []) => Some(Self::Said { said, answers, ending }),
             (&[answers, prompts], tokens) => {
                 let answer_tokens = u32::from_le_bytes(tokens.try_into().ok()?);
                 Some(Self::Stored { answers, prompts, answer_tokens })
@@ -108,8 +116,13 @@ impl Likeness {
     pub(super) fn similarity(&self, other: &Self) -> Option<u8> {
         match (self, other) {
             (Self::Text(a), Self::Text(b)) => sketch::similarity(a, b),
-            (Self::Said { said: a, answers: ours }, Self::Said { said: b, answers: theirs }) => {
-                let related = sketch::percent(ours, theirs) >= LEAST_SIMILARITY_OF_ANSWERS;
+            (
+                Self::Said { said: a, answers: ours, ending: our_ending },
+                Self::Said { said: b, answers: theirs, ending: their_ending },
+            ) => {
+                let least =
+                    sketch::percent(ours, theirs).min(sketch::percent(our_ending, their_ending));
+                let related = least >= LEAST_SIMILARITY_OF_PARTS;
                 sketch::similarity(a, b).filter(|_| related)
             }
             (

@@ -116,12 +116,17 @@ impl Tokenizer {
 
     /// What near duplicates of a conversation are found by.
     pub(crate) fn said(&self, conversation: &Conversation) -> Said {
-        let ((text, setting), mut ids) = (conversation.said(), Ids::new());
+        let ([start, ending], setting) = conversation.said();
+        let mut ids = Ids::new();
+        let ending = self.engine.encode(&start, &mut ids).and_then(|()| {
+            let before = ids.len();
+            self.engine.encode(&ending, &mut ids).map(|()| before)
+        });
         // Without ids it is compared with no other conversation, and so it is kept.
-        if self.engine.encode(&text, &mut ids).is_err() {
+        if ending.is_err() {
             ids.clear();
         }
-        Said { ids, setting }
+        Said { ids, ending: ending.unwrap_or(0), setting }
     }
 
     /// A token has loss if any of it lies within an answer, and none of it within a border.
