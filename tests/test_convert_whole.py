@@ -177,6 +177,7 @@ def test_tensors_for_another_library_go_without_the_config(tmp_path):
     assert done["files"] == ["model.safetensors", "model.safetensors.index.json"]
 
 
+@pytest.mark.full
 def test_pythia_loads_from_its_import(tmp_path):
     wanted = ["model.safetensors", "config.json"]
     hub = snapshot_download("EleutherAI/pythia-70m", allow_patterns=wanted)
