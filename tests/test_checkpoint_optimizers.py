@@ -1,5 +1,7 @@
 """Optimizers, schedulers and tensor subclasses in one process, beyond what the sweep tries."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -191,6 +193,27 @@ def test_a_schedulers_own_lists_follow_their_groups_or_the_load_is_refused(store
     assert state["lr"].peaks == [2.0, 1.0]
     with pytest.raises(InvalidError, match="its peaks may have an entry for each"):
         store.load(build(bias=5.0, weight=1.0))
+
+
+@pytest.mark.parametrize("holder", ["module", "trainer"])
+def test_an_object_that_holds_a_scheduler_is_not_taken_for_one(store, holder):
+    def build(steps):
+        parts = training()
+        scheduler = parts["scheduler"] = torch.optim.lr_scheduler.StepLR(parts["optimizer"], 1)
+        for _ in range(steps):
+            train(parts, 1)
+            scheduler.step()
+        if holder == "module":
+            parts["model"].scheduler = scheduler
+            return parts, parts
+        accessors = {"state_dict": lambda: parts, "load_state_dict": lambda _: None}
+        return parts, {"trainer": SimpleNamespace(scheduler=scheduler, **accessors)}
+
+    (saved, saved_state), (resumed, state) = build(2), build(0)
+    store.save(2, saved_state)
+    store.load(state)
+    assert resumed["scheduler"].last_epoch == 2
+    assert torch.equal(train(resumed, 1), train(saved, 1))
 
 
 def test_dcps_reader_refuses_to_leave_an_optimizers_moments_behind(tmp_path):

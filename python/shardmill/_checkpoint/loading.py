@@ -217,21 +217,30 @@ class Receiver(Walk):
     ) -> Finish:
         _pretrained.prepare_load(self, key, owner)
         before = self._found
-        scheduler = schedules.scheduler_of(owner)
-        # A scheduler's rates may be tensors, of which it had another number when it was saved.
-        finish = self._adopt(key) if scheduler and self.has(key) else visit()
+        finish = visit()
         found = self._found > before
 
         def hand_over() -> object:
-            if found and scheduler:
-                settings = schedules.settings(scheduler)
-                load(schedules.regroup(key, scheduler, finish()))
-                self.warn_of_changes(key, settings, schedules.settings(scheduler))
-            elif found:
+            if found:
                 load(finish())
             return owner
 
         return hand_over
+
+    def accessed(
+        self, key: str, owner: object, state: object, load: Callable[[Any], object]
+    ) -> Finish:
+        scheduler = schedules.scheduler_of(owner, state)
+        if scheduler is None or not self.has(key):
+            return super().accessed(key, owner, state, load)
+
+        def load_schedule(stored: Any) -> None:
+            settings = schedules.settings(scheduler)
+            load(schedules.regroup(key, scheduler, stored))
+            self.warn_of_changes(key, settings, schedules.settings(scheduler))
+
+        # A scheduler's rates may be tensors, of which it had another number when it was saved.
+        return self.stateful(key, owner, lambda: self._adopt(key), load_schedule)
 
     def _adopt(self, key: str) -> Finish:
         """Builds whatever is stored at `key`, for a state that has no tensors there."""

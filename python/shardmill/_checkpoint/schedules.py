@@ -16,11 +16,16 @@ _OTHER_LISTS = ("_schedulers", "_milestones", "_schedule_phases")
 _ECHOED = {"base_lrs": "initial_lr", "_last_lr": "lr"}
 
 
-def scheduler_of(value: object) -> Any:
-    """The torch scheduler that `value` is or wraps, as Accelerate's does, or None."""
+def scheduler_of(value: object, state: object) -> Any:
+    """The torch scheduler that `value` is or wraps, as Accelerate's does, or None.
+
+    A trainer may hold a scheduler too, but its `state` is not that scheduler's.
+    """
     module = sys.modules.get("torch.optim.lr_scheduler")
-    inner = getattr(value, "scheduler", value)
-    return inner if module and isinstance(inner, module.LRScheduler) else None
+    inner: Any = getattr(value, "scheduler", value)
+    if not (module and isinstance(inner, module.LRScheduler) and isinstance(state, dict)):
+        return None
+    return inner if state.keys() == inner.state_dict().keys() else None
 
 
 def settings(scheduler: Any) -> dict[str, Any]:
