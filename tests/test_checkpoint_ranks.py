@@ -66,4 +66,5 @@ def test_a_subgroups_checkpointer_leaves_torchs_groups_alone(tmp_path):
 def test_what_a_load_on_ranks_could_get_wrong_is_restored_or_refused(tmp_path):
     cases = ["state_that_ddp_does_not_keep_equal", "optimizers_that_could_not_be_loaded"]
     cases += ["fsdp1_weights_in_each_form", "empty_buffers_under_ddp"]
+    cases += ["buffers_of_each_rank_under_fsdp2"]
     run(torchrun(2, SCRIPTS / "refusals.py", tmp_path, *cases))

@@ -9,6 +9,8 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from shardmill import Checkpointer, InvalidError, PerRank
@@ -142,6 +144,28 @@ def empty_buffers_under_ddp(folder):
         tensor.data.zero_()
     with pytest.raises(InvalidError, match="model/table is a buffer"):
         checkpoints.load({"model": DistributedDataParallel(model)})
+
+
+def buffers_of_each_rank_under_fsdp2(folder):
+    def build(device, width):
+        with torch.device(device):
+            model = nn.Linear(8, width)
+            table = torch.arange(8.0 * dist.get_rank(), 8 * dist.get_rank() + 8).cos()
+        model.register_buffer("table", table, persistent=False)
+        return fully_shard(model, mesh=init_device_mesh("cpu", (dist.get_world_size(),)))
+
+    # An odd width makes FSDP pad the last rank's shards.
+    for width in 8, 7:
+        checkpoints = Checkpointer(folder / str(width))
+        checkpoints.save(1, {"model": (saved := build("cpu", width))})
+        checkpoints.load({"model": (model := build("cpu", width))})
+        assert torch.equal(model.table, saved.table)
+        model = build("meta", width).to_empty(device="cpu")
+        for weight in model.parameters():
+            weight._local_tensor.data.fill_(0.5)
+        model.table.data.copy_(saved.table if dist.get_rank() == 0 else torch.zeros(8))
+        with pytest.raises(InvalidError, match="model/table is a buffer"):
+            checkpoints.load({"model": model})
 
 
 dist.init_process_group("gloo")

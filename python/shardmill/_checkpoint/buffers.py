@@ -159,10 +159,28 @@ def _has_unwritten_weights(buffer: Unstored) -> bool:
     parameters = list(buffer.root.parameters())
     if not parameters or any("_is_hf_initialized" in vars(weight) for weight in parameters):
         return False
-    if not buffer.is_broadcast:
-        return all(weight._version == 0 for weight in parameters)
     # DDP has written them all, so only their contents can tell.
-    return _weights_look_empty(buffer.root)
+    if buffer.is_broadcast:
+        return _weights_look_empty(buffer.root)
+    if any(weight._version for weight in parameters):
+        return False
+    return not _has_copied_shards(buffer.root) or _weights_look_empty(buffer.root)
+
+
+def _has_copied_shards(module: Any) -> bool:
+    """Whether `fully_shard` has cut real weights, whose shards count their writes from 0 again.
+
+    It copies each into a padded tensor. `to_empty` replaces that, and at most pads it again, which
+    also counts as a write of the shard.
+    """
+    states = (it._get_fsdp_state() for it in module.modules() if hasattr(it, "_get_fsdp_state"))
+    # Older releases of torch have at most one group for each module.
+    lists = (getattr(it, "_fsdp_param_groups", None) or [it._fsdp_param_group] for it in states)
+    return any(
+        weight._sharded_param_data._version and not weight.sharded_param._local_tensor._version
+        for group in filter(None, itertools.chain.from_iterable(lists))
+        for weight in group.fsdp_params
+    )
 
 
 def _weights_look_empty(module: torch.nn.Module) -> bool:
