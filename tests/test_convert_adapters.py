@@ -93,6 +93,19 @@ def test_an_adapter_that_transformers_has_added_is_exported(tmp_path, base):
     assert_same_logits(peft.PeftModel.from_pretrained(from_pretrained(base), out), model)
 
 
+def test_an_adapter_that_peft_has_injected_is_exported(tmp_path, base):
+    model = trained(peft.inject_adapter_in_model(METHODS["lora"](), from_pretrained(base)))
+    out = exported(tmp_path, model)
+    assert_same_logits(peft.PeftModel.from_pretrained(from_pretrained(base), out), model)
+
+
+def test_base_weights_that_a_random_initialisation_changed_go_with_the_adapter(tmp_path, base):
+    config = peft.LoraConfig(**TARGETS, r=2, init_lora_weights="pissa_niter_1")
+    model = trained(peft.get_peft_model(from_pretrained(base), config))
+    out = exported(tmp_path, model)
+    assert_same_logits(peft.PeftModel.from_pretrained(from_pretrained(base), out), model)
+
+
 def test_an_imported_adapter_is_an_adapter_again(tmp_path, base):
     model = adapted(base)
     model.save_pretrained(tmp_path / "peft")

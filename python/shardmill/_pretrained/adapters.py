@@ -21,7 +21,9 @@ class _UnsavableError(Exception):
 def describe_adapters(model: Any, base: Any) -> list[dict[str, Any]]:
     """The records of the model's adapters, the active one first."""
     active = getattr(model, "active_adapters", [])
-    active = active() if callable(active) else active
+    if callable(active):
+        # transformers does not know of the adapters that peft has injected by itself.
+        active = active() if model._hf_peft_config_loaded else []
     records = []
     for name in sorted(model.peft_config, key=lambda name: name not in active):
         record: dict[str, Any] = {"name": name, "config": _config(model, base, name)}
@@ -38,12 +40,20 @@ def describe_adapters(model: Any, base: Any) -> list[dict[str, Any]]:
 def _config(model: Any, base: Any, adapter: str) -> str:
     """The `adapter_config.json`, filled in as `save_pretrained` fills it in."""
     config = model.peft_config[adapter].to_dict() | {"inference_mode": True}
+    if _rewrites_base(model.peft_config[adapter]):
+        config["init_lora_weights"] = True
     if config.get("base_model_name_or_path") is None:
         config["base_model_name_or_path"] = getattr(base, "name_or_path", None) or None
     if config.get("task_type") is None:
         name, library = own_class(base).__name__, own_class(base).__module__
         config["auto_mapping"] = {"base_model_class": name, "parent_library": library}
     return json.dumps(config, indent=2, default=sorted)
+
+
+def _rewrites_base(config: Any) -> bool:
+    """Whether its initialisation changed the base's weights in a way that no load can repeat."""
+    method = str(getattr(config, "init_lora_weights", ""))
+    return method.startswith(("pissa_niter", "corda", "astra", "lora_ga"))
 
 
 def _names(model: Any, base: Any, adapter: str) -> dict[str, str]:
@@ -59,6 +69,7 @@ def _names(model: Any, base: Any, adapter: str) -> dict[str, str]:
     for name, tensor in tensors.items():
         is_adapters = not set(name.split(".")).isdisjoint(model.peft_config)
         is_changed = tensor.requires_grad or id(tensor) in resized
+        is_changed |= name.endswith(".base_layer.weight") and _rewrites_base(config)
         if is_changed and not is_adapters and id(tensor) not in held:
             names[name] = name
     return names if is_peft(model) else {_WRAPPED + saved: own for saved, own in names.items()}
