@@ -171,6 +171,16 @@ def test_an_export_that_would_leave_weights_random_is_refused(tmp_path, state, o
     assert done["files"] == ["model.safetensors", "model.safetensors.index.json"]
 
 
+def test_an_export_that_would_lose_a_weight_added_to_a_layer_is_refused(tmp_path):
+    model = llama()
+    model.value_head = torch.nn.Linear(model.config.hidden_size, 1)
+    export_checkpoint(save(tmp_path / "beside", model), tmp_path / "first")
+    assert_same_logits(from_pretrained(tmp_path / "first"), model)
+    model.lm_head.bias = torch.nn.Parameter(torch.ones(model.config.vocab_size))
+    with pytest.raises(InvalidError, match=r"LlamaForCausalLM without lm_head\.bias;"):
+        export_checkpoint(save(tmp_path / "within", model), tmp_path / "second")
+
+
 def test_tensors_for_another_library_go_without_the_config(tmp_path):
     save(tmp_path / "store", llama())
     done = export_checkpoint(tmp_path / "store", tmp_path / "out", rename={"": "other."})

@@ -24,6 +24,8 @@ pub struct Reading {
     pub missing: Vec<String>,
     /// The tensors that the model has no place for.
     pub unused: Vec<String>,
+    /// Those of them that lie within its own layers, such as an added bias.
+    pub dropped: Vec<String>,
     /// The tensors that it loads as float32 in spite of the cast.
     pub float32: BTreeSet<String>,
 }

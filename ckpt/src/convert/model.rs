@@ -112,7 +112,7 @@ impl Model<'_> {
         let (name, dtype) = (self.checkpoint.name(), self.options.dtype.as_deref());
         let recorded = dtype.and_then(|dtype| self.record.float32.get(dtype));
         let float32 = recorded.cloned().unwrap_or_default();
-        let Some(Reading { model, missing, unused, float32: kept }) = reading else {
+        let Some(Reading { model, missing, unused, dropped, float32: kept }) = reading else {
             // Only the save has seen a model that has its own code.
             let has_own_code = config::read(&folder.assets, CONFIG)?["auto_map"].is_object();
             if has_own_code && self.record.config.is_some() && !self.is_changed {
@@ -130,6 +130,17 @@ impl Model<'_> {
             log::warn!("the names in {name} are not checked against {CONFIG}, as {why}");
             return Ok(float32);
         };
+        // Published files often hold tensors that no model uses, but a saved model has used all.
+        let is_as_saved =
+            self.record.config.is_some() && self.source != Source::Given && !self.is_changed;
+        if missing.is_empty() && is_as_saved && !dropped.is_empty() {
+            return Err(Error::invalid(format!(
+                "{name} is not exported, as from_pretrained would build a {model} without {}; \
+                 give a {CONFIG} that describes the changed model as assets. --tensors-only \
+                 writes the tensors as they are.",
+                listing(&dropped)
+            )));
+        }
         if missing.is_empty() {
             return Ok(&float32 | &kept);
         }

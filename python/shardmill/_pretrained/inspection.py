@@ -29,9 +29,9 @@ def read(text: bytes, shapes: dict[str, list[int]], dtype: str | None) -> dict[s
     for model in _models(text, shapes, getattr(torch, dtype or "float32")):
         readings.append(_read_as(model, shapes, dtype))
         if not readings[-1]["missing"]:
-            return readings[-1]
+            return readings[-1] | {"dropped": []} if is_custom else readings[-1]
     if readings:
-        return readings[0] | {"missing": []} if is_custom else readings[0]
+        return readings[0] | {"missing": [], "dropped": []} if is_custom else readings[0]
     is_ours = settings.get("auto_map") or settings["model_type"] in transformers.CONFIG_MAPPING
     return None if is_ours else {}
 
@@ -94,4 +94,13 @@ def _read_as(model: Any, shapes: dict[str, list[int]], dtype: str | None) -> dic
         if name in weights and shape != weights[name].shape
     ]
     unused = [name for name in shapes if name not in used]
-    return {"model": type(model).__name__, "missing": missing, "unused": unused, "float32": float32}
+    # A head beside the model's own modules, as for values, has no part in its logits.
+    inside = tuple(f"{name}." for name, _ in model.named_children())
+    ignored = model._keys_to_ignore_on_load_unexpected or ()
+    dropped = [
+        name
+        for name in unused
+        if name.startswith(inside) and not any(re.search(it, name) for it in ignored)
+    ]
+    names = {"missing": missing, "unused": unused, "dropped": dropped, "float32": float32}
+    return {"model": type(model).__name__, **names}
