@@ -138,3 +138,13 @@ def test_working_memory_and_excluded_buffers_are_left_alone(store):
     assert list(everything) == ["model"]
     names = Reader(store.location).read_metadata().state_dict_metadata
     assert sorted(names) == ["model.linear.bias", "model.linear.weight"]
+
+
+def test_a_buffer_of_packed_floats_is_left_alone(tmp_path):
+    saved, loaded = Table(), Table()
+    for model in [saved, loaded]:
+        model.table = torch.ones(8, dtype=torch.uint8).view(torch.float4_e2m1fn_x2)
+    with Checkpointer(tmp_path) as checkpointer:
+        checkpointer.save(1, {"model": saved}).wait()
+        checkpointer.load({"model": loaded})
+    assert torch.equal(loaded.linear.weight, saved.linear.weight)

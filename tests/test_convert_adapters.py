@@ -123,3 +123,12 @@ def test_what_cannot_be_an_adapter_is_refused(tmp_path, base):
     with pytest.raises(InvalidError, match="call its save_pretrained"):
         exported(tmp_path, peft.get_peft_model(from_pretrained(base), encoded), step=2)
     assert not list(tmp_path.glob("out/[!.]*"))
+
+
+def test_adapters_that_are_active_together_are_refused(tmp_path, base):
+    model = adapted(base)
+    model.add_adapter("other", METHODS["lora"]())
+    save(tmp_path / "earlier", model)
+    model.base_model.set_adapter(["default", "other"])
+    with pytest.raises(InvalidError, match="default and other are active"):
+        exported(tmp_path, model)

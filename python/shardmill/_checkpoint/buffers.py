@@ -53,6 +53,8 @@ def is_ordinary(tensor: Any) -> bool:
         and tensor.layout is torch.strided
         and not (tensor.is_meta or tensor.is_quantized or tensor.is_inference())
         and tensor.numel() > 0
+        # torch cannot convert packed 4-bit floats, so their values cannot be compared.
+        and tensor.dtype != torch.float4_e2m1fn_x2
     )
 
 

@@ -7,7 +7,7 @@ import torch
 import transformers
 from peft import get_peft_model_state_dict
 
-from .models import is_peft, own_class, saved_tensors
+from .models import active_adapters, is_peft, own_class, saved_tensors
 
 # What peft's files put before the names of the model that is adapted.
 _WRAPPED = "base_model.model."
@@ -20,14 +20,13 @@ class _UnsavableError(Exception):
 
 def describe_adapters(model: Any, base: Any) -> list[dict[str, Any]]:
     """The records of the model's adapters, the active one first."""
-    active = getattr(model, "active_adapters", [])
-    if callable(active):
-        # transformers does not know of the adapters that peft has injected by itself.
-        active = active() if model._hf_peft_config_loaded else []
+    active = active_adapters(model)
     records = []
     for name in sorted(model.peft_config, key=lambda name: name not in active):
         record: dict[str, Any] = {"name": name, "config": _config(model, base, name)}
         try:
+            if len(active) > 1 and name in active:
+                raise _UnsavableError(f"{' and '.join(active)} are active, and peft would load one")
             record["tensors"] = _names(model, base, name)
         except _UnsavableError as error:
             record["refusal"] = str(error)

@@ -68,3 +68,12 @@ def own_class(model: Any) -> Any:
 def built_in_float32(model: Any) -> set[str]:
     """The tensors of a 16-bit model that are float32 all the same."""
     return {name for name, tensor in saved_tensors(model).items() if tensor.dtype == torch.float32}
+
+
+def active_adapters(model: Any) -> list[str]:
+    """The names of the adapters that take part in the model's forward pass."""
+    active = getattr(model, "active_adapters", [])
+    if callable(active):
+        # transformers does not know of the adapters that peft has injected by itself.
+        active = active() if model._hf_peft_config_loaded else []
+    return list(active)

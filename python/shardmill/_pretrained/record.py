@@ -11,7 +11,15 @@ from typing import Any
 import torch
 from transformers import PretrainedConfig, PreTrainedModel
 
-from .models import built_in_float32, is_peft, models_in, on_meta_device, own_class, saved_tensors
+from .models import (
+    active_adapters,
+    built_in_float32,
+    is_peft,
+    models_in,
+    on_meta_device,
+    own_class,
+    saved_tensors,
+)
 
 # Describing a model takes milliseconds for which training would wait, so it is done again only
 # when the settings that the description came from have changed.
@@ -44,11 +52,7 @@ def _description(model: Any) -> dict[str, Any]:
     settings: list[Any] = [_fields(part) for part in (*parts, *adapters.values())]
     if adapters:
         trained = [parameter.requires_grad for parameter in model.parameters()]
-        settings += [
-            list(adapters),
-            trained,
-            getattr(model, "active_adapter", None) if is_peft(model) else None,
-        ]
+        settings += [list(adapters), trained, active_adapters(model)]
     try:
         if model not in _described or _described[model][0] != settings:
             _described[model] = copy.deepcopy(settings), _describe(model, base)
