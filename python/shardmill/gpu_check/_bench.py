@@ -108,7 +108,7 @@ def make_datasets(bench: Bench) -> dict[str, Any]:
                 ids = (size - 1 - random.integers(0, 200, length)).tolist()
                 print(json.dumps({"text": " ".join(words[n] for n in ids)}), file=file)
         command: list[Any] = [sys.executable, "-m", "shardmill", "ingest", source / "text.jsonl"]
-        command += ["--tokenizer", source / "tokenizer.json", "--eos", "w0", "--codec", codec]
+        command += ["--tokenizer", source / "tokenizer.json", "--eos", "0", "--codec", codec]
         done = subprocess.run([*command, "--out", bench.data(name)], capture_output=True, text=True)
         expect(done.returncode == 0, done.stderr)
     return {"found": f"{len(DATASETS)} datasets of about {tokens} tokens"}
