@@ -92,7 +92,6 @@ def shard_documents(data, shard, width, frame_tokens):
         payload = frame[32 : 32 + size]
         marks = struct.unpack(f"<{count + flips}H", frame[32 + size :])
         if codec == 2:
-            assert shard["lz"]
             payload = expand(payload, width)
         ids += zstandard.decompress(payload, tokens * width) if codec == 1 else payload
         starts += [len(mask) + mark for mark in marks[:count]]

@@ -100,6 +100,7 @@ pub(crate) fn commit(
     let mut draft = base.map_or_else(first, Draft::after);
     draft.add_turn_ends(&tokenizer.turn_ends);
     draft.shards = course.shards().cloned().collect();
+    draft.codec = context.options.codec;
     draft.attached = made.rejects.iter().chain(&made.dropped).cloned().collect();
     draft.ingest = made.account(request.options, base);
     let dataset = draft.commit(Arc::clone(store), &folder)?;

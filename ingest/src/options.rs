@@ -68,7 +68,7 @@ pub struct Options {
     #[arg(long)]
     pub parse_special_tokens: bool,
     /// How shards are compressed
-    #[arg(long, value_name = "zstd|lz|none", default_value = "zstd")]
+    #[arg(long, value_name = "lz|zstd|none", default_value = "lz")]
     pub codec: Codec,
     /// Start a new shard after this many tokens
     #[arg(long, value_name = "N", default_value_t = Self::default().shard_tokens)]

@@ -2,7 +2,7 @@
 
 use std::{path::Path, sync::Arc};
 
-use shardmill_shards::{Dataset, TokenizerInfo};
+use shardmill_shards::{Codec, Dataset, TokenizerInfo};
 use shardmill_store::{Error, ErrorKind, Hash, Result, Store};
 
 use crate::{
@@ -27,6 +27,8 @@ pub(crate) struct Request<'a> {
     pub files: Vec<Part>,
     pub tokenizer: Files,
     pub fingerprint: Hash,
+    /// The fingerprint that the same command has stored in a dataset from when zstd was the default.
+    zstd_fingerprint: Option<Hash>,
     /// The latest version at the output.
     pub base: Option<Dataset>,
 }
@@ -49,7 +51,11 @@ impl<'a> Request<'a> {
         }
         let tokenizer = Files::of(options)?;
         let fingerprint = account::fingerprint(options, tokenizer.hash(), &files);
-        Ok(Self { options, store, files, tokenizer, fingerprint, base })
+        let zstd_fingerprint = (base.is_some() && options.codec == Codec::default()).then(|| {
+            let options = Options { codec: Codec::Zstd, ..options.clone() };
+            account::fingerprint(&options, tokenizer.hash(), &files)
+        });
+        Ok(Self { options, store, files, tokenizer, fingerprint, zstd_fingerprint, base })
     }
 
     /// Looks at the output again, and says whether it has gained a version.
@@ -87,7 +93,9 @@ impl<'a> Request<'a> {
     /// The earlier ingests with the same settings, and inputs of the same names and sizes.
     pub(crate) fn alike(&self) -> impl Iterator<Item = Made> {
         let history = self.base.iter().flat_map(account::history);
-        history.rev().filter(|made| made.fingerprint == self.fingerprint)
+        history.rev().filter(|made| {
+            made.fingerprint == self.fingerprint || Some(made.fingerprint) == self.zstd_fingerprint
+        })
     }
 
     /// The summary, if this very ingest has been done. Otherwise the output must have room for it.

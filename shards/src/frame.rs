@@ -34,11 +34,21 @@ pub enum Codec {
     /// As they are.
     None = 0,
     /// Compressed with zstd, wherever that makes them smaller.
-    #[default]
     Zstd = 1,
-    /// Compressed as whole ids, which is about as small and decodes faster. Ids of four bytes are
+    /// Compressed as whole ids, which is smaller for text and decodes faster. Ids of four bytes are
     /// left to zstd.
+    #[default]
     Lz = 2,
+}
+
+impl Codec {
+    /// The first version of the dataset format that has it.
+    pub(crate) fn reader_version(self) -> u32 {
+        match self {
+            Self::None | Self::Zstd => 1,
+            Self::Lz => 2,
+        }
+    }
 }
 
 impl FromStr for Codec {
@@ -49,7 +59,7 @@ impl FromStr for Codec {
             "none" => Ok(Self::None),
             "zstd" => Ok(Self::Zstd),
             "lz" => Ok(Self::Lz),
-            _ => Err(Error::invalid("the codecs are zstd, lz and none")),
+            _ => Err(Error::invalid("the codecs are lz, zstd and none")),
         }
     }
 }

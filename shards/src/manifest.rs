@@ -31,6 +31,9 @@ pub struct Manifest {
     pub shards: Vec<Shard>,
     /// The writer's own account of its settings and counts.
     pub ingest: serde_json::Value,
+    /// The version of the format that a reader needs for all shards. The seal stores it.
+    #[serde(skip)]
+    pub reader_version: u32,
 }
 
 impl Sealed for Manifest {
@@ -38,7 +41,11 @@ impl Sealed for Manifest {
     const VERSION: u32 = 2;
 
     fn version(&self) -> u32 {
-        if self.shards.iter().any(|shard| shard.lz) { 2 } else { 1 }
+        self.reader_version
+    }
+
+    fn set_version(&mut self, version: u32) {
+        self.reader_version = version;
     }
 }
 
@@ -59,9 +66,6 @@ pub struct Shard {
     pub salt: u64,
     /// Its part of the content hash.
     pub content: Hash,
-    /// Whether it may hold frames of [`Codec::Lz`](crate::Codec::Lz), which version 1 lacks.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub lz: bool,
 }
 
 /// The tokenizer of a dataset.
@@ -150,6 +154,7 @@ impl Manifest {
             tokenizer,
             shards,
             ingest,
+            reader_version: Self::VERSION,
         };
         manifest.content_hash = manifest.hash_of_parts();
         manifest

@@ -8,7 +8,7 @@ use shardmill_store::{
     Error, FileWriter, Hash, Result, Store, checksum, compute, cpu_pool, unique_id,
 };
 
-use crate::{Codec, Layout, Shard, Tokens, batch::Document, content, frame, index, provenance};
+use crate::{Layout, Shard, Tokens, batch::Document, content, frame, index, provenance};
 
 pub(crate) const HEADER_BYTES: u64 = 24;
 const MAGIC: &[u8; 8] = b"SHRDMILL";
@@ -155,8 +155,7 @@ impl ShardWriter {
         let (file, provenance) = futures::join!(self.file.finish(), self.provenance_file.finish());
         let (file, provenance) = (file?, provenance?);
         let Self { loss_tokens, salt, content, .. } = self;
-        let lz = self.layout.codec == Codec::Lz;
-        Ok(Shard { file, provenance, documents, tokens, loss_tokens, salt, content, lz })
+        Ok(Shard { file, provenance, documents, tokens, loss_tokens, salt, content })
     }
 }
 

@@ -12,13 +12,15 @@ use shardmill_store::{
     unique_id,
 };
 
-use crate::{Dataset, Manifest, Shard, TokenizerInfo, dataset::RUN};
+use crate::{Codec, Dataset, Manifest, Shard, TokenizerInfo, dataset::RUN};
 
 /// A version that is not committed yet.
 #[non_exhaustive]
 pub struct Draft {
     /// The documents that it adds.
     pub shards: Vec<Shard>,
+    /// The codec that those shards were written with.
+    pub codec: Codec,
     /// Durable files that are kept with it and that no reader needs.
     pub attached: Vec<FileRef>,
     /// The account of how it was made.
@@ -28,6 +30,7 @@ pub struct Draft {
     tokenizer_files: Vec<(String, Bytes)>,
     frame_tokens: u64,
     earlier: Vec<Shard>,
+    earlier_reader_version: u32,
 }
 
 impl Draft {
@@ -37,17 +40,31 @@ impl Draft {
         tokenizer_files: Vec<(String, Bytes)>,
         frame_tokens: u64,
     ) -> Self {
-        let (shards, attached, ingest, earlier) = Default::default();
-        let number = 1;
-        Self { shards, attached, ingest, number, tokenizer, tokenizer_files, frame_tokens, earlier }
+        Self {
+            shards: Vec::new(),
+            codec: Codec::default(),
+            attached: Vec::new(),
+            ingest: serde_json::Value::Null,
+            number: 1,
+            tokenizer,
+            tokenizer_files,
+            frame_tokens,
+            earlier: Vec::new(),
+            earlier_reader_version: 1,
+        }
     }
 
     /// The version after `base`, which starts with its documents. New shards must have been
     /// written with its tokenizer and its size of frame.
     pub fn after(base: &Dataset) -> Self {
-        let Manifest { tokenizer, frame_tokens, shards, .. } = base.manifest();
+        let Manifest { tokenizer, frame_tokens, shards, reader_version, .. } = base.manifest();
         let first = Self::first(tokenizer.clone(), Vec::new(), *frame_tokens);
-        Self { number: base.version() + 1, earlier: shards.clone(), ..first }
+        Self {
+            number: base.version() + 1,
+            earlier: shards.clone(),
+            earlier_reader_version: *reader_version,
+            ..first
+        }
     }
 
     /// Adds the ids that end a turn in the new documents to those of the earlier ones.
@@ -117,7 +134,10 @@ impl Draft {
         for (name, file) in join_all(puts).await {
             self.tokenizer.files.insert(name, file?);
         }
-        let manifest = Manifest::new(self.tokenizer, self.frame_tokens, self.earlier, self.ingest);
+        let manifest = Manifest {
+            reader_version: self.codec.reader_version().max(self.earlier_reader_version),
+            ..Manifest::new(self.tokenizer, self.frame_tokens, self.earlier, self.ingest)
+        };
         manifest.check().map_err(|what| {
             Error::invalid(format!("the new version could not be opened: {what}"))
         })?;

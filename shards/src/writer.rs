@@ -44,7 +44,8 @@ impl Writer {
         let id = unique_id();
         let series = Series::new(store, format!("data/{id}"), &tokenizer, layout)?;
         Draft::check_next(&series.store, 1)?;
-        let draft = Draft::first(tokenizer.clone(), tokenizer_files, layout.frame_tokens);
+        let mut draft = Draft::first(tokenizer.clone(), tokenizer_files, layout.frame_tokens);
+        draft.codec = layout.codec;
         Ok(Self { id, tokenizer, series, draft })
     }
 

@@ -25,6 +25,9 @@ pub trait Sealed: Serialize + DeserializeOwned {
         Self::VERSION
     }
 
+    /// Notes the version that this one was read in.
+    fn set_version(&mut self, _version: u32) {}
+
     /// The bytes to store.
     fn seal(&self) -> Result<Bytes> {
         let failed = |error| Error::invalid(format!("cannot encode {}: {error}", Self::FORMAT));
@@ -55,7 +58,9 @@ pub trait Sealed: Serialize + DeserializeOwned {
                 Self::VERSION
             )));
         }
-        serde_json::from_str(envelope.body.get()).map_err(damaged)
+        let mut body: Self = serde_json::from_str(envelope.body.get()).map_err(damaged)?;
+        body.set_version(envelope.version);
+        Ok(body)
     }
 }
 

@@ -55,7 +55,7 @@ pub struct ImportOptions {
     #[arg(long, value_name = "NAME")]
     pub ids_field: Option<String>,
     /// How shards are compressed
-    #[arg(long, value_name = "zstd|lz|none", default_value = "zstd")]
+    #[arg(long, value_name = "lz|zstd|none", default_value = "lz")]
     pub codec: Codec,
 }
 

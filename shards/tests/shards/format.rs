@@ -2,7 +2,7 @@
 
 use std::{fs, os::unix::fs::FileExt, sync::Arc};
 
-use shardmill_shards::{Codec, Dataset, Layout, Manifest};
+use shardmill_shards::{Codec, Dataset, Draft, Layout, Manifest};
 use shardmill_store::{ErrorKind, Hash, Result, Store, block_on, put, sealed::Sealed};
 use shardmill_testkit::scratch;
 
@@ -182,6 +182,12 @@ fn only_a_dataset_that_needs_version_2_has_it() {
         let sealed = dataset.manifest().seal().unwrap();
         let sealed: serde_json::Value = serde_json::from_slice(&sealed).unwrap();
         assert_eq!(sealed["version"], version);
+
+        // The shards of an earlier version still need their reader.
+        let mut next = Draft::after(&Dataset::open_in(Arc::clone(&store), None).unwrap());
+        next.codec = Codec::None;
+        next.commit(Arc::clone(&store), "data/next").unwrap();
+        assert_eq!(Dataset::open_in(store, None).unwrap().manifest().reader_version, version);
     }
 }
 
