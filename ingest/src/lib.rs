@@ -24,8 +24,9 @@
 //! ```
 //!
 //! The inputs are cut into tasks (`plan.rs`), which run step by step (`run.rs`) and end in one
-//! commit (`finish.rs`). In a task, one thread reads (`input/`), every core parses and tokenizes
-//! (`record.rs`, `encode.rs`), and the caller's thread writes the results in order (`pipeline.rs`).
+//! commit (`finish.rs`). Several tasks run at once (`tasks/concurrent.rs`). In each, one thread
+//! reads (`input/`), every core parses and tokenizes (`record.rs`, `encode.rs`), and one thread
+//! writes the results in order.
 
 mod account;
 mod array;

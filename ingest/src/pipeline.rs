@@ -1,4 +1,4 @@
-//! Work on many threads, whose results the caller's thread takes.
+//! Work on many threads, whose results are taken in order.
 //!
 //! The threads are detached, so that an error never waits for a read that hangs. They end when
 //! they find their channels closed.
@@ -20,8 +20,9 @@ use crate::{
 const JOBS_A_THREAD: usize = 8;
 /// So that a few threads keep busy while one of them has a book.
 const SPARE_JOBS: usize = 16;
-/// Each whole task has its own buffers, and leaves compressing to a pool of this many threads.
-const MAX_TASKS_AT_ONCE: usize = 16;
+/// A reader of gzip keeps about seven threads busy. There are more readers than that needs, so that
+/// the few dozen tasks of a middling input all run at once.
+const THREADS_A_READER: usize = 2;
 
 /// What reading a task has shown.
 pub(crate) struct Seen {
@@ -41,6 +42,8 @@ pub(crate) struct Mark {
 
 /// A task to read.
 pub(crate) struct Reading {
+    /// Among the tasks of all readers.
+    pub place: usize,
     pub parts: Vec<Part>,
     /// The ends of the pieces that an earlier run has done.
     pub marks: Vec<Mark>,
@@ -54,6 +57,8 @@ pub(crate) enum End {
 }
 
 pub(crate) enum Event<T> {
+    /// The task at this place comes next.
+    Start(usize),
     /// A job's result, and the bytes of its task up to its end.
     Job(T, u64),
     /// With how many of the earlier run's pieces proved unchanged, and were passed over.
@@ -71,6 +76,14 @@ pub(crate) fn threads(options: &Options) -> usize {
     options.threads.map_or_else(cores, usize::from).max(1)
 }
 
+/// How many tasks are read at once. Unpacking xz or bzip2 is more work than tokenizing the text.
+pub(crate) fn readers<'a>(threads: usize, mut parts: impl Iterator<Item = &'a Part>) -> usize {
+    match parts.any(Part::is_slow_to_unpack) {
+        true => threads,
+        false => threads.div_ceil(THREADS_A_READER),
+    }
+}
+
 pub(crate) fn read(
     reader: &mut Reader,
     mut task: Vec<Part>,
@@ -85,6 +98,7 @@ pub(crate) fn read(
 impl Reading {
     /// A file that cannot be divided is read from its start, but only its new jobs are passed on.
     fn run(mut self, reader: &mut Reader, send: &dyn Fn(Event<Job>) -> Result<()>) -> Result<()> {
+        send(Event::Start(self.place))?;
         let total: u64 = self.parts.iter().map(Part::bytes).sum();
         loop {
             let (mut jobs, mut proven, mut last_end, mut changed) = (0, 0, 0, false);
@@ -119,53 +133,72 @@ impl Reading {
     }
 }
 
-/// One thread reads task after task, many `work` on the jobs, and `take` gets the results in the
-/// order of the input. No thread waits at a task's end.
-pub(crate) fn in_order<T: Send + 'static>(
-    (mut reader, tasks): (Reader, Vec<Reading>),
-    threads: usize,
-    work: impl Fn(Job) -> T + Send + Sync + 'static,
-    mut take: impl FnMut(Event<T>) -> Result<()>,
-) -> Result<()> {
-    let (jobs, waiting) = crossbeam_channel::unbounded::<(Job, oneshot::Sender<T>)>();
-    let (order, mut slots) = mpsc::channel(threads * JOBS_A_THREAD + SPARE_JOBS);
-    let (work, mut left) = (Arc::new(work), tasks.len());
-    for _ in 0..threads {
-        let (waiting, work) = (waiting.clone(), Arc::clone(&work));
-        start("shardmill-token", move || {
-            for (job, result) in waiting.iter().filter(|(_, result)| !result.is_closed()) {
-                drop(result.send(work(job)));
-            }
-        })?;
-    }
-    start("shardmill-read", move || {
-        let put = |slot| order.blocking_send(slot).map_err(stopped);
-        let send = |event: Event<Job>| match event {
-            Event::Job(job, position) => {
-                let ((result, later), weight) = (oneshot::channel(), job.bytes / JOB_BYTES);
-                put(Slot::Event(Ok(Event::Job(later, position))))?;
-                jobs.send((job, result)).map_err(stopped)?;
-                (1..weight).try_for_each(|_| put(Slot::Weight))
-            }
-            Event::End(end, proven) => put(Slot::Event(Ok(Event::End(end, proven)))),
-        };
-        if let Err(error) = tasks.into_iter().try_for_each(|task| task.run(&mut reader, &send)) {
-            drop(put(Slot::Event(Err(error))));
+/// The threads that work on the jobs of all readers.
+pub(crate) struct Workers<T>(crossbeam_channel::Sender<(Job, oneshot::Sender<T>)>);
+
+impl<T: Send + 'static> Workers<T> {
+    pub(crate) fn start(
+        threads: usize,
+        work: impl Fn(Job) -> T + Send + Sync + 'static,
+    ) -> Result<Self> {
+        let (jobs, waiting) = crossbeam_channel::unbounded::<(Job, oneshot::Sender<T>)>();
+        let work = Arc::new(work);
+        for _ in 0..threads {
+            let (waiting, work) = (waiting.clone(), Arc::clone(&work));
+            start("shardmill-token", move || {
+                for (job, result) in waiting.iter().filter(|(_, result)| !result.is_closed()) {
+                    drop(result.send(work(job)));
+                }
+            })?;
         }
-    })?;
-    drop(waiting);
-    while left > 0 {
-        let slot = block_on(async { slots.recv().await.ok_or_else(|| stopped(())) })?;
-        let Slot::Event(event) = slot else { continue };
-        take(match event? {
-            Event::Job(later, position) => Event::Job(Later(later).wait()?, position),
-            Event::End(end, proven) => {
-                left -= usize::from(matches!(end, End::Task(_)));
-                Event::End(end, proven)
+        Ok(Self(jobs))
+    }
+
+    /// Starts a thread that reads task after task, far enough ahead to keep `threads` busy. No
+    /// thread waits at a task's end.
+    pub(crate) fn read(
+        &self,
+        mut reader: Reader,
+        mut tasks: impl Iterator<Item = Reading> + Send + 'static,
+        threads: usize,
+    ) -> Result<Results<T>> {
+        let (order, slots) = mpsc::channel(threads * JOBS_A_THREAD + SPARE_JOBS);
+        let jobs = self.0.clone();
+        start("shardmill-read", move || {
+            let put = |slot| order.blocking_send(slot).map_err(stopped);
+            let send = |event: Event<Job>| match event {
+                Event::Start(place) => put(Slot::Event(Ok(Event::Start(place)))),
+                Event::Job(job, position) => {
+                    let ((result, later), weight) = (oneshot::channel(), job.bytes / JOB_BYTES);
+                    put(Slot::Event(Ok(Event::Job(later, position))))?;
+                    jobs.send((job, result)).map_err(stopped)?;
+                    (1..weight).try_for_each(|_| put(Slot::Weight))
+                }
+                Event::End(end, proven) => put(Slot::Event(Ok(Event::End(end, proven)))),
+            };
+            if let Err(error) = tasks.try_for_each(|task| task.run(&mut reader, &send)) {
+                drop(put(Slot::Event(Err(error))));
             }
         })?;
+        Ok(Results(slots))
     }
-    Ok(())
+}
+
+/// What became of one reader's jobs, in the order of the input.
+pub(crate) struct Results<T>(mpsc::Receiver<Slot<T>>);
+
+impl<T> Results<T> {
+    pub(crate) async fn next(&mut self) -> Result<Option<Event<T>>> {
+        while let Some(slot) = self.0.recv().await {
+            let Slot::Event(event) = slot else { continue };
+            return Ok(Some(match event? {
+                Event::Start(place) => Event::Start(place),
+                Event::Job(later, position) => Event::Job(later.await.map_err(stopped)?, position),
+                Event::End(end, proven) => Event::End(end, proven),
+            }));
+        }
+        Ok(None)
+    }
 }
 
 /// Gives `take` the result of `work` on each of `tasks`, with that task's place, as they end.
@@ -177,7 +210,7 @@ pub(crate) fn side_by_side<T: Send + 'static, R: Send + 'static>(
 ) -> Result<()> {
     let (count, (done, mut results)) = (tasks.len(), mpsc::unbounded_channel());
     let shared = Arc::new((Mutex::new(tasks.into_iter().enumerate()), work));
-    for _ in 0..threads.min(count).min(MAX_TASKS_AT_ONCE) {
+    for _ in 0..threads.min(count) {
         let (shared, done) = (Arc::clone(&shared), done.clone());
         start("shardmill-task", move || {
             let mut tasks = std::iter::from_fn(|| shared.0.lock().next());
@@ -207,11 +240,11 @@ impl<T: Send + 'static> Later<T> {
     }
 }
 
-fn start(name: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {
+pub(crate) fn start(name: &str, work: impl FnOnce() + Send + 'static) -> Result<()> {
     let started = thread::Builder::new().name(name.into()).spawn(work);
     started.map(drop).map_err(|error| Error::io("start", "a thread (try fewer --threads)", &error))
 }
 
-fn stopped<E>(_: E) -> Error {
+pub(crate) fn stopped<E>(_: E) -> Error {
     Error::new(ErrorKind::Interrupted, "a thread of the ingest stopped before its work was done")
 }

@@ -72,6 +72,11 @@ pub(crate) fn first_row(task: &mut [Part]) -> Option<&mut Option<u64>> {
     }
 }
 
+/// Whether a task is a range of lines whose first number is not known yet.
+pub(crate) fn lacks_first_row(task: &[Part]) -> bool {
+    matches!(task, [Part { span: Span::Lines { row: None, .. }, .. }])
+}
+
 /// The tasks, of which only the ranges of lines stay, to be numbered. A copy of them all would be
 /// large where the files are many.
 pub(crate) fn hand_out(tasks: &mut [Vec<Part>]) -> Vec<Vec<Part>> {

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use futures::{FutureExt, future::BoxFuture};
 use parquet::errors::ParquetError;
 use shardmill_store::{
-    Error, FileWriter, Hash, Result, Store, checksum, compute, cpu_pool, unique_id,
+    Error, FileWriter, Hash, Result, Store, checksum, compute_on_all_cores, cpu_pool, unique_id,
 };
 
 use crate::{Layout, Shard, Tokens, batch::Document, content, frame, index, provenance};
@@ -125,15 +125,16 @@ impl ShardWriter {
             }
             (data, ends)
         };
-        self.groups.push_back(compute(encode).boxed());
+        self.groups.push_back(compute_on_all_cores(encode).boxed());
     }
 
-    /// Writes the oldest groups, until at most `keep` are under way.
+    /// Writes the oldest groups: those that are done, and more until at most `keep` are under way.
     async fn drain(&mut self, keep: usize) -> Result<()> {
-        while self.groups.len() > keep
-            && let Some(group) = self.groups.pop_front()
-        {
-            let ((data, ends), start) = (group.await, self.file.size());
+        while let (under_way, Some(group)) = (self.groups.len(), self.groups.front_mut()) {
+            let done = if under_way > keep { Some(group.await) } else { group.now_or_never() };
+            let Some((data, ends)) = done else { break };
+            self.groups.pop_front();
+            let start = self.file.size();
             self.frame_offsets.extend(ends.iter().map(|end| start + end));
             self.file.append(data.into()).await?;
         }

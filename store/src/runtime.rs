@@ -1,4 +1,4 @@
-//! The process's one tokio runtime and one pool of compute threads.
+//! The process's one tokio runtime, and its compute threads.
 
 use std::{
     cell::Cell,
@@ -78,17 +78,19 @@ pub(crate) fn runtime() -> &'static Runtime {
     })
 }
 
-/// The threads that hash, compress, decode and copy.
 #[expect(clippy::expect_used, reason = "nothing can run in a process that cannot start threads")]
+fn start_pool(threads: usize) -> rayon::ThreadPool {
+    rayon::ThreadPoolBuilder::new()
+        .num_threads(threads)
+        .thread_name(|_| "shardmill-cpu".into())
+        .build()
+        .expect("cannot start threads")
+}
+
+/// The threads that hash, compress, decode and copy.
 pub fn cpu_pool() -> &'static rayon::ThreadPool {
     static POOL: PerProcess<rayon::ThreadPool> = PerProcess::new();
-    POOL.get(|| {
-        rayon::ThreadPoolBuilder::new()
-            .num_threads(cores().min(MAX_COMPUTE_THREADS))
-            .thread_name(|_| "shardmill-cpu".into())
-            .build()
-            .expect("cannot start threads")
-    })
+    POOL.get(|| start_pool(cores().min(MAX_COMPUTE_THREADS)))
 }
 
 /// Starts `work` on the compute threads at once. The future gives its result.
@@ -97,8 +99,27 @@ where
     T: Send + 'static,
     F: FnOnce() -> T + Send + 'static,
 {
+    compute_on(cpu_pool(), work)
+}
+
+/// [`compute`] with a thread for every core, for a job that has the machine to itself.
+pub fn compute_on_all_cores<T, F>(work: F) -> impl Future<Output = T> + Send + use<T, F>
+where
+    T: Send + 'static,
+    F: FnOnce() -> T + Send + 'static,
+{
+    static WIDE: PerProcess<Option<rayon::ThreadPool>> = PerProcess::new();
+    let wide = WIDE.get(|| Some(cores()).filter(|&n| n > MAX_COMPUTE_THREADS).map(start_pool));
+    compute_on(wide.as_ref().unwrap_or_else(|| cpu_pool()), work)
+}
+
+fn compute_on<T, F>(pool: &rayon::ThreadPool, work: F) -> impl Future<Output = T> + Send + use<T, F>
+where
+    T: Send + 'static,
+    F: FnOnce() -> T + Send + 'static,
+{
     let (done, result) = oneshot::channel();
-    cpu_pool().spawn_fifo(move || drop(done.send(catch_unwind(AssertUnwindSafe(work)))));
+    pool.spawn_fifo(move || drop(done.send(catch_unwind(AssertUnwindSafe(work)))));
     rethrow(result)
 }
 

@@ -56,6 +56,11 @@ impl Part {
         self.span == Span::Stream
     }
 
+    /// Going by its name, which is enough to choose a number of threads.
+    pub(crate) fn is_slow_to_unpack(&self) -> bool {
+        [".xz", ".bz2", ".bzip2"].iter().any(|extension| self.name.ends_with(extension))
+    }
+
     pub(crate) fn folder(&self) -> &str {
         self.name.get(..self.folder).unwrap_or_default()
     }

@@ -5,6 +5,7 @@
 //! deleted before the commit.
 
 pub(crate) mod appended;
+mod concurrent;
 pub(crate) mod notes;
 mod output;
 mod rework;

@@ -2,23 +2,23 @@
 
 use std::sync::Arc;
 
-use shardmill_store::{Error, Hash, Result};
+use shardmill_store::{Hash, Result};
 
 use super::{
-    Receipt, Site, Stamp, hash_of,
-    output::{Output, Tokenized},
-    reader, unfinished, wanted,
+    Receipt, Site, Stamp,
+    concurrent::{self, Pending},
+    hash_of, reader, unfinished,
 };
 use crate::{
-    Counts, OnError, Options, Step,
+    OnError, Options, Step,
     input::Part,
-    pipeline::{self, End, Event, Later, Reading, Seen},
-    plan::first_row,
+    pipeline::{self, Seen},
+    plan::{self, first_row, lacks_first_row},
     tokenizer::Tokenizer,
 };
 
-/// The bad records that each get a warning. The rejects file has them all.
-const WARNINGS: u64 = 20;
+/// One reader of lines that are not compressed keeps about this many threads busy.
+const THREADS_OF_PLAIN_LINES: usize = 24;
 
 /// Takes a step, the bytes of input that it has behind it, and the tokens so far.
 pub(crate) type Report<'a> = &'a mut dyn FnMut(Step, u64, u64);
@@ -139,79 +139,30 @@ pub(crate) fn complete(
     for (task, found) in tasks.into_iter().zip(&found) {
         match found {
             Some(done) => (behind, tokens) = (behind + bytes(&task), tokens + done.tokens()),
-            None => missing.push(task),
+            None => {
+                let (name, earlier) = (name(site, &task), earlier_pieces(site, &task)?);
+                missing.push(Pending { parts: task, name, earlier });
+            }
         }
     }
     let report: Report = &mut |step, more, of| report(step, behind + more, tokens + of);
-    let mut made = run(site, tokenizer, missing, report)?.into_iter();
+    let mut made = concurrent::run(site, tokenizer, missing, report)?.into_iter();
     Ok(found.into_iter().filter_map(|found| found.or_else(|| made.next())).collect())
 }
 
-fn run(
-    site: &Site,
-    tokenizer: &Arc<Tokenizer>,
-    tasks: Vec<Vec<Part>>,
-    report: Report,
-) -> Result<Vec<Receipt>> {
-    let (context, tokenizer) = (Arc::clone(&site.context), Arc::clone(tokenizer));
-    let (options, fields) = (&site.context.options, wanted(&context.options)?);
-    let work = move |job| Tokenized::of(job, &tokenizer, &fields, &context.options);
-    let earlier = tasks.iter().map(|task| earlier_pieces(site, task));
-    let mut earlier: Vec<_> = earlier.collect::<Result<_>>()?;
-    let labels: Vec<_> = tasks.iter().map(|t| (name(site, t), Stamp::of(t), bytes(t))).collect();
-    let reading = |(parts, pieces): (Vec<Part>, &Vec<Receipt>)| Reading {
-        parts,
-        marks: pieces.iter().filter_map(|piece| piece.mark).collect(),
-        piece_bytes: site.context.task_bytes.unwrap_or(u64::MAX),
-    };
-    let input = (reader(options)?, tasks.into_iter().zip(&earlier).map(reading).collect());
-    let (mut receipts, mut open, mut closing) = (Vec::new(), None, None::<Later<Result<Receipt>>>);
-    let (mut counts, mut behind, mut place) = (Counts::default(), 0, 0);
-    let result = pipeline::in_order(input, pipeline::threads(options), work, |event| {
-        let mut output = open.take().map_or_else(|| Output::new(site), Ok)?;
-        match event {
-            Event::Job(job, position) => {
-                check(&job, &counts, options)?;
-                counts.add(&job.counts);
-                output.add(job)?;
-                report(Step::Tokenizing, behind + position, counts.tokens);
-                open = Some(output);
-            }
-            Event::End(end, proven) => {
-                let (name, stamp, bytes) = labels[place];
-                let mut before = std::mem::take(&mut earlier[place]);
-                before.truncate(proven);
-                match closing.take().map(|last| last.wait()?).transpose()? {
-                    Some(piece) if piece.mark.is_some() => before = piece.into_pieces(),
-                    last => receipts.extend(last),
-                }
-                if let End::Task(_) = end {
-                    (behind, place) = (behind + bytes, place + 1);
-                }
-                // Its files become durable while the next jobs are tokenized.
-                closing = Some(Later::start(move || output.finish((name, stamp), end, before))?);
-            }
-        }
-        Ok(())
-    });
-    // The task before a bad record is finished work too.
-    let last = closing.map(|last| last.wait()?).transpose();
-    result?;
-    receipts.extend(last?);
-    Ok(receipts)
-}
-
-/// Stops at a bad record, or warns of it. `before` counts the jobs before this one.
-fn check(job: &Tokenized, before: &Counts, options: &Options) -> Result<()> {
-    for (reject, number) in job.rejected.iter().zip(before.rejected..) {
-        if options.on_error == OnError::Fail {
-            // Where no record is good, a setting is wrong, and skipping would leave nothing.
-            let any_good = [before, &job.counts].iter().any(|c| c.documents + c.filtered > 0);
-            let remedy = if any_good { " (--on-error skip leaves it out)" } else { "" };
-            return Err(Error::invalid(format!("{reject}{remedy}")));
-        } else if number < WARNINGS {
-            log::warn!("skipped {reject}");
-        }
+/// Numbers the ranges of lines if there are too few files to keep many cores busy. This reads them
+/// once more, and lets each range have a reader of its own.
+pub(crate) fn number_if_few(options: &Options, tasks: &mut [Vec<Part>]) -> Result<()> {
+    let following = tasks.iter().filter(|task| lacks_first_row(task)).count();
+    let readers = tasks.len() - following;
+    if following == 0 || pipeline::threads(options) <= readers * THREADS_OF_PLAIN_LINES {
+        return Ok(());
     }
+    let ranges: Vec<_> =
+        (0..tasks.len()).filter(|&at| first_row(&mut tasks[at]).is_some()).collect();
+    let mut rows = vec![None; tasks.len()];
+    let surveyed = ranges.iter().map(|&at| tasks[at].clone()).collect();
+    survey(options, surveyed, |at, seen| rows[ranges[at]] = seen.rows)?;
+    plan::number(tasks, rows);
     Ok(())
 }

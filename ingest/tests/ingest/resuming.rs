@@ -54,6 +54,33 @@ fn work_before_a_bad_record_is_kept_when_it_is_skipped_and_the_record_is_listed(
 }
 
 #[test]
+fn tasks_that_run_at_once_give_the_same_dataset_and_the_first_bad_record() {
+    let desk = Desk::new();
+    let (texts, mut options) = ten_tasks(&desk);
+    let file = |number: usize| format!("more/{number:02}.jsonl");
+    (0..30).for_each(|number| desk.put(&file(number), jsonl(&texts[number * 10..][..40])));
+    options.inputs.push(desk.path("more"));
+    let made = [1, 8, 900].map(|threads| {
+        options.threads = Some(threads);
+        let mut last = None;
+        let summary = ingest(&options, |progress| last = Some(progress)).unwrap();
+        let last = last.unwrap();
+        assert_eq!((last.done, last.tokens), (last.total, summary.counts.tokens));
+        let made = (summary.content_hash, documents(&options));
+        assert_tidy(&options);
+        fs::remove_dir_all(&options.out).unwrap();
+        made
+    });
+    assert!(made[0] == made[1] && made[0] == made[2]);
+
+    options.threads = Some(64);
+    desk.put("in.jsonl", with_bad_line(&texts, 399));
+    (0..30).for_each(|number| desk.put(&file(number), "oops"));
+    let error = failure(&options);
+    assert!(error.contains("in.jsonl, line 400: ") && error.contains("--on-error skip"), "{error}");
+}
+
+#[test]
 fn an_archive_goes_on_from_its_last_unchanged_piece() {
     let (desk, mut rng) = (Desk::new(), fastrand::Rng::with_seed(0));
     let text = |_| (0..5000).map(|_| rng.lowercase()).collect();
