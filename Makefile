@@ -73,7 +73,7 @@ fuzz: .venv/.installed
 	    --bin shardmill-fuzz --features shardmill-fuzz/libfuzzer
 	tests/fuzz/run $(or $(CARGO_TARGET_DIR),target)/release/shardmill-fuzz $(or $(SECONDS),60) $(TARGET)
 
-bench: build faults
+bench: build faults minio
 	python -m benches $(ONLY)
 
 # With WHEEL=FILE it needs only a Python that has torch: no network, no Rust and no installation.

@@ -11,10 +11,13 @@ from pathlib import Path
 from .harness import CACHE, CORES, Row, note
 
 PARTS = (
+    "wide",
     "ingest",
+    "ingest_cores",
     "ingest_dedup",
     "loader",
     "checkpoint",
+    "bucket",
     "convert",
     "supervision",
     "size",

@@ -70,13 +70,13 @@ def note(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
 
-def corpus() -> list[Path]:
-    """The JSON Lines files of real text, built on first use."""
-    folder = CACHE / "corpus"
+def corpus(*, large: bool = False) -> list[Path]:
+    """The JSON Lines files of real text, built on first use: 140 MB, or another 1 GB."""
+    folder = CACHE / ("corpus-large" if large else "corpus")
     if not (folder / "MANIFEST").exists():
         note(f"Building the corpus in {folder} from Debian's packages")
         command = [sys.executable, str(ROOT / "benches/make_corpus.py"), str(folder)]
-        subprocess.run(command, stdout=sys.stderr, check=True)
+        subprocess.run(command + ["--large"] * large, stdout=sys.stderr, check=True)
     return sorted(folder.glob("*.jsonl"))
 
 
@@ -147,7 +147,9 @@ def peak_mib(pid: int | str = "self") -> float:
     return total
 
 
-def measure(*command: object, env: Mapping[str, str] | None = None) -> Measured:
+def measure(
+    *command: object, env: Mapping[str, str] | None = None, keeps_stdout: bool = True
+) -> Measured:
     """Runs a command from the project's root, with `env` added to the environment."""
     words, peak, done = [str(word) for word in command], 0.0, threading.Event()
     start = time.perf_counter()
@@ -155,7 +157,7 @@ def measure(*command: object, env: Mapping[str, str] | None = None) -> Measured:
         words,
         cwd=ROOT,
         env={**os.environ, **(env or {})},
-        stdout=subprocess.PIPE,
+        stdout=subprocess.PIPE if keeps_stdout else subprocess.DEVNULL,
         stderr=subprocess.PIPE,
         text=True,
     )
@@ -173,4 +175,4 @@ def measure(*command: object, env: Mapping[str, str] | None = None) -> Measured:
     watcher.join()
     if process.returncode:
         raise RuntimeError(f"{' '.join(words)} exited with {process.returncode}:\n{stderr[-4000:]}")
-    return Measured(seconds, peak, stdout)
+    return Measured(seconds, peak, stdout or "")

@@ -8,23 +8,26 @@ from pathlib import Path
 
 
 def gigatoken(inputs: str, tokenizer: str, out: str) -> dict:
-    """From files to one synced file of raw 2-byte ids, and one of the documents' lengths."""
+    """From files to one synced file of raw ids, and one of the documents' lengths."""
     import awkward
     import gigatoken
     import numpy as np
 
+    start = time.perf_counter()
     paths = sorted(map(str, Path(inputs).iterdir()))
     is_parquet = paths[0].endswith(".parquet")
     source = (gigatoken.ParquetFileSource if is_parquet else gigatoken.JsonlFileSource)(paths)
-    documents = gigatoken.Tokenizer(tokenizer).encode_files(source)
-    ids = awkward.to_numpy(awkward.flatten(documents)).astype(np.uint16)
+    engine = gigatoken.Tokenizer(tokenizer)
+    documents = engine.encode_files(source)
+    ids = awkward.to_numpy(awkward.flatten(documents))
+    ids = ids.astype(np.uint16) if engine.vocab_size <= 1 << 16 else ids
     Path(out).mkdir()
     for name, array in [("ids", ids), ("lengths", awkward.to_numpy(awkward.num(documents)))]:
         with Path(out, name).open("wb") as file:
             array.tofile(file)
             os.fsync(file.fileno())
     os.fsync(os.open(out, os.O_RDONLY))
-    return {"tokens": len(ids) + len(documents)}
+    return {"tokens": len(ids) + len(documents), "counted": time.perf_counter() - start}
 
 
 def bare(inputs: str, tokenizer: str, batch: str) -> dict:
@@ -38,7 +41,7 @@ def bare(inputs: str, tokenizer: str, batch: str) -> dict:
     for first in range(0, len(texts), size):
         encoded = engine.encode_batch(texts[first : first + size], add_special_tokens=False)
         tokens += sum(map(len, encoded))
-    return {"tokens": tokens, "seconds": time.perf_counter() - start}
+    return {"tokens": tokens, "counted": time.perf_counter() - start}
 
 
 if __name__ == "__main__":

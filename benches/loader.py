@@ -1,5 +1,6 @@
 """Batches of 32 rows of 2,048 tokens from a warm page cache, beside LitData, Grain and Mosaic."""
 
+import collections
 import itertools
 import json
 import statistics
@@ -21,8 +22,8 @@ TEN_TRILLION = 1e13
 MANY_SOURCES = 2000
 RANKS_A_NODE = 8
 PEERS = {
-    "litdata": ["litdata==0.2.76"],
-    "grain": ["grain~=0.2.0", "array-record", "torch"],
+    "litdata": ["litdata==0.2.78"],
+    "grain": ["grain==0.2.19", "array-record", "torch"],
     "mosaic": ["mosaicml-streaming==0.13.0"],
 }
 
@@ -47,11 +48,12 @@ def speed(folder: Path) -> list[Row]:
     cases: dict[str, tuple[str, dict[str, Any]]] = {
         "LitData, raw": ("litdata", fastest("litdata", folder, "workers")),
         "LitData, torch's collation": ("litdata", {"workers": 0, "quick_collation": False}),
-        "Compressed shards": ("ours", {"data": "zstd"}),
-        "With document masks": ("ours", {"data": "zstd", "document_masks": True}),
+        "The default dataset": ("ours", {"data": "lz"}),
+        "With document masks": ("ours", {"data": "lz", "document_masks": True}),
         "A mixture of ten": ("ours", {"data": "part*"}),
-        "Packed by best_fit": ("ours", {"data": "zstd", "packing": "best_fit"}),
-        "Shards in lz": ("ours", {"data": "lz"}),
+        "Ids of three bytes": ("ours", {"data": "wide"}),
+        "Packed by best_fit": ("ours", {"data": "lz", "packing": "best_fit"}),
+        "Shards in zstd": ("ours", {"data": "zstd"}),
         "Uncompressed shards": ("ours", {"data": "none"}),
         "numpy gather": ("gather", {}),
         "Grain": ("grain", fastest("grain", folder, "threads")),
@@ -68,26 +70,27 @@ def speed(folder: Path) -> list[Row]:
         return Row(name, unit, our, peer, their, target, lower_is_better=key != "rate")
 
     targets = [
-        ("Compressed shards", "LitData, raw", 3),
-        ("Compressed shards", "LitData, torch's collation", None),
-        ("Compressed shards", "Grain", 6),
-        ("Compressed shards", "Mosaic Streaming, raw", 30),
-        ("With document masks", "LitData, raw", 2),
-        ("A mixture of ten", "LitData, raw", 2),
-        ("Packed by best_fit", "LitData, raw", None),
-        ("Shards in lz", "LitData, raw", None),
+        ("The default dataset", "LitData, raw", 2),
+        ("The default dataset", "LitData, torch's collation", None),
+        ("The default dataset", "Grain", 6),
+        ("The default dataset", "Mosaic Streaming, raw", 30),
+        ("With document masks", "LitData, raw", 1.5),
+        ("A mixture of ten", "LitData, raw", 1.5),
+        ("Ids of three bytes", "LitData, raw", 1.5),
+        ("Packed by best_fit", "LitData, raw", 1.5),
+        ("Shards in zstd", "LitData, raw", None),
         ("Uncompressed shards", "numpy gather", 0.5),
     ]
     return [row(ours, ours, peer, target) for ours, peer, target in targets] + [
-        row("First batch", "Compressed shards", "LitData, raw", 1, "first"),
-        row("Resume at 90%", "Compressed shards", "LitData, raw", 1, "resume"),
+        row("First batch", "The default dataset", "LitData, raw", 1, "first"),
+        row("Resume at 90%", "The default dataset", "LitData, raw", 1, "resume"),
     ]
 
 
 def scale(folder: Path) -> list[Row]:
-    enlarge(folder / "zstd", folder / "huge", TEN_TRILLION)
+    enlarge(folder / "lz", folder / "huge", TEN_TRILLION)
     for source in range(MANY_SOURCES):
-        enlarge(folder / "zstd", folder / f"many/{source}", TEN_TRILLION / MANY_SOURCES)
+        enlarge(folder / "lz", folder / f"many/{source}", TEN_TRILLION / MANY_SOURCES)
     rows = []
     for name, data in [("10T tokens", "huge"), (f"10T in {MANY_SOURCES:,} sources", "many/*")]:
         starts = timed("ours", folder, data=data, starts_only=True)
@@ -120,7 +123,7 @@ def amplification(folder: Path) -> list[Row]:
     """
     weights = {folder / f"mix{n}": weight for n, weight in enumerate([50, 25, 15, 7, 3])}
     for source in weights:
-        token_bytes = enlarge(folder / "zstd", source, TEN_TRILLION / len(weights))
+        token_bytes = enlarge(folder / "lz", source, TEN_TRILLION / len(weights))
     layouts = [(8, 8), (64, 8), (200, 12), (512, 8), (1000, 8), (4096, 8)]
     rows = []
     for name, data, limit in [("", min(weights), 1.3), (", five sources", weights, 1.45)]:
@@ -156,6 +159,23 @@ def bytes_a_token(data: Any, ranks: int, rows: int, sharers: int) -> float:
     return (last["bytes_read"] - first["bytes_read"]) / (last["tokens"] - first["tokens"])
 
 
+def short_documents(folder: Path) -> list[Row]:
+    """What an epoch of `best_fit` costs beside one of `concat`, on the corpus's paragraphs."""
+
+    def epoch(packing: str) -> tuple[int, float]:
+        start = time.process_time()
+        loader = shardmill.Loader(folder / "short", packing=packing, epochs=1, framework="numpy")
+        collections.deque(loader, maxlen=0)
+        return loader.stats()["storage"]["read"]["bytes"], time.process_time() - start
+
+    rounds = np.array([[epoch("best_fit"), epoch("concat")] for _ in range(ROUNDS)])
+    read, seconds = np.median(rounds[:, 0] / rounds[:, 1], axis=0)
+    return [
+        Row("best_fit on paragraphs, bytes read", "of concat's", read, limit=1.5),
+        Row("best_fit on paragraphs, CPU time", "of concat's", seconds, limit=2.5),
+    ]
+
+
 def quality(folder: Path) -> list[Row]:
     loader = shardmill.Loader(folder / "part0", packing="best_fit", epochs=1, framework="numpy")
     room = loader.summary()[0]["rows"] * LENGTH
@@ -165,7 +185,7 @@ def quality(folder: Path) -> list[Row]:
     ends = np.array(json.loads((folder / "topics.json").read_text())) // LENGTH
     ours = []
     for seed in range(4):
-        loader = shardmill.Loader(folder / "zstd", LENGTH, ROWS, seed, framework="numpy")
+        loader = shardmill.Loader(folder / "lz", LENGTH, ROWS, seed, framework="numpy")
         steps = range(1, ends[-1] // ROWS // 64 * 64 + 1)
         ours += [sample["row"] for step in steps for sample in loader.samples_at(step)]
     rng = np.random.default_rng(0)
@@ -188,4 +208,5 @@ def unevenness(order: np.ndarray, ends: np.ndarray, window: int) -> float:
 def run() -> list[Row]:
     with scratch("loader") as folder:
         prepare(folder)
-        return speed(folder) + scale(folder) + amplification(folder) + quality(folder)
+        parts = (speed, scale, amplification, short_documents, quality)
+        return [row for part in parts for row in part(folder)]

@@ -12,7 +12,8 @@ import xxhash
 
 import shardmill
 
-from .harness import SHARDMILL, TOKENIZER, copies, corpus, measure, note
+from . import inputs
+from .harness import SHARDMILL, copies, corpus, measure, note
 
 # Two-byte ids that fill the loader's default memory budget over three times.
 LEAST_TOKENS = (1 << 30) // 2
@@ -22,10 +23,11 @@ TASK_BYTES = 1 << 30
 
 
 def prepare(folder: Path) -> None:
-    """Makes `part0` to `part9`, `lz`, `zstd`, `none`, `tokens.bin` and `topics.json`.
+    """Makes `part0` to `part9`, `lz`, `zstd`, `none`, `wide`, `short`, and two files of `lz`.
 
-    Each part is the corpus in another order. The others hold each file many times in a row, so
-    they are sorted by topic. Frames are compressed one by one, and gain nothing from the repeats.
+    Each part is the corpus in another order, and `short` is its paragraphs. The others hold each
+    file many times in a row, so they are sorted by topic. Frames are compressed one by one, and
+    gain nothing from the repeats. `wide` has Llama 3's ids.
     """
     note("Ingesting the corpus many times")
     for part, files in zip(range(SOURCES), itertools.permutations(corpus()), strict=False):
@@ -44,10 +46,14 @@ def prepare(folder: Path) -> None:
     with copies([path for path in corpus() for _ in range(times)]) as repeated:
         for codec in "lz", "zstd", "none":
             ingest(repeated, folder / codec, "--codec", codec, "--task-bytes", str(TASK_BYTES))
+        ingest(repeated, folder / "wide", "--task-bytes", str(TASK_BYTES), tokenizer="Llama 3")
+    paragraphs = (part for text in inputs.texts_of(corpus()) for part in text.split("\n\n"))
+    shardmill.ingest(paragraphs, inputs.tokenizer("GPT-2"), folder / "short")
 
 
-def ingest(files: Any, out: Path, *flags: str) -> None:
-    measure(*SHARDMILL, "ingest", *files, "--tokenizer", TOKENIZER, "--out", out, *flags)
+def ingest(files: Any, out: Path, *flags: str, tokenizer: str = "GPT-2") -> None:
+    model = inputs.tokenizer(tokenizer)
+    measure(*SHARDMILL, "ingest", *files, "--tokenizer", model, "--out", out, *flags)
 
 
 def enlarge(dataset: Path, out: Path, tokens: float) -> float:
