@@ -212,8 +212,10 @@ impl<'a> Frame<'a> {
                 append(&ids)
             }
             Codec::Lz => LZ_DECODER.with_borrow_mut(|lz| {
-                let ids = lz.decode(self.payload, self.tokens, width);
-                append(ids.ok_or("its literals and copies are malformed")?)
+                let ids = lz.decode(self.payload, self.tokens, width, part.end);
+                let ids = ids.ok_or("its literals and copies are malformed")?;
+                out.extend_from_slice(&ids[part.start * width..]);
+                Ok(())
             }),
         }
     }

@@ -46,7 +46,7 @@ pub use manifest::{Manifest, Shard, TokenizerInfo};
 pub use provenance::Origin;
 pub use read::Fetched;
 #[doc(hidden)]
-pub use simd::vectorized;
+pub use simd::{equal_bytes, vectorized};
 pub use survey::{Group, Survey};
 pub use tokens::Tokens;
 pub use writer::{Layout, Writer};

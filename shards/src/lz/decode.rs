@@ -1,6 +1,6 @@
 //! From a payload to ids.
 
-use super::{MAX_COMMON, numbers::unpack};
+use super::{MAX_COMMON, unpack::unpack};
 use crate::vectorized;
 
 /// So many bytes are moved at once, whatever the length, which spares the processor a guess.
@@ -28,17 +28,23 @@ struct Lists<'a> {
 }
 
 impl Decoder {
-    /// The ids of a frame of `tokens`, or `None` if `payload` is malformed.
-    pub(crate) fn decode(&mut self, payload: &[u8], tokens: usize, width: usize) -> Option<&[u8]> {
+    /// The first `wanted` ids of a frame of `tokens`, or `None` if `payload` is malformed.
+    pub(crate) fn decode(
+        &mut self,
+        payload: &[u8],
+        tokens: usize,
+        width: usize,
+        wanted: usize,
+    ) -> Option<&[u8]> {
         let lists = Lists::read(payload, tokens.try_into().ok()?, &mut self.numbers)?;
         let literals: &mut Room = at_least(&mut self.literals, ROOM).try_into().ok()?;
         let ids: &mut Room = at_least(&mut self.ids, ROOM).try_into().ok()?;
         match width {
-            2 => lists.decode::<2>(literals, ids),
-            3 => lists.decode::<3>(literals, ids),
+            2 => lists.decode::<2>(literals, ids, wanted),
+            3 => lists.decode::<3>(literals, ids, wanted),
             _ => None,
         }?;
-        Some(&ids[..tokens * width])
+        Some(&ids[..wanted.min(tokens) * width])
     }
 }
 
@@ -47,7 +53,7 @@ impl<'a> Lists<'a> {
         let (counts, mut data) = payload.split_first_chunk::<6>()?;
         let [common, literals, copies] =
             [0, 2, 4].map(|at| usize::from(u16::from_le_bytes([counts[at], counts[at + 1]])));
-        if common > MAX_COMMON || literals + copies > tokens.into() {
+        if common > MAX_COMMON || tokens == u16::MAX || literals + copies > tokens.into() {
             return None;
         }
         let mut room = at_least(numbers, common + literals + 3 * copies);
@@ -57,34 +63,40 @@ impl<'a> Lists<'a> {
         };
         let (common, literals) = (list(common)?, list(literals)?);
         let (gaps, lengths, distances) = (list(copies)?, list(copies)?, list(copies)?);
-        let sum = |list: &[u32]| vectorized(|| list.iter().copied().map(u64::from).sum::<u64>());
-        let found = (literals.len() + copies) as u64 + sum(lengths);
+        // Each number counts as no more than a frame could hold, so that the sum fits 32 bits.
+        let sum = |list: &[u32]| vectorized(|| list.iter().map(|n| 0xffff.min(*n)).sum::<u32>());
+        let found = literals.len() + copies + sum(lengths) as usize;
         let fits =
-            data.is_empty() && sum(gaps) <= literals.len() as u64 && found == u64::from(tokens);
+            data.is_empty() && sum(gaps) as usize <= literals.len() && found == tokens.into();
         fits.then_some(Self { common, literals, gaps, lengths, distances })
     }
 
-    fn decode<const W: usize>(&self, literals: &mut Room, ids: &mut Room) -> Option<()> {
+    fn decode<const W: usize>(
+        &self,
+        literals: &mut Room,
+        ids: &mut Room,
+        wanted: usize,
+    ) -> Option<()> {
         vectorized(
             #[inline(always)]
-            || self.look_up::<W>(literals),
+            || self.look_up::<W>(literals, wanted),
         )?;
         vectorized(
             #[inline(always)]
-            || self.expand::<W>(literals, ids),
+            || self.expand::<W>(literals, ids, wanted),
         )
     }
 
     /// Writes the ids that the literals stand for, unless one is too wide.
     #[inline(always)]
-    fn look_up<const W: usize>(&self, out: &mut Room) -> Option<()> {
+    fn look_up<const W: usize>(&self, out: &mut Room, wanted: usize) -> Option<()> {
         // What to add to each literal. The last place serves all that are beyond it.
         let mut steps = [(self.common.len() as u32).wrapping_neg(); MAX_COMMON + 1];
         for ((step, id), literal) in steps.iter_mut().zip(self.common).zip(0..) {
             *step = id.wrapping_sub(literal);
         }
-        let mut all = 0;
-        for (&literal, out) in self.literals.iter().zip(out.as_chunks_mut::<W>().0) {
+        let (literals, mut all) = (&self.literals[..wanted.min(self.literals.len())], 0);
+        for (&literal, out) in literals.iter().zip(out.as_chunks_mut::<W>().0) {
             let id = literal.wrapping_add(steps[MAX_COMMON.min(literal as usize)]);
             out.copy_from_slice(&id.to_le_bytes()[..W]);
             all |= id;
@@ -92,9 +104,9 @@ impl<'a> Lists<'a> {
         (all >> (8 * W) == 0).then_some(())
     }
 
-    /// Writes the frame, unless a copy starts before it.
+    /// Writes the frame at least as far as `wanted`, unless a copy starts before it.
     #[inline(always)]
-    fn expand<const W: usize>(&self, literals: &Room, ids: &mut Room) -> Option<()> {
+    fn expand<const W: usize>(&self, literals: &Room, ids: &mut Room, wanted: usize) -> Option<()> {
         let byte = |token: u16| usize::from(token) * W;
         let (mut at, mut next) = (0, 0);
         for ((&gap, &length), &distance) in self.gaps.iter().zip(self.lengths).zip(self.distances) {
@@ -111,6 +123,9 @@ impl<'a> Lists<'a> {
                 repeat::<W>(&mut ids[byte(from)..], byte(at - from), byte(length));
             }
             at += length;
+            if usize::from(at) >= wanted {
+                return Some(());
+            }
         }
         let rest = &literals[byte(next)..self.literals.len() * W];
         ids[byte(at)..][..rest.len()].copy_from_slice(rest);

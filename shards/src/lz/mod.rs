@@ -7,12 +7,22 @@
 
 mod decode;
 mod encode;
-mod numbers;
+mod pack;
+mod unpack;
 
 pub(crate) use self::{decode::Decoder, encode::Encoder};
 
 /// So many of a frame's ids may be listed, and then take the lowest numbers.
 const MAX_COMMON: usize = 256;
+
+/// The first eight bytes, with zeros for those that are missing.
+#[inline(always)]
+fn word(bytes: &[u8]) -> u64 {
+    match bytes.first_chunk() {
+        Some(eight) => u64::from_le_bytes(*eight),
+        None => bytes.iter().rfold(0, |word, &byte| word << 8 | u64::from(byte)),
+    }
+}
 
 #[cfg(test)]
 mod tests {
@@ -69,12 +79,12 @@ mod tests {
     #[test]
     fn a_payload_made_by_hand_decodes_and_only_at_its_length() {
         let (mut decoder, ids) = (Decoder::default(), IDS.map(u16::to_le_bytes).concat());
-        assert_eq!(decoder.decode(&GOLDEN[..39], 11, 2), Some(&ids[..]));
+        assert_eq!(decoder.decode(&GOLDEN[..39], 11, 2, 11), Some(&ids[..]));
         for len in (0..39).chain([40]) {
-            assert_eq!(decoder.decode(&GOLDEN[..len], 11, 2), None, "{len} bytes");
+            assert_eq!(decoder.decode(&GOLDEN[..len], 11, 2, 11), None, "{len} bytes");
         }
         for (tokens, width) in [(10, 2), (12, 2), (1 << 16 | 11, 2), (11, 4)] {
-            assert_eq!(decoder.decode(&GOLDEN[..39], tokens, width), None);
+            assert_eq!(decoder.decode(&GOLDEN[..39], tokens, width, tokens), None);
         }
     }
 
@@ -82,8 +92,8 @@ mod tests {
     fn lists_that_do_not_fit_their_frame_are_refused() {
         let decodes = |lists: [&[u32]; 5]| {
             let mut payload = [0, 1, 2].map(|n| (lists[n].len() as u16).to_le_bytes()).concat();
-            lists.iter().for_each(|list| numbers::pack(list, &mut payload));
-            Decoder::default().decode(&payload, 5, 2).is_some()
+            lists.iter().for_each(|list| pack::Packer::default().pack(list, &mut payload));
+            Decoder::default().decode(&payload, 5, 2, 5).is_some()
         };
         assert!(decodes([&[], &[7, 0xffff], &[2], &[2], &[1]]));
         assert!(!decodes([&[], &[7, 8], &[2], &[2], &[2]]), "from before the frame");
@@ -93,6 +103,22 @@ mod tests {
         assert!(!decodes([&[], &[7, 1 << 16], &[2], &[2], &[1]]), "a wide literal");
         assert!(!decodes([&[1 << 16], &[7, 0], &[2], &[2], &[1]]), "a wide common id");
         assert!(!decodes([&[0; 257], &[7, 8], &[2], &[2], &[1]]), "too many common ids");
+    }
+
+    #[test]
+    fn lists_of_every_width_and_length_come_back() {
+        let (mut rng, mut packer) = (Rng::with_seed(0), pack::Packer::default());
+        for len in 0..400 {
+            let (top, spread) = (rng.u32(..=24), rng.u32(..=24));
+            let number = |_| rng.u32(..(1 << top) + (1 << top >> 8)) >> rng.u32(..=spread);
+            let (numbers, mut stored): (Vec<_>, _) = ((0..len).map(number).collect(), Vec::new());
+            packer.pack(&numbers, &mut stored);
+            let after = vec![0xff; rng.usize(..200)];
+            stored.extend(&after);
+            let (mut data, mut found) = (&stored[..], vec![u32::MAX; len]);
+            assert_eq!(unpack::unpack(&mut data, &mut found), Some(()));
+            assert_eq!((found, data), (numbers, &after[..]));
+        }
     }
 
     /// Ids of any size, with repeats of any length and distance.
@@ -120,12 +146,15 @@ mod tests {
             let (ids, mut payload) = (text(&mut rng, width), Vec::new());
             let tokens = ids.len() / width;
             assert!(encoder.encode(&ids, width, &mut payload));
-            assert_eq!(decoder.decode(&payload, tokens, width), Some(&ids[..]), "seed {seed}");
+            for wanted in [rng.usize(..tokens), tokens] {
+                let found = decoder.decode(&payload, tokens, width, wanted);
+                assert_eq!(found, Some(&ids[..wanted * width]), "seed {seed}");
+            }
             assert!(tokens < 1000 || payload.len() < ids.len() * 3 / 4, "seed {seed}");
             for _ in 0..20 {
                 let (mut bent, at) = (payload.clone(), rng.usize(..payload.len()));
                 bent[at] ^= 1 << rng.u8(..8);
-                let found = decoder.decode(&bent, tokens, width);
+                let found = decoder.decode(&bent, tokens, width, tokens);
                 assert!(found.is_none_or(|found| found.len() == ids.len()), "seed {seed}");
             }
         }
