@@ -8,15 +8,12 @@ use serde_json::{Value, json};
 use tokenizers::{
     Tokenizer,
     models::bpe::{BPE, BpeConfig, Merges, Vocab},
-    pipeline::{Model, NormalizerChain, PostProcessor, PreTokenizer},
-    vocab::{AddedToken, AddedVocabulary},
+    pipeline::{Model, PostProcessor, PreTokenizer},
+    vocab::AddedVocabulary,
 };
-
-use super::added::Added;
 
 #[derive(Deserialize)]
 struct Settings {
-    merges: Merges,
     byte_level: bool,
     unk_token: Option<String>,
     continuing_subword_prefix: Option<String>,
@@ -27,35 +24,19 @@ struct Settings {
 }
 
 /// Gives one tokenizer with the rules of `file`, which is in the engine's form, and another with
-/// its model and its added tokens. The library lends the rules to nobody, so they stay apart.
-pub(super) fn assemble(mut file: Value) -> tokenizers::Result<(Tokenizer, Tokenizer)> {
-    let added: Option<Vec<Added>> = serde_json::from_value(file["added_tokens"].take())?;
-    let Value::Object(entries) = file["model"]["vocab"].take() else {
-        return Err("it has no vocabulary".into());
-    };
+/// its model. The library lends the rules to nobody, so they stay apart.
+pub(super) fn assemble(
+    mut file: Value,
+    vocab: Vocab,
+    merges: Merges,
+) -> tokenizers::Result<(Tokenizer, Tokenizer)> {
     let settings: Settings = serde_json::from_value(file["model"].take())?;
     file["model"] = json!({"type": "WordLevel", "vocab": {"a": 0}, "unk_token": "a"});
     let rules = tokenizers::from_json(&file.to_string())?;
 
-    let mut vocab = Vocab::with_capacity(entries.len());
-    for (token, id) in entries {
-        vocab.insert(token, u32::deserialize(id)?);
-    }
-    let added = added.into_iter().flatten().map(|token| {
-        AddedToken::from(token.content, token.special)
-            .single_word(token.single_word)
-            .lstrip(token.lstrip)
-            .rstrip(token.rstrip)
-            .normalized(token.normalized)
-    });
-    let mut added_vocabulary = AddedVocabulary::new();
-    let normalizers = NormalizerChain(rules.get_normalizers());
-    let id = |token: &str| vocab.get(token).copied();
-    added_vocabulary.add_tokens(added, vocab.len(), id, Some(&normalizers))?;
-
     let mut config = BpeConfig::default();
     config.vocab = vocab;
-    config.merges = settings.merges;
+    config.merges = merges;
     config.byte_level = settings.byte_level;
     config.unk_token = settings.unk_token;
     config.continuing_subword_prefix = settings.continuing_subword_prefix;
@@ -65,7 +46,7 @@ pub(super) fn assemble(mut file: Value) -> tokenizers::Result<(Tokenizer, Tokeni
     config.ignore_merges = settings.ignore_merges.unwrap_or_default();
     config.cache_capacity = 0;
     let vocabulary = Tokenizer::from_parts(
-        added_vocabulary,
+        AddedVocabulary::new(),
         Vec::new(),
         None,
         PreTokenizer::None,

@@ -2,18 +2,26 @@
 
 use std::{
     cell::RefCell,
+    collections::HashMap,
     panic::{AssertUnwindSafe, catch_unwind},
     sync::atomic::{AtomicU64, Ordering::Relaxed},
 };
 
-use serde_json::Value;
 use tokenizers::{
-    Token, Tokenizer,
-    pipeline::{Model, ModelScratch, Tokenize, normalize_all},
+    Tokenizer,
+    pipeline::{PreTokenizer, normalize_all},
 };
 
 use super::{
-    Ids, boundaries::Boundaries, bpe, matching::Matching, spaces, split::Splitter, words::Words,
+    Ids,
+    added::Added,
+    definition::Definition,
+    matching::{Found, Matching},
+    model::{self, WordModel},
+    normalize::{AsciiTable, normalize},
+    spaces::{self, Spaces},
+    split::Splitter,
+    words::Words,
 };
 use crate::memory::Claim;
 
@@ -21,8 +29,6 @@ use crate::memory::Claim;
 pub(super) const NAME: &str = "tokenizers 1.0.1";
 /// The table takes 4 MiB a thread. More gains nothing, as nearly all words that it lacks are new.
 const WORD_LINES: usize = 1 << 16;
-/// BPE and Unigram take 40 to 100 bytes of memory for each byte of the word that they work on.
-const MAX_WORD_BYTES: usize = 8 << 20;
 /// A longer text is tokenized only once the memory for that is known to be there.
 const LARGE_TEXT_BYTES: usize = 4 << 20;
 /// Where each byte is a word, its span and its id take 12 bytes, in buffers that grow by doubling.
@@ -31,10 +37,13 @@ const MEMORY_A_BYTE: usize = 16;
 pub(super) struct Engine {
     /// Only its normalizers and its pre-tokenizer are used.
     rules: Tokenizer,
-    /// Only its model and its added tokens are used.
-    vocabulary: Tokenizer,
-    boundaries: Option<Boundaries>,
-    matching: Matching,
+    ascii: Option<AsciiTable>,
+    before_normalizing: Matching,
+    after_normalizing: Matching,
+    spaces: Spaces,
+    model: WordModel,
+    /// The added tokens' spellings.
+    added: HashMap<u32, String>,
     /// This tells its scratch from that of the process's other tokenizers.
     number: u64,
 }
@@ -44,33 +53,43 @@ struct Scratch {
     words: Words,
     splitter: Splitter,
     spaced: String,
-    model: ModelScratch,
-    tokens: Vec<Token>,
+    word: String,
+    model: model::Scratch,
 }
 
 impl Engine {
-    pub(super) fn load(mut file: Value, parse_special_tokens: bool) -> Result<Self, String> {
+    pub(super) fn load(mut file: Definition, parse_special_tokens: bool) -> Result<Self, String> {
         static LOADED: AtomicU64 = AtomicU64::new(0);
         catching_panics(move || {
-            let matching = Matching::take(&mut file, parse_special_tokens);
-            tk_convert::canonicalize_value(&mut file)?;
-            let boundaries = Boundaries::of(&file["model"]);
-            let (rules, vocabulary) = if file["model"]["type"] == "BPE" {
-                bpe::assemble(file)?
-            } else {
-                let text = serde_json::to_string(&file)?;
-                drop(file);
-                let whole = tokenizers::from_json(&text)?;
-                (whole.clone(), whole)
-            };
-            let number = LOADED.fetch_add(1, Relaxed);
-            Ok(Self { rules, vocabulary, boundaries, matching, number })
+            let added = std::mem::replace(&mut file.rules["added_tokens"], serde_json::json!([]));
+            let (rules, model) = WordModel::load(file)?;
+            let (mut after, before): (Vec<Added>, Vec<Added>) =
+                serde_json::from_value::<Vec<Added>>(added)?
+                    .into_iter()
+                    .partition(|it| it.normalized);
+            for token in &mut after {
+                token.content =
+                    normalize_all(rules.get_normalizers(), &token.content)?.into_owned();
+            }
+            let keeps_spaces = rules.get_piece_normalizer().is_some_and(spaces::only_replaces)
+                && matches!(rules.get_pre_tokenizer(), PreTokenizer::None)
+                && model.document_boundaries().is_some_and(|it| it.takes_spaces);
+            Ok(Self {
+                ascii: AsciiTable::of(rules.get_normalizers()),
+                added: before.iter().chain(&after).map(|it| (it.id, it.content.clone())).collect(),
+                before_normalizing: Matching::new(before, parse_special_tokens)?,
+                after_normalizing: Matching::new(after, parse_special_tokens)?,
+                spaces: if keeps_spaces { Spaces::Kept } else { Spaces::Marked },
+                number: LOADED.fetch_add(1, Relaxed),
+                rules,
+                model,
+            })
         })
     }
 
     /// The token with this id, as the vocabulary spells it.
     pub(super) fn token(&self, id: u32) -> Option<String> {
-        self.vocabulary.id_to_token(id)
+        self.added.get(&id).cloned().or_else(|| self.model.token(id))
     }
 
     /// Appends the ids of `text`.
@@ -97,19 +116,40 @@ impl Engine {
             words: Words::new(WORD_LINES)?,
             splitter: Splitter::default(),
             spaced: String::new(),
-            model: self.vocabulary.get_model().init_scratch(),
-            tokens: Vec::new(),
+            word: String::new(),
+            model: self.model.scratch()?,
         })
     }
 
     /// The library's steps, in its order: added tokens, normalizing, more added tokens, and words.
     fn run(&self, scratch: &mut Scratch, text: &str, ids: &mut Ids) -> tokenizers::Result<()> {
-        let added = self.vocabulary.get_added_vocabulary();
-        self.matching.split(added, text, false, ids, |text, outer_offset, ids| {
-            let text = normalize_all(self.rules.get_normalizers(), text)?;
-            self.matching.split(added, &text, true, ids, |text, offset, ids| {
-                self.encode_words(scratch, text, outer_offset + offset == 0, ids)
-            })
+        self.before_normalizing.split(text, |found| match found {
+            Found::Token(id) => {
+                ids.push(id);
+                Ok(())
+            }
+            Found::Text { text, offset } => {
+                let text = normalize(self.rules.get_normalizers(), self.ascii.as_ref(), text)?;
+                self.encode_normalized(scratch, &text, offset == 0, ids)
+            }
+        })
+    }
+
+    fn encode_normalized(
+        &self,
+        scratch: &mut Scratch,
+        text: &str,
+        starts_document: bool,
+        ids: &mut Ids,
+    ) -> tokenizers::Result<()> {
+        self.after_normalizing.split(text, |found| match found {
+            Found::Token(id) => {
+                ids.push(id);
+                Ok(())
+            }
+            Found::Text { text, offset } => {
+                self.encode_words(scratch, text, starts_document && offset == 0, ids)
+            }
         })
     }
 
@@ -120,28 +160,20 @@ impl Engine {
         starts_document: bool,
         ids: &mut Ids,
     ) -> tokenizers::Result<()> {
-        let Scratch { words, splitter, spaced, model: model_scratch, tokens } = scratch;
+        let Scratch { words, splitter, spaced, word: marked, model } = scratch;
         let text = match self.rules.get_piece_normalizer() {
-            Some(rule) => spaces::mark(rule, text, starts_document, spaced)?,
+            Some(rule) => spaces::mark(rule, text, starts_document, self.spaces, spaced)?,
             None => text,
         };
-        let spans =
-            splitter.words(self.rules.get_pre_tokenizer(), self.boundaries.as_ref(), text)?;
-        let model = self.vocabulary.get_model();
+        let boundaries = self.model.document_boundaries();
+        let spans = splitter.words(self.rules.get_pre_tokenizer(), boundaries, text)?;
         words.encode(text, spans, ids, |word, ids| {
-            if word.len() > MAX_WORD_BYTES && matches!(model, Model::BPE(_) | Model::Unigram(_)) {
-                return Err(format!(
-                    "it has {} bytes in a row that the tokenizer takes as one word, and the limit \
-                     is {} MiB; break them up with spaces or line ends",
-                    word.len(),
-                    MAX_WORD_BYTES >> 20
-                )
-                .into());
+            if self.spaces == Spaces::Marked {
+                return self.model.encode(word, model, ids);
             }
-            tokens.clear();
-            model.tokenize(word, model_scratch, tokens)?;
-            ids.extend(tokens.iter().map(|token| token.id()));
-            Ok(())
+            marked.clear();
+            spaces::mark_each(word, spaces::SPACE, marked);
+            self.model.encode(marked, model, ids)
         })
     }
 }

@@ -1,78 +1,95 @@
 //! Where the added tokens lie in a text.
 //!
-//! The library finds their spellings, and their flags are applied here. Where two tokens overlap,
-//! the library would differ from transformers, which always searches on from the end of a spelling.
-//! So it finds Pythia's runs of spaces in white space that another token has stripped.
+//! As in transformers, the longest of the leftmost spellings is taken, and the search goes on from
+//! its end. So Pythia's runs of spaces are found in white space that another token has stripped.
 
-use std::mem;
-
+use aho_corasick::{AhoCorasick, Input, Match, MatchKind, packed};
 use regex_syntax::is_word_character;
-use serde_json::Value;
-use tokenizers::{pipeline::PatternMatcher, vocab::AddedVocabulary};
 
-use super::Ids;
+use super::added::Added;
 
-#[derive(Clone, Copy, Default, PartialEq)]
-struct Flags {
-    single_word: bool,
-    lstrip: bool,
-    rstrip: bool,
-}
-
+/// The added tokens that are looked for either before or after a text is normalized.
 pub(super) struct Matching {
-    /// The tokens that have a flag, in the order of their ids.
-    flagged: Vec<(u32, Flags)>,
+    /// `None` if no token can be found.
+    searcher: Option<Searcher>,
+    /// In the order of the searcher's patterns.
+    tokens: Vec<Added>,
     parse_special_tokens: bool,
 }
 
+enum Searcher {
+    /// With vectors. The automaton would stop at each space to look for a run of them.
+    Packed(packed::Searcher),
+    Automaton(AhoCorasick),
+}
+
+/// A part of a text that lies between added tokens, or such a token's id.
+pub(super) enum Found<'a> {
+    Text { text: &'a str, offset: usize },
+    Token(u32),
+}
+
 impl Matching {
-    /// Takes the flags out of the added tokens of `file`.
-    pub(super) fn take(file: &mut Value, parse_special_tokens: bool) -> Self {
-        let tokens = file["added_tokens"].as_array_mut().into_iter().flatten();
-        let flagged = tokens.filter_map(|token| {
-            let mut take = |flag: &str| mem::replace(&mut token[flag], false.into()) == true;
-            let flags = Flags {
-                single_word: take("single_word"),
-                lstrip: take("lstrip"),
-                rstrip: take("rstrip"),
-            };
-            let id = token["id"].as_u64()?.try_into().ok()?;
-            (flags != Flags::default()).then_some((id, flags))
-        });
-        Self { flagged: flagged.collect(), parse_special_tokens }
+    /// The content of each token is the spelling to look for.
+    pub(super) fn new(
+        mut tokens: Vec<Added>,
+        parse_special_tokens: bool,
+    ) -> tokenizers::Result<Self> {
+        tokens.retain(|token| !token.content.is_empty());
+        let spellings = || tokens.iter().map(|token| &token.content);
+        let mut config = packed::Config::new();
+        let searcher = if tokens.iter().all(|token| token.special && !parse_special_tokens) {
+            None
+        } else if let Some(packed) = config
+            .match_kind(packed::MatchKind::LeftmostLongest)
+            .builder()
+            .extend(spellings())
+            .build()
+        {
+            Some(Searcher::Packed(packed))
+        } else {
+            let mut builder = AhoCorasick::builder();
+            Some(Searcher::Automaton(
+                builder.match_kind(MatchKind::LeftmostLongest).build(spellings())?,
+            ))
+        };
+        Ok(Self { searcher, tokens, parse_special_tokens })
     }
 
-    /// Appends the id of each added token, and gives `between` the other parts with their offsets.
+    fn find(&self, text: &str, from: usize) -> Option<Match> {
+        match self.searcher.as_ref()? {
+            Searcher::Packed(searcher) => searcher.find_in(text, (from..text.len()).into()),
+            Searcher::Automaton(searcher) => searcher.find(Input::new(text).range(from..)),
+        }
+    }
+
+    /// Gives `take` the parts of `text`, in order.
     pub(super) fn split(
         &self,
-        added: &AddedVocabulary,
         text: &str,
-        is_normalized: bool,
-        ids: &mut Ids,
-        mut between: impl FnMut(&str, usize, &mut Ids) -> tokenizers::Result<()>,
+        mut take: impl FnMut(Found) -> tokenizers::Result<()>,
     ) -> tokenizers::Result<()> {
         let (mut searched, mut taken) = (0, 0);
-        while let Some(((start, end), id)) =
-            added.extract_next(text, searched, is_normalized, !self.parse_special_tokens)
-        {
-            searched = end;
-            let place = self.flagged.binary_search_by_key(&id, |(id, _)| *id);
-            let flags = place.map_or(Flags::default(), |place| self.flagged[place].1);
+        while let Some(found) = self.find(text, searched) {
+            let (token, start, end) = (&self.tokens[found.pattern()], found.start(), found.end());
             let (before, after) = (&text[..start], &text[end..]);
-            if flags.single_word
-                && (before.ends_with(is_word_character) || after.starts_with(is_word_character))
+            searched = end;
+            let is_within_a_word =
+                || before.ends_with(is_word_character) || after.starts_with(is_word_character);
+            if (token.special && !self.parse_special_tokens)
+                || (token.single_word && is_within_a_word())
             {
                 continue;
             }
-            let start = if flags.lstrip { before.trim_end().len() } else { start };
+            let start = if token.lstrip { before.trim_end().len() } else { start };
             if taken < start {
-                between(&text[taken..start], taken, ids)?;
+                take(Found::Text { text: &text[taken..start], offset: taken })?;
             }
-            ids.push(id);
-            taken = if flags.rstrip { text.len() - after.trim_start().len() } else { end };
+            take(Found::Token(token.id))?;
+            taken = if token.rstrip { text.len() - after.trim_start().len() } else { end };
         }
         if taken < text.len() {
-            between(&text[taken..], taken, ids)?;
+            take(Found::Text { text: &text[taken..], offset: taken })?;
         }
         Ok(())
     }

@@ -4,9 +4,12 @@ mod added;
 mod boundaries;
 mod bpe;
 mod chat;
+mod definition;
 mod engine;
 mod files;
 mod matching;
+mod model;
+mod normalize;
 mod prepare;
 mod spaces;
 mod special;
@@ -20,7 +23,7 @@ use serde_json::Value;
 use shardmill_shards::TokenizerInfo;
 use shardmill_store::{Error, Result, unique_id};
 
-use self::{engine::Engine, special::Specials, vocabulary::Vocabulary};
+use self::{definition::Definition, engine::Engine, special::Specials, vocabulary::Vocabulary};
 pub(crate) use self::{files::Files, special::chosen};
 use crate::{
     Options, Special,
@@ -46,18 +49,18 @@ pub(crate) struct Tokenizer {
 
 impl Tokenizer {
     pub(crate) fn load(files: &Files, options: &Options) -> Result<Self> {
-        let mut file = files.json(files::TOKENIZER)?;
+        let mut file = Definition::read(files)?;
         let vocabulary = Vocabulary::complete(&mut file, files)?;
-        let post_processor = file["post_processor"].take();
+        let post_processor = file.rules["post_processor"].take();
         let is_chat = Shape::of(options) != Shape::Text;
-        prepare::keep_to_the_text(&mut file);
+        prepare::keep_to_the_text(&mut file.rules);
         let unknown = prepare::unknown_id(&file);
         if is_chat && !options.parse_special_tokens {
             prepare::hide_control_tokens(&mut file, &unique_id(), &chat::named_tokens(files)?);
         } else if !options.parse_special_tokens {
             prepare::hide_special_tokens(&mut file, &unique_id());
         }
-        let added = added_tokens(&vocabulary, &file);
+        let added = added_tokens(&vocabulary, &file.rules);
         // In a conversation the engine looks for special tokens, under their hidden names.
         let parse = options.parse_special_tokens || is_chat;
         thread::scope(|scope| {

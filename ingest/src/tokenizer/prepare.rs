@@ -4,6 +4,8 @@ use std::collections::{BTreeMap, HashSet};
 
 use serde_json::Value;
 
+use super::definition::{Definition, Entries};
+
 /// Takes out all that would cut, pad, frame or randomize a document.
 pub(super) fn keep_to_the_text(file: &mut Value) {
     if let Some(root) = file.as_object_mut() {
@@ -33,9 +35,8 @@ fn flattened(steps: Value) -> Vec<Value> {
 ///
 /// An engine can be told not to look for special tokens, but a model that has one in its own
 /// vocabulary still finds it: T5 would turn the text `</s>` into its end token.
-pub(super) fn hide_special_tokens(file: &mut Value, prefix: &str) {
-    let Some(model) = file.get("model").and_then(Value::as_object) else { return };
-    let unknown = model.get("unk_token").cloned();
+pub(super) fn hide_special_tokens(file: &mut Definition, prefix: &str) {
+    let unknown = file.rules["model"].get("unk_token").cloned();
     hide(file, prefix, |token| {
         token["special"] == true && Some(&token["content"]) != unknown.as_ref()
     });
@@ -44,7 +45,7 @@ pub(super) fn hide_special_tokens(file: &mut Value, prefix: &str) {
 /// The same for an engine that is to look for special tokens, and so must not see any by its own
 /// name. A token that `named` gives a role is one too, as it is for transformers.
 pub(super) fn hide_control_tokens(
-    file: &mut Value,
+    file: &mut Definition,
     prefix: &str,
     named: &BTreeMap<String, String>,
 ) {
@@ -52,13 +53,16 @@ pub(super) fn hide_control_tokens(
     hide(file, prefix, |token| token["special"] == true || is_named(token));
 }
 
-pub(super) fn unknown_id(file: &Value) -> Option<u32> {
-    let model = &file["model"];
-    let named = || model["vocab"][model["unk_token"].as_str()?].as_u64();
-    model["unk_id"].as_u64().or_else(named)?.try_into().ok()
+pub(super) fn unknown_id(file: &Definition) -> Option<u32> {
+    let model = &file.rules["model"];
+    match &file.entries {
+        Entries::Ids(ids) => ids.get(model["unk_token"].as_str()?).copied(),
+        Entries::Scored(_) => model["unk_id"].as_u64()?.try_into().ok(),
+    }
 }
 
-fn hide(file: &mut Value, prefix: &str, is_special: impl Fn(&Value) -> bool) {
+fn hide(file: &mut Definition, prefix: &str, is_special: impl Fn(&Value) -> bool) {
+    let Definition { rules: file, entries, merges } = file;
     // These stand for ordinary text.
     let needed = |token: &str| token.chars().count() < 2 || token.starts_with("<0x");
     let added = file["added_tokens"].as_array().into_iter().flatten();
@@ -77,27 +81,28 @@ fn hide(file: &mut Value, prefix: &str, is_special: impl Fn(&Value) -> bool) {
         added.iter_mut().for_each(|token| hide(token.get_mut("content")));
     }
     hide(file.pointer_mut("/model/unk_token"));
-    match file.pointer_mut("/model/vocab") {
-        Some(Value::Array(pieces)) => pieces.iter_mut().for_each(|piece| hide(piece.get_mut(0))),
-        Some(Value::Object(vocab)) => {
-            for token in &special {
-                vocab.remove(token).map(|id| vocab.insert(format!("{prefix}{token}"), id));
-            }
+    let mut is_in_the_model = true;
+    match entries {
+        Entries::Scored(pieces) => {
+            let hidden = pieces.iter_mut().filter(|(piece, _)| special.contains(piece));
+            hidden.for_each(|(piece, _)| piece.insert_str(0, prefix));
         }
-        _ => {}
+        Entries::Ids(ids) => {
+            let hidden = special.iter().filter_map(|token| ids.remove_entry(token));
+            let hidden: Vec<_> =
+                hidden.map(|(token, id)| (format!("{prefix}{token}"), id)).collect();
+            is_in_the_model = !hidden.is_empty();
+            ids.extend(hidden);
+        }
     }
-    if let Some(Value::Array(merges)) = file.pointer_mut("/model/merges") {
+    if is_in_the_model {
         let (mut joined, shortest) = (String::new(), special.iter().map(String::len).min());
-        merges.retain(|merge| {
-            let pair = merge
-                .as_str()
-                .map_or(merge[0].as_str().zip(merge[1].as_str()), |merge| merge.split_once(' '));
-            let is_long = |(a, b): &(&str, &str)| shortest.is_some_and(|n| a.len() + b.len() >= n);
-            pair.filter(is_long).is_none_or(|(left, right)| {
+        merges.retain(|(left, right)| {
+            shortest.is_none_or(|shortest| left.len() + right.len() < shortest) || {
                 joined.clear();
-                joined.extend([left, right]);
+                joined.extend([&**left, right]);
                 ![left, right, &joined].iter().any(|token| special.contains(*token))
-            })
+            }
         });
     }
 }

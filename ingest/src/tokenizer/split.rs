@@ -27,7 +27,7 @@ impl Splitter {
         parts.clear();
         if let Some(boundaries) = boundaries {
             rules.pre_tokenize(text, scratch, parts)?;
-            parts.iter().for_each(|part| boundaries.cut(text, *part, words));
+            parts.iter().for_each(|part| boundaries.cut_quickly(text, *part, words));
             return Ok(words);
         }
         let Some((digits, pattern)) = digits_and_pattern(rules) else {

@@ -7,6 +7,7 @@ use shardmill_store::{Error, Result};
 
 use super::{
     added::{self, Added},
+    definition::{Definition, Entries},
     files::Files,
 };
 
@@ -19,14 +20,13 @@ pub(super) struct Vocabulary {
 
 impl Vocabulary {
     /// Reads the vocabulary of `file`, and adds to `file` the tokens that other files declare.
-    pub(super) fn complete(file: &mut Value, files: &Files) -> Result<Self> {
+    pub(super) fn complete(file: &mut Definition, files: &Files) -> Result<Self> {
         let invalid = |cause: &dyn std::fmt::Display| {
             let name = &files.name;
             Error::invalid(format!("tokenizer {name} is not a valid tokenizer.json: {cause}"))
         };
-        let (ids, size) = of_model(&file["model"]["vocab"])
-            .ok_or_else(|| invalid(&"its model has no vocabulary of tokens and ids"))?;
-        let own: Option<Vec<Added>> = serde_json::from_value(file["added_tokens"].take())
+        let (ids, size) = of_model(&file.entries);
+        let own: Option<Vec<Added>> = serde_json::from_value(file.rules["added_tokens"].take())
             .map_err(|error| invalid(&format_args!("added_tokens: {error}")))?;
         let own = own.unwrap_or_default();
         let declared = added::declared(files, &own)?;
@@ -46,7 +46,7 @@ impl Vocabulary {
             });
             vocabulary.added.insert(id, Added { id, ..token });
         }
-        file["added_tokens"] = json!(vocabulary.added.values().collect::<Vec<_>>());
+        file.rules["added_tokens"] = json!(vocabulary.added.values().collect::<Vec<_>>());
         Ok(vocabulary)
     }
 
@@ -58,19 +58,11 @@ impl Vocabulary {
 }
 
 /// The model's tokens, and its number of entries, which is higher if a token is there twice.
-fn of_model(vocab: &Value) -> Option<(HashMap<String, u32>, u32)> {
-    let entries: Vec<(String, u32)> = match vocab {
-        Value::Object(ids) => ids
-            .iter()
-            .map(|(token, id)| Some((token.clone(), id.as_u64()?.try_into().ok()?)))
-            .collect::<Option<_>>()?,
-        Value::Array(pieces) => pieces
-            .iter()
-            .zip(0..)
-            .map(|(piece, id)| Some((piece[0].as_str()?.into(), id)))
-            .collect::<Option<_>>()?,
-        _ => return None,
-    };
-    let size = entries.len().try_into().ok()?;
-    Some((entries.into_iter().collect(), size))
+fn of_model(entries: &Entries) -> (HashMap<String, u32>, u32) {
+    match entries {
+        Entries::Ids(ids) => (ids.clone(), ids.len() as u32),
+        Entries::Scored(pieces) => {
+            (pieces.iter().map(|(piece, _)| piece.clone()).zip(0..).collect(), pieces.len() as u32)
+        }
+    }
 }

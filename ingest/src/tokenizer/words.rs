@@ -27,6 +27,8 @@ pub(super) struct Words {
     ring: Ids,
     /// How many ids have gone into the ring.
     written: u64,
+    /// The keys and the lines of the words that are being fetched.
+    places: [(u128, usize); AT_ONCE],
 }
 
 impl Words {
@@ -35,7 +37,7 @@ impl Words {
         // A pool that keeps nothing gives fresh memory, which is zeros, and no key is zero.
         let table = Pool::new(0).take(lines * size_of::<[Slot; 2]>())?;
         let ring = vec![0; 4 * lines.max(LONGEST) + LONGEST];
-        Ok(Self { lines: table, ring, written: 0 })
+        Ok(Self { lines: table, ring, written: 0, places: [(0, 0); AT_ONCE] })
     }
 
     /// Appends the ids of each of `words` in `text`. `model` appends those of a new word.
@@ -46,19 +48,18 @@ impl Words {
         ids: &mut Ids,
         mut model: impl FnMut(&str, &mut Ids) -> Result<(), E>,
     ) -> Result<(), E> {
-        let Self { lines, ring, written } = self;
+        let Self { lines, ring, written, places } = self;
         let lines = lines.as_chunks_mut().0.as_chunks_mut::<2>().0;
         let (last, lap) = (lines.len() - 1, (ring.len() - LONGEST) as u64);
         let in_ring =
             |start: u64, count| (start & (lap - 1)) as usize..(start & (lap - 1)) as usize + count;
-        let mut places = [(0, 0); AT_ONCE];
         for words in words.chunks(AT_ONCE) {
-            for (word, place) in words.iter().zip(&mut places) {
+            for (word, place) in words.iter().zip(&mut *places) {
                 let key = key(text.as_bytes(), word);
                 *place = (key, spread(key) & last);
                 prefetch(lines.as_ptr().wrapping_add(place.1));
             }
-            for (word, &(key, line)) in words.iter().zip(&places) {
+            for (word, &(key, line)) in words.iter().zip(&*places) {
                 let line: &mut [Slot; 2] = &mut lines[line];
                 let holds = |slot: &Slot| u128::from_le_bytes(field(slot, 0)) == key;
                 let known = holds(&line[0]) || {
