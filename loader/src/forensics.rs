@@ -103,8 +103,9 @@ impl Loader {
         let rows = stream::iter(samples.into_iter().zip(0..)).map(async |(sample, batch_row)| {
             let at = self.order.locate(sample)?;
             let (dataset, mut found) = (&at.rows.view.dataset, Vec::new());
-            let rows = at.rows.get(at.row..at.row + 1, width).await?;
-            for piece in rows.into_iter().flat_map(|(pieces, _)| pieces) {
+            let mut pieces = Vec::new();
+            at.rows.each(at.row..at.row + 1, width, |row, _| pieces = row.to_vec()).await?;
+            for piece in pieces {
                 let tokens = dataset.read(piece.start..piece.start + piece.len).await?;
                 let later = tokens.starts.iter().copied().filter(|&start| start > 0);
                 let mut start = 0;

@@ -6,7 +6,8 @@ use futures::{StreamExt, TryStreamExt, stream};
 use serde::Serialize;
 use shardmill_shards::Dataset;
 use shardmill_store::{
-    DiskCache, Error, ErrorKind, Hash, Priority, Result, StoreStats, block_on, spawn, with_priority,
+    DiskCache, Error, ErrorKind, Hash, Priority, Result, StoreStats, block_on, process_id, spawn,
+    with_priority,
 };
 
 use crate::{
@@ -107,7 +108,7 @@ impl Loader {
             order: Arc::new(order),
             state,
             pipeline: ManuallyDrop::new(None),
-            process: std::process::id(),
+            process: process_id(),
             stats: Stats::default(),
         })
     }
@@ -312,7 +313,7 @@ impl Loader {
 
     /// A forked child has none of the threads, and may have inherited any lock while it was held.
     pub(crate) fn check_process(&self) -> Result<()> {
-        require(self.process == std::process::id(), || {
+        require(self.process == process_id(), || {
             "this loader was opened before a fork; open another in the child process".into()
         })
     }

@@ -10,13 +10,14 @@ use crate::{
     options::{MAX_BATCH_SIZE, MAX_SEQ_LEN, MAX_SOURCES, MAX_STEP, MAX_WEIGHTS, require},
 };
 
-pub(crate) const VERSION: u32 = 1;
+pub(crate) const VERSION: u32 = 2;
 /// The weight of the largest source.
 pub(crate) const FULL_WEIGHT: u64 = 1 << 40;
 
 /// All that a resume needs. It is equal on all ranks, and as JSON its integers fit an `i64`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct State {
+    /// That of the sample order too. A run keeps the one that it began with.
     pub(crate) version: u32,
     /// The last step delivered.
     pub(crate) step: u64,
@@ -163,6 +164,7 @@ impl State {
         let sound = |holds: bool, part: &str| {
             require(holds, || format!("the loader's state is malformed: see its {part}"))
         };
+        sound(self.version > 0, "version")?;
         let sizes = &self.batch_sizes;
         let follows = |a: &BatchSize, b: &BatchSize| {
             (a.sample..=a.sample + (b.step - a.step) * a.size).contains(&b.sample)

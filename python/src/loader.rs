@@ -6,7 +6,7 @@ use parking_lot::ReentrantMutex;
 use pyo3::{prelude::*, types::PyDict};
 use serde::Serialize;
 use shardmill_loader::State;
-use shardmill_store::{Error, ErrorKind, Result, interruptible};
+use shardmill_store::{Error, ErrorKind, Result, interruptible, process_id};
 
 use crate::{
     call::{call, emit_logs, exception, parse},
@@ -28,7 +28,7 @@ impl Loader {
     ) -> Result<T> {
         let busy = || Error::invalid("the loader was in the middle of another call");
         // In a forked child, the thread that holds the lock does not exist.
-        let forked = self.process != std::process::id();
+        let forked = self.process != process_id();
         let guard =
             if forked { self.loader.try_lock().ok_or_else(busy)? } else { self.loader.lock() };
         let mut loader = guard.try_borrow_mut().map_err(|_| busy())?;
@@ -76,7 +76,7 @@ impl Loader {
         let options: shardmill_loader::LoaderOptions = parse("the loader's arguments", options)?;
         crate::call::GIVEN_RANK.store(options.rank, std::sync::atomic::Ordering::Relaxed);
         let loader = call(py, || shardmill_loader::Loader::open(options))?;
-        Ok(Self { loader: ReentrantMutex::new(loader.into()), process: std::process::id() })
+        Ok(Self { loader: ReentrantMutex::new(loader.into()), process: process_id() })
     }
 
     fn next<'py>(&self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyDict>>> {

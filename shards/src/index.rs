@@ -19,6 +19,7 @@ const PAGE_ENTRIES: u64 = 256;
 const PAGE_BYTES: u64 = 8 * PAGE_ENTRIES + 8;
 /// The open datasets share twice this many cached pages, 16 MiB.
 const GENERATION: usize = 4096;
+const PAGES_KEPT_OF_A_READ: usize = 8;
 
 static OPEN_DATASETS: AtomicUsize = AtomicUsize::new(0);
 
@@ -147,12 +148,18 @@ impl Pages {
         let count = (wanted.end - wanted.start) as usize;
         let held: Option<Vec<_>> = pages.clone().map(|page| self.get(key(page))).collect();
         if let Some(held) = held {
-            let entries = held.iter().flat_map(|page| page.iter());
-            return Ok(entries.skip(skip).take(count).copied().collect());
+            let (mut entries, mut skip) = (Vec::with_capacity(count), skip);
+            for page in held {
+                entries
+                    .extend(page[std::mem::take(&mut skip)..].iter().take(count - entries.len()));
+            }
+            return Ok(entries);
         }
         let found = array.read(store, shard, pages.clone()).await?;
         // A scan of the whole index would only push out the pages that will be used again.
-        for (page, entries) in pages.zip(found.chunks(PAGE_ENTRIES as usize)).take(2) {
+        for (page, entries) in
+            pages.zip(found.chunks(PAGE_ENTRIES as usize)).take(PAGES_KEPT_OF_A_READ)
+        {
             self.insert(key(page), entries.into());
         }
         Ok(found[skip..skip + count].to_vec())

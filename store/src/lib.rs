@@ -58,7 +58,7 @@ pub use {
     buffer::{ALIGN, Buffer, Pool},
     local::{Lock, features::free_space, inspect},
     reread::{reread, twice},
-    runtime::{compute, compute_on_all_cores, cpu_pool, spawn},
+    runtime::{compute, compute_on_all_cores, cpu_pool, process_id, spawn},
 };
 
 /// A place that holds files. Paths are relative, with `/` between their parts.

@@ -7,7 +7,7 @@ use std::{
     pin::pin,
     sync::{
         OnceLock,
-        atomic::{AtomicPtr, Ordering},
+        atomic::{AtomicBool, AtomicPtr, AtomicU32, Ordering},
     },
     time::{Duration, Instant},
 };
@@ -21,6 +21,27 @@ const MAX_COMPUTE_THREADS: usize = 16;
 const MAX_IO_THREADS: usize = 8;
 const INTERRUPT_PERIOD: Duration = Duration::from_millis(50);
 
+/// This process's id, without the system call that each batch and each read would otherwise make
+/// several times to notice a fork.
+pub fn process_id() -> u32 {
+    static KNOWN: AtomicU32 = AtomicU32::new(0);
+    static IS_WATCHED: AtomicBool = AtomicBool::new(false);
+    extern "C" fn forget() {
+        KNOWN.store(0, Ordering::Relaxed);
+    }
+    if let id @ 1.. = KNOWN.load(Ordering::Relaxed) {
+        return id;
+    }
+    let id = std::process::id();
+    // SAFETY: the handler only stores to an atomic, which a forked child may do.
+    let watch = || unsafe { libc::pthread_atfork(None, None, Some(forget)) } == 0;
+    if IS_WATCHED.load(Ordering::Acquire) || watch() {
+        IS_WATCHED.store(true, Ordering::Release);
+        KNOWN.store(id, Ordering::Release);
+    }
+    id
+}
+
 /// A lazily made value that a forked child makes again. The child inherits none of the threads
 /// behind the parent's value, so using it or dropping it there would hang: it is leaked.
 pub(crate) struct PerProcess<T>(AtomicPtr<(u32, OnceLock<T>)>);
@@ -31,7 +52,7 @@ impl<T: Send + Sync> PerProcess<T> {
     }
 
     pub(crate) fn get(&self, make: impl FnOnce() -> T) -> &T {
-        let pid = std::process::id();
+        let pid = process_id();
         loop {
             let seen = self.0.load(Ordering::Acquire);
             // SAFETY: the pointer is null or a leaked box, which only `drop` frees.
@@ -54,7 +75,7 @@ impl<T> Drop for PerProcess<T> {
         let held = *self.0.get_mut();
         // SAFETY: the pointer is null or a leaked box, and `&mut self` rules out borrowers.
         unsafe {
-            if held.as_ref().is_some_and(|(owner, _)| *owner == std::process::id()) {
+            if held.as_ref().is_some_and(|(owner, _)| *owner == process_id()) {
                 drop(Box::from_raw(held));
             }
         }

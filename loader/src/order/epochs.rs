@@ -10,7 +10,7 @@ use crate::{
     Packing,
     options::require,
     random::Key,
-    rows::{Rows, View},
+    rows::{Method, Rows, View},
     state::Cut,
 };
 
@@ -24,23 +24,23 @@ pub(crate) struct Material {
     pub view: Arc<View>,
     pub shuffle: bool,
     pub cache: Option<Arc<dyn Store>>,
-    pub rows: Mutex<HashMap<(Packing, u64), Arc<Rows>>>,
+    pub rows: Mutex<HashMap<(Method, u64), Arc<Rows>>>,
 }
 
 impl Material {
-    async fn rows(&self, packing: Packing, width: u64) -> Result<Arc<Rows>> {
-        if let Some(rows) = self.rows.lock().get(&(packing, width)) {
+    async fn rows(&self, method: Method, width: u64) -> Result<Arc<Rows>> {
+        if let Some(rows) = self.rows.lock().get(&(method, width)) {
             return Ok(Arc::clone(rows));
         }
         let cache = self.cache.as_deref();
-        let rows = Rows::whole(&self.view, packing, width, !self.shuffle, cache).await?;
-        Ok(Arc::clone(self.rows.lock().entry((packing, width)).or_insert(Arc::new(rows))))
+        let rows = Rows::whole(&self.view, method, width, !self.shuffle, cache).await?;
+        Ok(Arc::clone(self.rows.lock().entry((method, width)).or_insert(Arc::new(rows))))
     }
 }
 
 pub(crate) struct Epochs {
     pub view: Arc<View>,
-    packing: Packing,
+    method: Method,
     key: Option<Key>,
     passes: Vec<Pass>,
     /// The tokens that changes of width left out, with the sample at which each took place.
@@ -79,21 +79,21 @@ impl Epochs {
     /// in `lanes`. A new width or more lanes apply at once, and fewer lanes from the next epoch.
     pub async fn resume(
         material: &Material,
-        packing: Packing,
+        method: Method,
         key: Key,
         cuts: &mut Vec<Cut>,
         next: u64,
         (width, lanes): (u64, u64),
     ) -> Result<Self> {
         let view = Arc::clone(&material.view);
-        let (width, row_tokens) = match packing {
+        let (width, row_tokens) = match method.packing {
             Packing::None => (0, view.tokens() / view.documents()),
             _ => (width, width),
         };
         let extent_rows = (EXTENT_TOKENS / row_tokens).max(1);
         let (lanes, extent_rows) = if material.shuffle { (lanes, extent_rows) } else { (1, 1) };
         let key = material.shuffle.then_some(key);
-        let mut epochs = Self { view, packing, key, passes: Vec::new(), skipped: Vec::new() };
+        let mut epochs = Self { view, method, key, passes: Vec::new(), skipped: Vec::new() };
 
         cuts.retain(|cut| cut.sample < next);
         for cut in cuts.iter() {
@@ -144,7 +144,7 @@ impl Epochs {
             (first, epoch) = (first + rest.samples(), epoch + 1);
             self.passes.push(rest);
         }
-        let rows = material.rows(self.packing, cut.width).await?;
+        let rows = material.rows(self.method, cut.width).await?;
         self.passes.push(Pass { first, epoch, changes: 0, cut, rows, dealt: None });
         Ok(())
     }

@@ -19,7 +19,7 @@ use crate::{
     options::{MAX_STEP, require},
     random::{Key, Purpose},
     resume::Resumed,
-    rows::Rows,
+    rows::{Method, Rows},
     state::Cursor,
 };
 
@@ -69,14 +69,14 @@ impl Order {
         let mixture = Mixture::new(state.sources.len(), phases);
         let (counts, key) = (mixture.counts(state.samples), Key(state.seed).of(Purpose::Epoch));
         let places = given.iter().map(|given| given.map(|(place, _)| place)).collect();
-        let shared = state.packing;
+        let (shared, version) = (state.packing, state.version);
         let sources = state.sources.iter_mut().zip(given).zip(counts).zip(0..);
         let sources = stream::iter(sources).map(async |(((source, given), next), number)| {
             let Some((place, lanes)) = given else { return Ok(None) };
             let (material, cuts) = (&materials[place], &mut source.cuts);
-            let packing = source.packing.unwrap_or(shared);
+            let method = Method { packing: source.packing.unwrap_or(shared), version };
             let key = key.with(number);
-            Epochs::resume(material, packing, key, cuts, next, (width, lanes)).await.map(Some)
+            Epochs::resume(material, method, key, cuts, next, (width, lanes)).await.map(Some)
         });
         let sources = sources.buffered(SOURCES_IN_FLIGHT).try_collect().await?;
         let (history, drop_last) = (state.clone(), options.drop_last);

@@ -6,17 +6,14 @@
 
 use std::{collections::HashMap, ops::Range, sync::Arc};
 
-use futures::{
-    FutureExt,
-    future::{BoxFuture, Shared},
-};
 use shardmill_store::Result;
 use tokio::sync::Semaphore;
 
 use super::{
-    Maker, Task,
+    Maker,
     ahead::{Ahead, Turn},
-    extent::{Held, Spares},
+    extent::Spares,
+    pending::Pending,
     read::Read,
 };
 use crate::{
@@ -33,11 +30,9 @@ const READ_BYTES: u64 = 512;
 /// What an extent holds for each row, beside its ids.
 const ROW_BYTES: u64 = 128;
 
-pub(super) type Pending = Shared<BoxFuture<'static, Result<Arc<Held>>>>;
-
 /// A row, as an index into an extent that may still be on its way.
 pub(super) struct Wanted {
-    pub extent: Pending,
+    pub extent: Arc<Pending>,
     pub index: usize,
 }
 
@@ -62,7 +57,7 @@ pub(super) struct Cache {
 }
 
 struct Entry {
-    extent: Pending,
+    extent: Arc<Pending>,
     bytes: u64,
     last_use: u64,
     /// The clock when a row was last taken.
@@ -123,8 +118,8 @@ impl Cache {
             self.sweep();
         }
         let (mut wanted, mut run) = (Vec::with_capacity(samples.len()), None);
-        for &(source, number) in samples {
-            let at = order.locate((source, number))?;
+        let located = samples.iter().map(|&sample| order.locate(sample));
+        for (&(source, number), at) in samples.iter().zip(located.collect::<Result<Vec<_>>>()?) {
             let full = (EXTENT_TOKENS / at.rows.mean_tokens(self.width)).max(1);
             let (size, last_use) =
                 if self.resident { (full, u64::MAX) } else { (at.extent_rows, at.last_use) };
@@ -189,13 +184,13 @@ impl Cache {
         }
     }
 
-    fn start(&self, rows: &Arc<Rows>, numbers: Range<u64>, bytes: u64, turn: Turn) -> Pending {
+    fn start(&self, rows: &Arc<Rows>, numbers: Range<u64>, bytes: u64, turn: Turn) -> Arc<Pending> {
         self.ahead.begin(turn, bytes);
         let (rows, width) = (Arc::clone(rows), self.width);
         let (ahead, frames) = (Arc::clone(&self.ahead), self.frames.clone());
         let spares = Arc::clone(&self.spares);
         let read = Read { rows, numbers, width, turn, bytes, ahead, frames, spares };
-        Task::spawn(read.queued(&self.permits)).boxed().shared()
+        Pending::start(read.queued(&self.permits))
     }
 }
 

@@ -66,12 +66,14 @@ pub(super) struct Held {
 
 impl Outline {
     pub async fn of(source: &Rows, numbers: Range<u64>, width: u64) -> Result<Self> {
-        let (mut pieces, mut rows) = (Vec::new(), Vec::new());
-        for (row, truncated) in source.get(numbers.clone(), width).await? {
+        let count = (numbers.end - numbers.start) as usize;
+        let (mut pieces, mut rows) = (Vec::with_capacity(count), Vec::with_capacity(count));
+        let add = |row: &[Piece], truncated| {
             rows.push((pieces.len()..pieces.len() + row.len(), truncated));
-            pieces.extend(row.into_iter().map(|piece| (piece, 0)));
-        }
-        if rows.len() as u64 != numbers.end - numbers.start {
+            pieces.extend(row.iter().map(|&piece| (piece, 0)));
+        };
+        source.each(numbers, width, add).await?;
+        if rows.len() != count {
             return Err(Error::invalid(format!(
                 "the plan in cache_dir does not fit {}; delete it",
                 source.view.dataset.store().location()

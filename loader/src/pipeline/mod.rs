@@ -5,6 +5,7 @@ mod ahead;
 mod cache;
 mod extent;
 mod pace;
+mod pending;
 mod read;
 
 use std::{
@@ -26,6 +27,7 @@ use tokio::{
 use self::{
     ahead::{Ahead, Budget},
     cache::{Cache, Wanted},
+    extent::Held,
 };
 use crate::{
     Batch, LoaderOptions, State,
@@ -84,16 +86,16 @@ impl Maker {
     }
 
     async fn build(self: Arc<Self>, Work { step, rows, samples, wanted }: Work) -> Result<Batch> {
-        let mut found = Vec::with_capacity(wanted.len());
-        for Wanted { extent, index } in wanted {
-            found.push((extent.await?, index));
+        for Wanted { extent, .. } in &wanted {
+            extent.wait().await?;
         }
         let is_quick = self.builder.is_quick(&self.recipe, rows)
-            && found.iter().all(|(extent, _)| extent.is_decoded());
+            && wanted.iter().all(|wanted| wanted.extent.get().is_ok_and(Held::is_decoded));
         let make = move || {
             let noise = Key(self.state.seed).of(Purpose::Noise);
-            let mut lines = Vec::with_capacity(found.len());
-            for ((extent, index), (source, number)) in found.iter().zip(samples) {
+            let mut lines = Vec::with_capacity(wanted.len());
+            for (Wanted { extent, index }, (source, number)) in wanted.iter().zip(samples) {
+                let extent = extent.get()?;
                 let (pieces, truncated) = extent.row(*index);
                 let tokens: u64 = pieces.iter().map(|(piece, _)| piece.len).sum();
                 require(tokens <= self.recipe.width, || {

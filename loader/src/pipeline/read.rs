@@ -41,16 +41,13 @@ pub(super) struct Read {
 impl Read {
     /// It takes its place in the queue for `permits` at once, since tasks start in no fixed order
     /// and reads must go in the order of need.
-    pub fn queued(
-        self,
-        permits: &Arc<Semaphore>,
-    ) -> impl Future<Output = Result<Arc<Held>>> + use<> {
+    pub fn queued(self, permits: &Arc<Semaphore>) -> impl Future<Output = Result<Held>> + use<> {
         let mut asking = Box::pin(unconstrained(Arc::clone(permits).acquire_owned()));
         let granted = (&mut asking).now_or_never();
         self.run(async move { if let Some(permit) = granted { permit } else { asking.await } })
     }
 
-    async fn run(self, permit: impl Future) -> Result<Arc<Held>> {
+    async fn run(self, permit: impl Future) -> Result<Held> {
         let first_token = OnceLock::new();
         let held = tokio::select! {
             biased;
@@ -59,7 +56,7 @@ impl Read {
         };
         let stored = held.stored_bytes().unwrap_or(self.bytes);
         self.ahead.finish(self.turn, self.bytes.saturating_sub(stored));
-        Ok(Arc::new(held))
+        Ok(held)
     }
 
     /// A failure counts only once the caller waits for this read. Until then it is tried again.

@@ -1,78 +1,89 @@
 //! Packs documents into rows, cutting only those that are longer than a row.
 
-use std::collections::BTreeSet;
+use std::cmp::Reverse;
 
-use super::{Piece, Row};
+use super::{Method, Piece, Row, fit::fit, joined};
+use crate::Packing;
 
-/// A row is filled from the next pieces only, so that its tokens lie near each other in storage:
-/// at least this many pieces, and at least this many rows' worth.
-const NEARBY_PIECES: usize = 64;
-const NEARBY_ROWS: u64 = 16;
 /// A gap under this share of a row stays padding: so short a fragment teaches nothing.
 const SMALLEST_FILLER: u64 = 64;
 
-/// Rows of at most `width` tokens, in the order of their first tokens. `documents` are in order.
-pub(super) fn pack(documents: &[Piece], width: u64) -> Vec<Row> {
-    let (mut full, mut short) = (Vec::new(), Vec::new());
-    let mut rows = Vec::new();
-    for &document in documents {
-        let mut rest = document;
+/// Rows in the order of their first tokens. `documents` are in order. Under `Whole`, a document
+/// longer than `width` is a row of its own, still at its full length.
+pub(super) fn pack(documents: Vec<Piece>, width: u64, method: Method) -> Vec<Row> {
+    let (rows, long) = fitted(documents, width, method);
+    in_order(rows, long)
+}
+
+/// Exactly `count` rows, which must have room for the documents and be no more than their tokens.
+/// A document that is shorter than a row is cut only if its tokens have no other place.
+pub(super) fn pack_into(
+    documents: Vec<Piece>,
+    width: u64,
+    method: Method,
+    count: usize,
+) -> Vec<Row> {
+    let (mut rows, mut full) = fitted(documents, width, method);
+    let excess = (rows.len() + full.len()).saturating_sub(count);
+    if excess > 0 {
+        rows.sort_by_cached_key(|row| tokens(row));
+        let mut filler = joined(full.split_off(full.len().saturating_sub(excess)));
+        filler.extend(rows.drain(..rows.len() + full.len() - count).flatten());
+        pour(filler, &mut rows, |row| width - tokens(row));
+    }
+    let mut rows = in_order(rows, full);
+    while rows.len() < count
+        && let Some(row) = rows.iter_mut().min_by_key(|row| Reverse((row.len(), row[0].len)))
+    {
+        let half = match &mut row[..] {
+            [only] => vec![only.take(only.len / 2)],
+            _ => row.split_off(row.len() / 2),
+        };
+        rows.push(half);
+    }
+    in_order(rows, Vec::new())
+}
+
+/// The rows of short pieces, and the long pieces that each get a row of their own.
+fn fitted(mut documents: Vec<Piece>, width: u64, method: Method) -> (Vec<Row>, Vec<Piece>) {
+    if method.packing == Packing::Whole {
+        let long = documents.extract_if(.., |document| document.len > width).collect();
+        return (fit(&documents, width, method.version), long);
+    }
+    let mut full = Vec::new();
+    for rest in &mut documents {
         while rest.len > width {
             full.push(rest.take(width));
         }
-        short.push(rest);
     }
-    fit(&short, width, &mut rows);
+    let mut rows = fit(&documents, width, method.version);
     fill(&mut rows, &mut full, width);
-    rows.extend(full.into_iter().map(|piece| vec![piece]));
-    rows.sort_unstable_by_key(|row| row[0].start);
+    (rows, full)
+}
+
+fn in_order(mut rows: Vec<Row>, long: Vec<Piece>) -> Vec<Row> {
+    rows.extend(long.into_iter().map(|piece| vec![piece]));
+    rows.sort_by_key(|row| row[0].start);
     rows
 }
 
-/// The same, but a document longer than `width` is a row of its own, still at its full length.
-pub(super) fn pack_whole(documents: &[Piece], width: u64) -> Vec<Row> {
-    let (long, short): (Vec<Piece>, _) = documents.iter().partition(|piece| piece.len > width);
-    let mut rows = long.into_iter().map(|piece| vec![piece]).collect();
-    fit(&short, width, &mut rows);
-    rows.sort_unstable_by_key(|row: &Row| row[0].start);
-    rows
-}
-
-/// Each row starts with the earliest piece left, then takes the longest that fits until none does.
-fn fit(pieces: &[Piece], width: u64, rows: &mut Vec<Row>) {
-    // Of equal lengths the earliest sorts last, and so is taken first.
-    let entry = |at: usize| (pieces[at].len, usize::MAX - at);
-    let (mut nearby, mut tokens, mut next) = (BTreeSet::new(), 0, 0);
-    for first in 0..pieces.len() {
-        while next < pieces.len() && (nearby.len() < NEARBY_PIECES || tokens < NEARBY_ROWS * width)
-        {
-            nearby.insert(entry(next));
-            tokens += pieces[next].len;
-            next += 1;
-        }
-        let (mut row, mut room) = (Vec::new(), width);
-        let mut chosen = nearby.get(&entry(first)).copied();
-        while let Some((len, from_end)) = chosen {
-            nearby.remove(&(len, from_end));
-            row.push(pieces[usize::MAX - from_end]);
-            (room, tokens) = (room - len, tokens - len);
-            chosen = nearby.range(..=(room, usize::MAX)).next_back().copied();
-        }
-        if !row.is_empty() {
-            rows.push(row);
-        }
-    }
+fn tokens(row: &[Piece]) -> u64 {
+    row.iter().map(|piece| piece.len).sum()
 }
 
 /// Cuts up as many of the long documents' `full` rows as vanish into the gaps of `rows`. Where most
 /// documents are over half a row, no arrangement of whole pieces could close those gaps.
 fn fill(rows: &mut [Row], full: &mut Vec<Piece>, width: u64) {
     let gap = |row: &Row| {
-        let room = width - row.iter().map(|piece| piece.len).sum::<u64>();
+        let room = width - tokens(row);
         if room * SMALLEST_FILLER >= width { room } else { 0 }
     };
     let count = (rows.iter().map(gap).sum::<u64>() / width).min(full.len() as u64);
-    let mut filler = super::joined(full.drain(full.len() - count as usize..));
+    pour(joined(full.split_off(full.len() - count as usize)), rows, gap);
+}
+
+/// Fills each row's `gap` with the next tokens of `filler`, until those end.
+fn pour(mut filler: Vec<Piece>, rows: &mut [Row], gap: impl Fn(&Row) -> u64) {
     filler.reverse();
     for row in rows {
         let mut room = gap(row);
@@ -98,25 +109,60 @@ mod tests {
         lengths.map(place).collect()
     }
 
+    fn best_fit(version: u32) -> Method {
+        Method { packing: Packing::BestFit, version }
+    }
+
     fn padding(documents: &[Piece], width: u64) -> f64 {
-        let tokens: u64 = documents.iter().map(|document| document.len).sum();
-        1.0 - tokens as f64 / (pack(documents, width).len() as u64 * width) as f64
+        let rows = pack(documents.into(), width, best_fit(2));
+        1.0 - tokens(documents) as f64 / (rows.len() as u64 * width) as f64
+    }
+
+    /// Checks that each token is placed once, and gives how many short documents were cut.
+    fn short_ones_cut(rows: &[Row], documents: &[Piece], width: u64) -> usize {
+        assert!(rows.iter().all(|row| (1..=width).contains(&tokens(row))));
+        let mut pieces = rows.concat();
+        pieces.sort_unstable_by_key(|piece| piece.start);
+        assert_eq!(joined(pieces.clone()), documents);
+        documents.iter().filter(|it| it.len <= width && !pieces.contains(it)).count()
     }
 
     #[test]
     fn every_token_is_placed_once_and_only_long_documents_are_cut() {
-        for seed in 0..200 {
+        for seed in 0..400 {
             let mut rng = fastrand::Rng::with_seed(seed);
             let (width, longest) = (rng.u64(1..100), rng.u64(1..400));
             let documents = documents((0..rng.u64(0..300)).map(|_| rng.u64(1..=longest)));
-            let rows = pack(&documents, width);
-            assert!(rows.iter().all(|row| row.iter().map(|p| p.len).sum::<u64>() <= width));
-            let mut pieces = rows.concat();
-            pieces.sort_unstable_by_key(|piece| piece.start);
-            for document in documents.iter().filter(|document| document.len <= width) {
-                assert!(pieces.contains(document), "seed {seed}: {document:?} was cut");
-            }
-            assert_eq!(super::super::joined(pieces), documents, "seed {seed}");
+            let rows = pack(documents.clone(), width, best_fit(1 + seed as u32 % 2));
+            assert_eq!(short_ones_cut(&rows, &documents, width), 0, "seed {seed}");
+        }
+    }
+
+    #[test]
+    fn a_given_number_of_rows_holds_every_token_and_cuts_short_documents_last() {
+        let cut = |documents: Vec<Piece>, width: u64| {
+            let count = tokens(&documents).div_ceil(width) as usize + 2;
+            let rows = pack_into(documents.clone(), width, best_fit(2), count);
+            assert_eq!(rows.len(), count);
+            short_ones_cut(&rows, &documents, width)
+        };
+        let mut rng = fastrand::Rng::with_seed(0);
+        for _ in 0..400 {
+            let (width, shortest) = (rng.u64(2..100), rng.u64(1..100));
+            let longest = shortest + (rng.u64(..300) >> rng.u8(..8));
+            cut(documents((0..rng.u64(6..300)).map(|_| rng.u64(shortest..=longest))), width);
+        }
+        let web = (0..1000).map(|_| (80.0 * 100_f64.powf(rng.f64().powi(2))) as u64);
+        assert_eq!(cut(documents(web), 2048), 0);
+        assert!(cut(documents(std::iter::repeat_n(1500, 700)), 2048) > 0);
+    }
+
+    #[test]
+    fn a_row_of_short_documents_lies_in_one_place() {
+        let mut rng = fastrand::Rng::with_seed(0);
+        let documents = documents((0..8000).map(|_| rng.u64(1..300) >> rng.u8(..4) | 1));
+        for row in pack(documents, 2048, best_fit(2)) {
+            assert!(row.iter().all(|piece| piece.start - row[0].start < 6 * 2048), "{row:?}");
         }
     }
 

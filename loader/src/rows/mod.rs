@@ -2,6 +2,7 @@
 
 mod best_fit;
 mod concat;
+mod fit;
 mod view;
 mod windows;
 
@@ -12,6 +13,13 @@ use shardmill_store::{Error, Result, Store};
 pub(crate) use self::view::{Runs, View, tokens_of};
 use self::{concat::Stream, windows::Windows};
 use crate::{Packing, order::Lanes};
+
+/// A packing, in a version of the sample order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Method {
+    pub packing: Packing,
+    pub version: u32,
+}
 
 /// Consecutive tokens of a dataset, which are inputs of one row.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,8 +47,7 @@ impl Piece {
 }
 
 /// Joins each piece to the one before it, where it goes on from that.
-fn joined(pieces: impl IntoIterator<Item = Piece>) -> Vec<Piece> {
-    let mut pieces: Vec<Piece> = pieces.into_iter().collect();
+fn joined(mut pieces: Vec<Piece>) -> Vec<Piece> {
     pieces.dedup_by(|next, last| {
         let joins = last.follows && last.start + last.len == next.start;
         if joins {
@@ -52,14 +59,11 @@ fn joined(pieces: impl IntoIterator<Item = Piece>) -> Vec<Piece> {
 }
 
 /// Shortens a row that is one document of more than `width` tokens, and gives how many it loses.
-fn cut_off(mut row: Row, width: u64) -> (Row, u64) {
-    let mut lost = 0;
-    if let [piece] = &mut row[..] {
-        let mut rest = *piece;
-        *piece = rest.take(rest.len.min(width));
-        lost = rest.len;
-    }
-    (row, lost)
+fn cut_off(row: &mut [Piece], width: u64) -> u64 {
+    let [piece] = row else { return 0 };
+    let mut rest = *piece;
+    *piece = rest.take(rest.len.min(width));
+    rest.len
 }
 
 /// The sum before each item, and then the total.
@@ -94,19 +98,19 @@ enum Kind {
 impl Rows {
     pub async fn whole(
         view: &Arc<View>,
-        packing: Packing,
+        method: Method,
         width: u64,
         partial: bool,
         cache: Option<&dyn Store>,
     ) -> Result<Self> {
-        let (len, kind) = match packing {
+        let (len, kind) = match method.packing {
             Packing::Concat => {
                 let tokens = view.tokens();
                 let len = if partial { tokens.div_ceil(width) } else { (tokens - 1) / width };
                 (len, Kind::Concat { stream: Arc::new(Stream::Whole(Arc::clone(view))), partial })
             }
             Packing::BestFit | Packing::Whole => {
-                let windows = Windows::whole(view, packing, width, cache).await?;
+                let windows = Windows::whole(view, method, width, cache).await?;
                 (windows.len(), Kind::BestFit(Arc::new(windows)))
             }
             Packing::None => (view.documents(), Kind::Documents),
@@ -160,25 +164,35 @@ impl Rows {
         }
     }
 
-    /// The pieces of some rows, and how many tokens of each did not fit into `width`.
-    pub async fn get(&self, rows: Range<u64>, width: u64) -> Result<Vec<(Row, u64)>> {
-        Ok(match &self.kind {
+    /// Visits the pieces of some rows, with how many tokens of each did not fit into `width`.
+    pub async fn each(
+        &self,
+        rows: Range<u64>,
+        width: u64,
+        mut visit: impl FnMut(&[Piece], u64),
+    ) -> Result<()> {
+        let mut cut_off = |row: &mut [Piece], width| {
+            let lost = cut_off(row, width);
+            visit(row, lost);
+        };
+        match &self.kind {
             Kind::Concat { stream, .. } => {
-                let row = |number: u64| {
-                    let mut pieces = Vec::with_capacity(1);
-                    let start = number * self.width;
+                let mut pieces = Vec::new();
+                for start in rows.map(|number| number * self.width) {
+                    pieces.clear();
                     stream.pieces(start..stream.len().min(start + self.width), &mut pieces);
-                    (joined(pieces), 0)
-                };
-                rows.map(row).collect()
+                    pieces = joined(pieces);
+                    cut_off(&mut pieces, self.width);
+                }
             }
             Kind::BestFit(windows) => {
-                windows.rows(rows).await?.into_iter().map(|row| cut_off(row, self.width)).collect()
+                windows.rows(rows).await?.iter_mut().for_each(|row| cut_off(row, self.width));
             }
             Kind::Documents => {
-                let row = |piece: Piece| cut_off(vec![piece], width);
-                self.view.read_documents(rows).await?.into_iter().map(row).collect()
+                let mut documents = self.view.read_documents(rows).await?;
+                documents.chunks_mut(1).for_each(|row| cut_off(row, width));
             }
-        })
+        }
+        Ok(())
     }
 }

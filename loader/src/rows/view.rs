@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use futures::future::try_join_all;
+use futures::future::{try_join, try_join_all};
 use shardmill_shards::Dataset;
 use shardmill_store::{Error, Result};
 
@@ -41,6 +41,12 @@ impl Runs {
     pub fn at(&self, position: u64) -> (u64, u64) {
         let run = self.before.partition_point(|&before| before <= position) - 1;
         (self.runs[run].start + position - self.before[run], self.runs[run].end)
+    }
+
+    /// The position of `value`, which lies in a run.
+    fn position(&self, value: u64) -> u64 {
+        let run = self.runs.partition_point(|run| run.start <= value).saturating_sub(1);
+        self.before[run] + value.saturating_sub(self.runs[run].start)
     }
 
     /// The parts of `range`, each with the end of the run that it lies in.
@@ -93,6 +99,37 @@ impl View {
             len: end - start,
             follows: end < run_end,
         })
+    }
+
+    /// The documents in a range of the view's tokens. Each end of the range first moves back to the
+    /// start of its document, or to the last multiple of `width` within that.
+    pub(super) async fn read_between(&self, tokens: Range<u64>, width: u64) -> Result<Vec<Piece>> {
+        let is_last = tokens.end == self.tokens();
+        let [start, end] =
+            [tokens.start, tokens.end - u64::from(is_last)].map(|at| self.tokens.at(at).0);
+        let (first, last) = try_join(self.document_of(start), self.document_of(end)).await?;
+        let mut pieces = self.read_documents(first..last + 1).await?;
+        let before = |piece: Option<&Piece>, token: u64| {
+            let piece = piece.filter(|piece| piece.tokens().contains(&token));
+            let before = piece.map(|piece| (token - piece.start) / width * width);
+            before.ok_or_else(|| {
+                let shard = self.dataset.url_of(token).unwrap_or_default();
+                Error::damaged(shard, "its frames and its index disagree")
+            })
+        };
+        let (skipped, kept) = (before(pieces.first(), start)?, before(pieces.last(), end)?);
+        if let Some(last) = pieces.last_mut().filter(|_| !is_last) {
+            *last = last.take(kept);
+        }
+        pieces[0].take(skipped);
+        pieces.retain(|piece| piece.len > 0);
+        Ok(pieces)
+    }
+
+    /// The view's document that holds a token of the dataset. The token's frame says which.
+    async fn document_of(&self, token: u64) -> Result<u64> {
+        let document = self.dataset.read(token..token + 1).await?.first_document;
+        Ok(self.documents.position(document).min(self.documents() - 1))
     }
 
     /// A range of the view's documents, each as one piece.

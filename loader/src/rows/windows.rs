@@ -1,5 +1,6 @@
 //! Best-fit rows. Documents are packed in independent windows, so the whole plan is one count of
-//! rows a window, and any row can be found again by packing its window alone.
+//! rows a window, and any row can be found again by packing its window alone. In a huge dataset that
+//! count is fixed, since finding it would mean reading the whole index.
 
 use std::{ops::Range, sync::Arc};
 
@@ -11,11 +12,20 @@ use futures::{
 use serde::{Deserialize, Serialize};
 use shardmill_store::{Error, ErrorKind, Hash, Result, Store, compute, put, sealed};
 
-use super::{Piece, Row, View, best_fit, joined, running_sums};
+use super::{Method, Piece, Row, View, best_fit, joined, running_sums};
 use crate::{Packing, order::Lanes};
 
 /// A window wastes about one row.
 const WINDOW_ROWS: u64 = 512;
+/// Each extent packs its window again, so one of short documents has fewer rows.
+const WINDOW_DOCUMENTS: u64 = 4096;
+const FEWEST_WINDOW_ROWS: u64 = 128;
+/// A dataset is huge if its index has over 1 GiB, and it fills this many windows.
+const HUGE_DOCUMENTS: u64 = 1 << 27;
+const HUGE_WINDOWS: u64 = 256;
+/// In a huge dataset, a window's tokens would fill this many of its rows. Its edges move by less
+/// than a row, and the rest is left for gaps.
+const FILLED_ROWS: u64 = WINDOW_ROWS - 2;
 /// A window takes documents from this many distant places, so that in sorted data the long
 /// documents of one part can fill the gaps of another.
 const BLOCKS: u64 = 4;
@@ -26,16 +36,18 @@ const MAX_ROWS: u64 = 1 << 56;
 pub(super) struct Windows {
     input: Input,
     /// `BestFit` or `Whole`.
-    packing: Packing,
+    method: Method,
     width: u64,
     /// How many there are.
     count: u64,
-    /// The rows before each window, and then all of them.
+    /// The rows before each window, and then all of them. It is empty if the counts are fixed.
     before: Vec<u64>,
 }
 
 enum Input {
     Whole(Arc<View>),
+    /// Each window is an equal share of the tokens, and has `WINDOW_ROWS` rows.
+    Huge(Arc<View>),
     /// The rows that an epoch had not taken when their length changed.
     Rest {
         before: Arc<Windows>,
@@ -67,12 +79,29 @@ impl sealed::Sealed for Plan {
 impl Windows {
     pub async fn whole(
         view: &Arc<View>,
-        packing: Packing,
+        method: Method,
         width: u64,
         cache: Option<&dyn Store>,
     ) -> Result<Self> {
-        let count = view.tokens().div_ceil(WINDOW_ROWS * width).min(view.documents());
-        Self::plan(Input::Whole(Arc::clone(view)), packing, width, count, cache).await
+        let (view, documents) = (Arc::clone(view), view.documents());
+        let windows_of = |rows: u64| view.tokens().div_ceil(rows * width);
+        let (fewest, most) = (windows_of(WINDOW_ROWS), windows_of(FEWEST_WINDOW_ROWS));
+        let is_huge = documents > HUGE_DOCUMENTS && fewest >= HUGE_WINDOWS && width > 1;
+        let count = match method {
+            Method { version: 1, .. } => fewest,
+            Method { packing: Packing::BestFit, .. } if is_huge => {
+                let count = windows_of(FILLED_ROWS);
+                return Ok(Self {
+                    input: Input::Huge(view),
+                    method,
+                    width,
+                    count,
+                    before: Vec::new(),
+                });
+            }
+            _ => documents.div_ceil(WINDOW_DOCUMENTS).clamp(fewest, most),
+        };
+        Self::plan(Input::Whole(view), method, width, count.min(documents), cache).await
     }
 
     pub async fn rest(
@@ -82,19 +111,34 @@ impl Windows {
         cache: Option<&dyn Store>,
     ) -> Result<Self> {
         let input = Input::Rest { before: Arc::clone(self), left: lanes.left(taken), lanes };
-        Self::plan(input, self.packing, width, self.count, cache).await
+        Self::plan(input, self.method, width, self.count, cache).await
     }
 
     pub fn len(&self) -> u64 {
-        self.before[self.before.len() - 1]
+        self.rows_before(self.count as usize)
+    }
+
+    fn rows_before(&self, window: usize) -> u64 {
+        match self.input {
+            Input::Huge(_) => window as u64 * WINDOW_ROWS,
+            _ => self.before[window],
+        }
+    }
+
+    fn window_of(&self, row: u64) -> usize {
+        match self.input {
+            Input::Huge(_) => (row / WINDOW_ROWS) as usize,
+            _ => self.before.partition_point(|&before| before <= row) - 1,
+        }
     }
 
     pub async fn rows(&self, rows: Range<u64>) -> Result<Vec<Row>> {
         let mut found = Vec::new();
         let mut next = rows.start;
         while next < rows.end {
-            let window = self.before.partition_point(|&before| before <= next) - 1;
-            let (first, end) = (self.before[window], self.before[window + 1].min(rows.end));
+            let window = self.window_of(next);
+            let (first, end) =
+                (self.rows_before(window), self.rows_before(window + 1).min(rows.end));
             let packed = self.planned(window).await?.into_iter();
             found.extend(packed.take((end - first) as usize).skip((next - first) as usize));
             next = end;
@@ -106,7 +150,7 @@ impl Windows {
     fn planned(&self, window: usize) -> BoxFuture<'_, Result<Vec<Row>>> {
         let pack = async move {
             let rows = self.pack(window as u64).await?;
-            if rows.len() as u64 != self.before[window + 1] - self.before[window] {
+            if rows.len() as u64 != self.rows_before(window + 1) - self.rows_before(window) {
                 let plan = Hash::of(bytemuck::cast_slice(&self.identity()));
                 let message =
                     format!("plans/{plan}.json in cache_dir does not fit the data; delete it");
@@ -119,13 +163,13 @@ impl Windows {
 
     async fn plan(
         input: Input,
-        packing: Packing,
+        method: Method,
         width: u64,
         count: u64,
         cache: Option<&dyn Store>,
     ) -> Result<Self> {
         use sealed::Sealed;
-        let mut windows = Self { input, packing, width, count, before: Vec::new() };
+        let mut windows = Self { input, method, width, count, before: Vec::new() };
         let of = Hash::of(bytemuck::cast_slice(&windows.identity()));
         let path = format!("plans/{of}.json");
         let mut stored = None;
@@ -160,7 +204,7 @@ impl Windows {
     /// All that the rows depend on.
     fn identity(&self) -> Vec<u64> {
         let mut words = match &self.input {
-            Input::Whole(view) => view.identity(),
+            Input::Whole(view) | Input::Huge(view) => view.identity(),
             Input::Rest { before, lanes, left } => {
                 let left = left.iter().flat_map(|slots| [slots.start, slots.end]).collect();
                 [before.identity(), lanes.identity().into(), left].concat()
@@ -168,11 +212,13 @@ impl Windows {
         };
         words.push(self.width);
         // No row is this wide, so the two packings never share a plan.
-        words.extend((self.packing == Packing::Whole).then_some(u64::MAX));
+        words.extend((self.method.packing == Packing::Whole).then_some(u64::MAX));
+        words.push(self.method.version.into());
         words
     }
 
     async fn pack(&self, window: u64) -> Result<Vec<Row>> {
+        let Self { width, method, .. } = *self;
         let documents: Vec<Piece> = match &self.input {
             Input::Whole(view) => {
                 let blocks = u128::from(BLOCKS * self.count);
@@ -183,9 +229,19 @@ impl Windows {
                     (0..BLOCKS).map(block).map(|b| view.read_documents(edge(b)..edge(b + 1)));
                 try_join_all(reads).await?.concat()
             }
+            Input::Huge(view) => {
+                let edge = |at| {
+                    (u128::from(view.tokens()) * u128::from(at) / u128::from(self.count)) as u64
+                };
+                let documents = view.read_between(edge(window)..edge(window + 1), width).await?;
+                let rows = WINDOW_ROWS as usize;
+                return Ok(
+                    compute(move || best_fit::pack_into(documents, width, method, rows)).await
+                );
+            }
             Input::Rest { before, lanes, left } => {
                 let rows = before.planned(window as usize).await?.into_iter();
-                let numbered = rows.zip(before.before[window as usize]..);
+                let numbered = rows.zip(before.rows_before(window as usize)..);
                 let left = numbered.filter(|(_, number)| {
                     let slot = lanes.slot_of(*number);
                     let run = left.get(left.partition_point(|run| run.end <= slot));
@@ -196,9 +252,6 @@ impl Windows {
                 joined(pieces)
             }
         };
-        let width = self.width;
-        let pack =
-            if self.packing == Packing::Whole { best_fit::pack_whole } else { best_fit::pack };
-        Ok(compute(move || pack(&documents, width)).await)
+        Ok(compute(move || best_fit::pack(documents, width, method)).await)
     }
 }

@@ -2,9 +2,10 @@
 //! resumed from existing checkpoints would repeat or lose data.
 
 use shardmill_loader::{LoaderOptions, Objective, Packing, Schedule, Split, State};
+use shardmill_shards::Dataset;
 use shardmill_store::Hash;
 
-use crate::support::{Data, open, resumed, rows, take};
+use crate::support::{Data, open, resumed, rows, sorted_tokens, take};
 
 fn data(first: i64, documents: i64) -> Data {
     let mut end = first;
@@ -35,11 +36,19 @@ fn the_rows_of_a_source_with_extents() {
     assert_eq!([1, 2, 257, 1_000_000].map(rows), expected);
 }
 
-#[test]
-fn the_batches_of_each_packing_and_objective() {
+/// A run that began in this version of the order.
+fn begun_in(version: u32, options: &LoaderOptions) -> shardmill_loader::Loader {
+    let mut loader = open(options);
+    let mut state = serde_json::to_value(loader.state()).unwrap();
+    state["version"] = version.into();
+    loader.load_state(State::from_json(state).unwrap()).unwrap();
+    loader
+}
+
+fn digests(version: u32, packings: &[Packing]) -> Vec<String> {
     let (a, b) = (data(1, 2000), data(100_000, 40));
     let mut found = Vec::new();
-    for packing in [Packing::Concat, Packing::BestFit, Packing::None] {
+    for &packing in packings {
         for objective in
             [Objective::Causal, Objective::PrefixLm, Objective::SpanCorruption, Objective::Ul2]
         {
@@ -52,12 +61,18 @@ fn the_batches_of_each_packing_and_objective() {
                 split: Split::Train,
                 ..a.options(32, 6)
             };
-            let mut loader = open(&options);
+            let mut loader = begun_in(version, &options);
             let before = digest(&mut loader, 20);
             let mut longer = resumed(&LoaderOptions { seq_len: 48, ..options }, &loader);
             found.push(format!("{before} {}", digest(&mut longer, 20)));
         }
     }
+    found
+}
+
+#[test]
+fn the_batches_of_each_packing_and_objective() {
+    let found = digests(1, &[Packing::Concat, Packing::BestFit, Packing::None]);
     let expected = [
         "b267389ea6354d1f 7aff7b981d658957",
         "5bfbc926dd6244e7 bfa9c07293ef1e85",
@@ -73,6 +88,12 @@ fn the_batches_of_each_packing_and_objective() {
         "61dcde511103b5f6 2175c19be0d01014",
     ];
     assert_eq!(found, expected);
+    assert_eq!(
+        digests(2, &[Packing::Concat, Packing::None]),
+        [&expected[..4], &expected[8..]].concat()
+    );
+    let expected = ["TODO"];
+    assert_eq!(digests(2, &[Packing::BestFit, Packing::Whole]), expected);
 }
 
 #[test]
@@ -91,7 +112,7 @@ fn the_batches_after_lanes_are_added() {
 fn a_state_of_version_1() {
     let (a, b) = (data(1, 10_000), data(300_000, 40));
     let options = LoaderOptions { sources: vec![a.source(3.0), b.source(1.0)], ..a.options(4, 6) };
-    let mut old = open(&a.options(2, 4));
+    let mut old = begun_in(1, &a.options(2, 4));
     take(&mut old, 3);
     let mut old = resumed(&options, &old);
     old.skip_steps(6, 7).unwrap();
@@ -103,4 +124,30 @@ fn a_state_of_version_1() {
     loader.load_state(State::from_json(stored).unwrap()).unwrap();
     assert_eq!(loader.state(), old.state());
     assert_eq!(digest(&mut loader, 200), "561183611c29d2ef");
+}
+
+#[test]
+fn best_fit_opens_a_huge_dataset_without_its_index_and_loses_no_token_between_windows() {
+    let small = data(1, 30_000);
+    let manifest = small.dataset.manifest();
+    let shards = manifest.shards.iter().cycle().take(manifest.shards.len() * 4500).cloned();
+    let (store, tokenizer) = (small.store().clone(), manifest.tokenizer.clone());
+    let huge = Dataset::of_shards(store, tokenizer, manifest.frame_tokens, shards.collect());
+    let options = LoaderOptions { packing: Packing::BestFit, ..small.options(32, 512) };
+    let open =
+        |options| shardmill_loader::Loader::new(options, vec![huge.clone().unwrap()]).unwrap();
+
+    let before = small.store().stats().read.bytes;
+    let mut shuffled = open(LoaderOptions { split: Split::Train, ..options.clone() });
+    assert!(small.store().stats().read.bytes - before < 1 << 20);
+    assert_eq!(digest(&mut shuffled, 1), "TODO");
+
+    // Each step is then a window.
+    let mut in_order = open(LoaderOptions { shuffle: false, ..options });
+    let tokens = sorted_tokens(&take(&mut in_order, 20));
+    assert!(tokens.iter().copied().eq(1..=tokens.len() as i64));
+    assert!(tokens.len().abs_diff(20 * 510 * 32) < 64, "{}", tokens.len());
+    in_order.seek(in_order.summary(None)[0].rows / 512).unwrap();
+    let tokens = sorted_tokens(&take(&mut in_order, 1));
+    assert!(tokens.iter().copied().eq(small.ids().end - tokens.len() as i64..small.ids().end));
 }

@@ -307,6 +307,6 @@ fn a_state_with_any_number_changed_is_refused_or_gives_batches() {
             }
         }
     }
-    assert!(refusal(State::from_json(json!({"version": 2}))).contains("upgrade Shardmill"));
+    assert!(refusal(State::from_json(json!({"version": 3}))).contains("upgrade Shardmill"));
     assert!(refusal(State::from_json(json!({"step": 2}))).contains("not a loader's state"));
 }

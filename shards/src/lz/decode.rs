@@ -67,7 +67,7 @@ impl<'a> Lists<'a> {
         let sum = |list: &[u32]| vectorized(|| list.iter().map(|n| 0xffff.min(*n)).sum::<u32>());
         let found = literals.len() + copies + sum(lengths) as usize;
         let fits =
-            data.is_empty() && sum(gaps) as usize <= literals.len() && found == tokens.into();
+            data.is_empty() && sum(gaps) as usize <= literals.len() && found == usize::from(tokens);
         fits.then_some(Self { common, literals, gaps, lengths, distances })
     }
 
