@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use shardmill_store::{Error, Hash, Result};
 
-use crate::{Origin, TokenizerInfo, Tokens, content};
+use crate::{Origin, TokenizerInfo, Tokens, content, vectorized};
 
 /// Documents, narrowed and hashed. Many threads can each fill their own.
 #[derive(Clone, Debug)]
@@ -58,7 +58,7 @@ impl Batch {
     /// Adds a document, end token included. `mask` says of each token whether it has loss.
     pub fn push(&mut self, ids: &[u32], mask: Option<&[bool]>, origin: Origin) -> Result<()> {
         let invalid = |what: String| Err(Error::invalid(format!("{origin}: {what}")));
-        let Some(highest) = ids.iter().copied().reduce(u32::max) else {
+        let Some(highest) = vectorized(|| ids.iter().copied().reduce(u32::max)) else {
             return invalid("a document cannot be empty".into());
         };
         if u64::from(highest) >= self.vocab_size {
@@ -158,7 +158,12 @@ impl Document {
 fn narrow<const W: usize>(ids: &[u32], out: &mut Vec<u8>) {
     let start = out.len();
     out.resize(start + ids.len() * W, 0);
-    for (id, out) in ids.iter().zip(out[start..].as_chunks_mut::<W>().0) {
-        out.copy_from_slice(&id.to_le_bytes()[..W]);
-    }
+    vectorized(
+        #[inline(always)]
+        || {
+            for (id, out) in ids.iter().zip(out[start..].as_chunks_mut::<W>().0) {
+                out.copy_from_slice(&id.to_le_bytes()[..W]);
+            }
+        },
+    );
 }

@@ -2,11 +2,22 @@
 //! search at each escape. Anything odd or wrong gives `None`, and is left to that.
 
 use serde_json::value::RawValue;
+use shardmill_shards::equal_bytes;
 
 use super::{Object, Text};
 
 /// Text is searched and copied in words of this many bytes.
-const WORD: usize = 8;
+const WORD: usize = 32;
+/// By the byte after a backslash, the byte that the two stand for, or else 0.
+static ESCAPES: [u8; 256] = {
+    let (mut table, mut at) = ([0; 256], 0);
+    let (spelled, meant) = (b"ntrbf\"\\/", b"\n\t\r\x08\x0C\"\\/");
+    while at < spelled.len() {
+        table[spelled[at] as usize] = meant[at];
+        at += 1;
+    }
+    table
+};
 
 /// An object whose field `direct` is a string.
 pub(super) fn object<'a>(json: &'a str, direct: &str) -> Option<Object<'a>> {
@@ -34,54 +45,39 @@ pub(super) fn object<'a>(json: &'a str, direct: &str) -> Option<Object<'a>> {
 
 /// The string that `json` is within, and what follows its closing quote.
 fn string(json: &str) -> Option<(String, &str)> {
-    let (bytes, mut read) = (json.as_bytes(), 0);
-    let mut text = Vec::with_capacity(bytes.len() + WORD);
+    let (bytes, mut read, mut written) = (json.as_bytes(), 0, 0);
+    // No escape is shorter than what it stands for.
+    let mut text = vec![0; bytes.len() + WORD];
     loop {
-        let rest = bytes.get(read..)?;
-        let word = match rest.first_chunk::<WORD>() {
-            Some(word) => *word,
-            None => std::array::from_fn(|at| rest.get(at).copied().unwrap_or(0)),
-        };
-        text.extend_from_slice(&word);
-        let signs = lowest(word, b'"') | lowest(word, b'\\');
+        let (rest, mut word) = (bytes.get(read..)?, [0; WORD]);
+        match rest.first_chunk() {
+            Some(whole) => word = *whole,
+            None => word[..rest.len()].copy_from_slice(rest),
+        }
+        text[written..written + WORD].copy_from_slice(&word);
+        let signs = equal_bytes(&word, &[b'"'; WORD]) | equal_bytes(&word, &[b'\\'; WORD]);
         if signs == 0 {
-            read += WORD;
+            (read, written) = (read + WORD, written + WORD);
             continue;
         }
-        let before = signs.trailing_zeros() as usize / 8;
-        text.truncate(text.len() - WORD + before);
-        read += before;
+        let before = signs.trailing_zeros() as usize;
+        (read, written) = (read + before, written + before);
         if bytes[read] == b'"' {
+            text.truncate(written);
             // SAFETY: it is encoded characters, and parts of a `str` that were cut at a quote or a
             // backslash. Those are ASCII, so they never stand within a character.
             return Some((unsafe { String::from_utf8_unchecked(text) }, &json[read + 1..]));
         }
         let escape = *bytes.get(read + 1)?;
-        read += 2;
-        text.push(match escape {
-            b'n' => b'\n',
-            b't' => b'\t',
-            b'r' => b'\r',
-            b'b' => 0x08,
-            b'f' => 0x0C,
-            b'"' | b'\\' | b'/' => escape,
-            b'u' => {
-                let (character, length) = character(&bytes[read..])?;
-                text.extend_from_slice(character.encode_utf8(&mut [0; 4]).as_bytes());
-                read += length;
-                continue;
-            }
-            _ => return None,
-        });
+        if let plain @ 1.. = ESCAPES[usize::from(escape)] {
+            text[written] = plain;
+            (read, written) = (read + 2, written + 1);
+        } else {
+            let (character, length) = character(bytes[read..].strip_prefix(b"\\u")?)?;
+            written += character.encode_utf8(&mut text[written..]).len();
+            read += 2 + length;
+        }
     }
-}
-
-/// A number whose lowest bit, if it has any, lies in the first byte of `word` that is `sign`.
-#[inline(always)]
-fn lowest(word: [u8; WORD], sign: u8) -> u64 {
-    let each = |byte| u64::from_le_bytes([byte; WORD]);
-    let others = u64::from_le_bytes(word) ^ each(sign);
-    others.wrapping_sub(each(1)) & !others & each(0x80)
 }
 
 /// The character that is spelled after a `\u`, and the bytes that it takes there.

@@ -29,6 +29,8 @@ pub(super) struct Words {
     written: u64,
     /// The keys and the lines of the words that are being fetched.
     places: [(u128, usize); AT_ONCE],
+    /// The ids of those words, until they are appended together.
+    found: [u32; AT_ONCE * SLOT_IDS],
 }
 
 impl Words {
@@ -37,7 +39,7 @@ impl Words {
         // A pool that keeps nothing gives fresh memory, which is zeros, and no key is zero.
         let table = Pool::new(0).take(lines * size_of::<[Slot; 2]>())?;
         let ring = vec![0; 4 * lines.max(LONGEST) + LONGEST];
-        Ok(Self { lines: table, ring, written: 0, places: [(0, 0); AT_ONCE] })
+        Ok(Self { lines: table, ring, written: 0, places: [(0, 0); AT_ONCE], found: [0; _] })
     }
 
     /// Appends the ids of each of `words` in `text`. `model` appends those of a new word.
@@ -48,7 +50,7 @@ impl Words {
         ids: &mut Ids,
         mut model: impl FnMut(&str, &mut Ids) -> Result<(), E>,
     ) -> Result<(), E> {
-        let Self { lines, ring, written, places } = self;
+        let Self { lines, ring, written, places, found } = self;
         let lines = lines.as_chunks_mut().0.as_chunks_mut::<2>().0;
         let (last, lap) = (lines.len() - 1, (ring.len() - LONGEST) as u64);
         let in_ring =
@@ -59,6 +61,7 @@ impl Words {
                 *place = (key, spread(key) & last);
                 prefetch(lines.as_ptr().wrapping_add(place.1));
             }
+            let mut held = 0;
             for (word, &(key, line)) in words.iter().zip(&*places) {
                 let line: &mut [Slot; 2] = &mut lines[line];
                 let holds = |slot: &Slot| u128::from_le_bytes(field(slot, 0)) == key;
@@ -69,16 +72,20 @@ impl Words {
                     }
                     again
                 };
+                let number = |at| u32::from_le_bytes(field(&line[0], at));
+                let count = number(16) as usize;
+                if known && count <= SLOT_IDS {
+                    // Writing all and keeping only some needs no branch on the count.
+                    found[held..][..SLOT_IDS].copy_from_slice(&[
+                        number(20),
+                        number(24),
+                        number(28),
+                    ]);
+                    held += count;
+                    continue;
+                }
+                ids.extend_from_slice(&found[..std::mem::take(&mut held)]);
                 if known {
-                    let number = |at| u32::from_le_bytes(field(&line[0], at));
-                    let count = number(16) as usize;
-                    if count <= SLOT_IDS {
-                        // Writing all and taking some back needs no branch on the count.
-                        let end = ids.len() + count;
-                        ids.extend_from_slice(&[number(20), number(24), number(28)]);
-                        ids.truncate(end);
-                        continue;
-                    }
                     let start = u64::from_le_bytes(field(&line[0], 20));
                     if *written <= start + lap {
                         ids.extend_from_slice(&ring[in_ring(start, count)]);
@@ -102,6 +109,7 @@ impl Words {
                     *written += new.len() as u64;
                 }
             }
+            ids.extend_from_slice(&found[..held]);
         }
         Ok(())
     }

@@ -71,32 +71,30 @@ struct Run<'a> {
 }
 
 impl Cache {
-    pub fn new(
-        Maker { order, recipe, state, builder, .. }: &Maker,
-        room: u64,
-        ahead: &Arc<Ahead>,
-    ) -> Self {
-        let (width, patience) = (recipe.width, 4 * lanes_for(state.largest_batch()));
-        let sources = order.sources.iter().flatten().map(|source| source.rows());
-        let all = sources.map(|rows| rows.len.saturating_mul(row_bytes(rows, width)));
-        let resident = all.fold(0, u64::saturating_add) <= room;
-        let permits = Arc::new(Semaphore::new(EXTENTS_IN_FLIGHT));
-        let (held, clock, swept, ahead) = (HashMap::new(), 0, 0, Arc::clone(ahead));
-        let frames = builder.frames(recipe);
+    /// It has no room at first, so each row is read alone.
+    pub fn new(Maker { recipe, state, builder, .. }: &Maker, ahead: &Arc<Ahead>) -> Self {
         Self {
-            held,
-            room,
-            budget: room,
-            resident,
-            clock,
-            patience,
-            swept,
-            width,
-            ahead,
-            permits,
-            frames,
+            held: HashMap::new(),
+            room: 0,
+            budget: 0,
+            resident: false,
+            clock: 0,
+            patience: 4 * lanes_for(state.largest_batch()),
+            swept: 0,
+            width: recipe.width,
+            ahead: Arc::clone(ahead),
+            permits: Arc::new(Semaphore::new(EXTENTS_IN_FLIGHT)),
+            frames: builder.frames(recipe),
             spares: Arc::default(),
         }
+    }
+
+    /// Gives it its room, once.
+    pub fn grant(&mut self, order: &Order, room: u64) {
+        let sources = order.sources.iter().flatten().map(|source| source.rows());
+        let all = sources.map(|rows| rows.len.saturating_mul(row_bytes(rows, self.width)));
+        self.resident = all.fold(0, u64::saturating_add) <= room;
+        (self.room, self.budget) = (room, room);
     }
 
     /// What its extents take once they are decoded.

@@ -39,6 +39,9 @@ use crate::{
 
 /// The first batch has the machine to itself for this long. If it takes longer, the store is slow.
 const HEAD_START: Duration = Duration::from_millis(30);
+/// On a slow store so many steps then read only their own rows, a seventh of their extents. While
+/// the caller trains on those, the link has time for the extents of the next.
+const SLOW_START_STEPS: u64 = 8;
 
 /// All that is needed to make the batch of any step.
 pub(crate) struct Maker {
@@ -65,7 +68,7 @@ impl Maker {
         let global = self.order.named_step(step)?;
         let ahead = Arc::new(Ahead::new(Budget::default()));
         ahead.ask();
-        let work = self.request(&mut Cache::new(&self, 0, &ahead), step, global, false)?;
+        let work = self.request(&mut Cache::new(&self, &ahead), step, global, false)?;
         block_on(Arc::new(self).build(work))
     }
 
@@ -141,8 +144,9 @@ impl Pipeline {
 
         let (planner, limits) = (Arc::clone(&maker), Arc::clone(&ahead));
         let plan = async move {
-            // The first batch reads no more than its own rows.
-            let mut cache = Cache::new(&planner, 0, &limits);
+            // The first batches read no more than their own rows.
+            let (mut planned_steps, mut lean_steps) = (0, 1);
+            let mut cache = Cache::new(&planner, &limits);
             let (mut step, mut is_first_made) = (planner.state.step, Some(is_first_made));
             loop {
                 step = planner.state.step_after(step);
@@ -153,9 +157,14 @@ impl Pipeline {
                 if planned.send(work).is_err() || last {
                     return Ok(());
                 }
-                if let Some(made) = is_first_made.take() {
-                    drop(timeout(HEAD_START, made).await);
-                    cache = Cache::new(&planner, budget.extents, &limits);
+                planned_steps += 1;
+                if let Some(made) = is_first_made.take()
+                    && timeout(HEAD_START, made).await.is_err()
+                {
+                    lean_steps = SLOW_START_STEPS;
+                }
+                if planned_steps == lean_steps {
+                    cache.grant(&planner.order, budget.extents);
                 }
                 consume_budget().await;
             }

@@ -15,7 +15,7 @@ use std::{
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use futures::TryStreamExt;
+use futures::{TryStreamExt, stream::BoxStream};
 use object_store::{
     ClientOptions, GetOptions, ObjectStore, ObjectStoreExt, PutMode, RetryConfig,
     list::{PaginatedListOptions, PaginatedListStore},
@@ -28,9 +28,13 @@ use self::{
     upload::Upload,
 };
 use crate::{
-    Error, ErrorKind, Listed, Result, Store, Writer, check_path, guard::Attempt,
+    Buffer, Error, ErrorKind, Listed, Pool, Result, Store, Writer, check_path, guard::Attempt,
     runtime::PerProcess,
 };
+
+/// A read of this size goes into a buffer that is used again, since new memory is slower to touch
+/// than a quick server is to read.
+const POOLED_BYTES: Range<usize> = 2 << 20..64 << 20;
 
 trait Bucket: ObjectStore + MultipartStore + PaginatedListStore {}
 impl<T: ObjectStore + MultipartStore + PaginatedListStore> Bucket for T {}
@@ -200,6 +204,11 @@ impl Object {
         let found = self.client.get_opts(&self.key, options).await?;
         let len = (found.range.end - found.range.start) as usize;
         let (mut body, mut data) = (found.into_stream(), Vec::new());
+        if POOLED_BYTES.contains(&len)
+            && let Ok(buffer) = Pool::shared().take(len)
+        {
+            return fill(buffer, body).await;
+        }
         while let Some(piece) = body.try_next().await? {
             if data.is_empty() && piece.len() == len {
                 // Reading on to the end keeps the connection for the next request.
@@ -217,6 +226,24 @@ impl Object {
     async fn size(&self) -> Result<u64> {
         Ok(self.check("open", self.client.head(&self.key).await)?.size)
     }
+}
+
+/// Reads a body of up to the buffer's length.
+async fn fill(
+    mut buffer: Buffer,
+    mut body: BoxStream<'_, object_store::Result<Bytes>>,
+) -> object_store::Result<Bytes> {
+    let mut filled = 0;
+    while let Some(piece) = body.try_next().await? {
+        let Some(room) = buffer.get_mut(filled..filled + piece.len()) else {
+            let source = "the server sent more than the range that it named".into();
+            return Err(object_store::Error::Generic { store: "bucket", source });
+        };
+        room.copy_from_slice(&piece);
+        filled += piece.len();
+        Attempt::beat();
+    }
+    Ok(buffer.freeze().slice(..filled))
 }
 
 #[async_trait]
