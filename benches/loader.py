@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from tests.faulty import Mount
 
 import shardmill
 
@@ -21,6 +22,7 @@ ROUNDS = 3
 TEN_TRILLION = 1e13
 MANY_SOURCES = 2000
 RANKS_A_NODE = 8
+SLOW_STEPS, SLOW_STEP_SECONDS = 60, 0.2
 PEERS = {
     "litdata": ["litdata==0.2.78"],
     "grain": ["grain==0.2.19", "array-record", "torch"],
@@ -176,6 +178,23 @@ def short_documents(folder: Path) -> list[Row]:
     ]
 
 
+def slow_start(folder: Path) -> list[Row]:
+    """The longest wait for any batch but the first, on a link of 20 MB/s with 20 ms a call."""
+    waits = []
+    with Mount(folder / "lz", folder / "mount", bandwidth=20e6, latency=0.02) as mount:
+        loader = shardmill.Loader(mount.path, LENGTH, ROWS, framework="numpy")
+        for _ in range(SLOW_STEPS):
+            start = time.perf_counter()
+            next(loader)
+            waits.append(1000 * (time.perf_counter() - start))
+            time.sleep(SLOW_STEP_SECONDS)
+        del loader
+    return [
+        Row("First batch at 20 MB/s", "ms", waits[0]),
+        Row("The longest wait after it", "ms", max(waits[1:]), limit=5),
+    ]
+
+
 def quality(folder: Path) -> list[Row]:
     loader = shardmill.Loader(folder / "part0", packing="best_fit", epochs=1, framework="numpy")
     room = loader.summary()[0]["rows"] * LENGTH
@@ -208,5 +227,5 @@ def unevenness(order: np.ndarray, ends: np.ndarray, window: int) -> float:
 def run() -> list[Row]:
     with scratch("loader") as folder:
         prepare(folder)
-        parts = (speed, scale, amplification, short_documents, quality)
+        parts = (speed, scale, amplification, slow_start, short_documents, quality)
         return [row for part in parts for row in part(folder)]

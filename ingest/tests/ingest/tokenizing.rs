@@ -164,6 +164,73 @@ fn our_steps_give_the_ids_of_the_librarys_own_encode() {
     }
 }
 
+/// Adds random merges of `letters`, and as many tokens that no merge makes.
+fn add_random_tokens(model: &mut Value, letters: &[String], rng: &mut Rng) {
+    let (mut tokens, mut merges) = (letters.to_vec(), Vec::new());
+    for number in 0..rng.usize(..60) {
+        let [a, b] = [(); 2].map(|()| tokens[rng.usize(..tokens.len()) >> rng.u8(..3)].clone());
+        let (vocab, token) = (model["vocab"].as_object_mut().unwrap(), format!("{a}{b}"));
+        if !vocab.contains_key(&token) {
+            vocab.insert(token.clone(), vocab.len().into());
+            if number % 2 == 0 {
+                tokens.push(token);
+                merges.push([a, b]);
+            }
+        }
+    }
+    model["merges"] = json!(merges);
+}
+
+#[test]
+fn a_word_that_is_cut_where_no_merge_joins_keeps_the_ids_of_the_librarys_own_encode() {
+    for seed in 0..60 {
+        let mut rng = Rng::with_seed(seed);
+        let (mut file, letters) = if seed % 2 == 0 {
+            // "é" is the bytes of "Ã©", and "漢" those of "æ¼¢".
+            (byte_tokenizer(), "abcdĠÃ©æ¼¢")
+        } else {
+            let unsplit = json!({"type": "Metaspace", "replacement": "▁", "split": false});
+            (merging(Value::Null, unsplit), "▁abcdé")
+        };
+        let letters: Vec<String> = letters.chars().map(String::from).collect();
+        if seed % 2 == 1 {
+            let has_fallback = rng.bool();
+            let fallback = (0..=255).filter(|_| has_fallback).map(|byte| format!("<0x{byte:02X}>"));
+            let tokens = ["<unk>".into()].into_iter().chain(letters.clone()).chain(fallback);
+            file["model"]["vocab"] = tokens.zip(0..).collect();
+            file["model"]["byte_fallback"] = has_fallback.into();
+        }
+        file["added_tokens"] = json!([]);
+        file["model"]["ignore_merges"] = rng.bool().into();
+        add_random_tokens(&mut file["model"], &letters, &mut rng);
+
+        let characters: Vec<char> = "aaaabbbbccccddddéé漢漢x ▁".chars().collect();
+        let text: String = (0..20_000).map(|_| rng.choice(&characters).unwrap()).collect();
+        let desk = desk_with(&file);
+        let mut options = desk.file("in.txt", &text);
+        options.eos = Some("none".into());
+        assert!(ids(&options).1[0] == reference(&file, &text), "seed {seed}");
+    }
+}
+
+#[test]
+fn the_table_for_ascii_gives_what_berts_normalizer_gives() {
+    let characters = ["A", "e", " ", "\t", "\r", "\n", "\u{1}", "\u{301}", "\u{323}", "É", "漢"];
+    let mut rng = Rng::with_seed(0);
+    let text: String = (0..20_000).map(|_| rng.choice(characters).unwrap()).collect();
+    for flags in 0..16 {
+        let mut file = byte_tokenizer();
+        file["normalizer"] = json!({
+            "type": "BertNormalizer", "clean_text": flags & 1 > 0, "lowercase": flags & 2 > 0,
+            "handle_chinese_chars": flags & 4 > 0, "strip_accents": flags & 8 > 0,
+        });
+        let desk = desk_with(&file);
+        let mut options = desk.file("in.jsonl", jsonl(&[&text]));
+        options.eos = Some("none".into());
+        assert!(ids(&options).1[0] == reference(&file, &text), "{flags}");
+    }
+}
+
 #[test]
 fn a_chat_template_that_would_not_end_is_stopped() {
     let desk = Desk::new();
