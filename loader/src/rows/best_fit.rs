@@ -2,6 +2,8 @@
 
 use std::cmp::Reverse;
 
+use smallvec::smallvec;
+
 use super::{Method, Piece, Row, fit::fit, joined};
 use crate::Packing;
 
@@ -36,8 +38,8 @@ pub(super) fn pack_into(
         && let Some(row) = rows.iter_mut().min_by_key(|row| Reverse((row.len(), row[0].len)))
     {
         let half = match &mut row[..] {
-            [only] => vec![only.take(only.len / 2)],
-            _ => row.split_off(row.len() / 2),
+            [only] => smallvec![only.take(only.len / 2)],
+            _ => row.drain(row.len() / 2..).collect(),
         };
         rows.push(half);
     }
@@ -62,7 +64,7 @@ fn fitted(mut documents: Vec<Piece>, width: u64, method: Method) -> (Vec<Row>, V
 }
 
 fn in_order(mut rows: Vec<Row>, long: Vec<Piece>) -> Vec<Row> {
-    rows.extend(long.into_iter().map(|piece| vec![piece]));
+    rows.extend(long.into_iter().map(|piece| smallvec![piece]));
     rows.sort_by_key(|row| row[0].start);
     rows
 }
@@ -121,7 +123,7 @@ mod tests {
     /// Checks that each token is placed once, and gives how many short documents were cut.
     fn short_ones_cut(rows: &[Row], documents: &[Piece], width: u64) -> usize {
         assert!(rows.iter().all(|row| (1..=width).contains(&tokens(row))));
-        let mut pieces = rows.concat();
+        let mut pieces = Vec::from_iter(rows.iter().flatten().copied());
         pieces.sort_unstable_by_key(|piece| piece.start);
         assert_eq!(joined(pieces.clone()), documents);
         documents.iter().filter(|it| it.len <= width && !pieces.contains(it)).count()

@@ -30,7 +30,8 @@ pub(crate) struct Piece {
     pub follows: bool,
 }
 
-pub(crate) type Row = Vec<Piece>;
+/// Each extent packs hundreds of rows, and most of them have a piece or two.
+pub(crate) type Row = smallvec::SmallVec<[Piece; 2]>;
 
 impl Piece {
     /// Its inputs and targets.

@@ -29,6 +29,8 @@ const FILLED_ROWS: u64 = WINDOW_ROWS - 2;
 /// A window takes documents from this many distant places, so that in sorted data the long
 /// documents of one part can fill the gaps of another.
 const BLOCKS: u64 = 4;
+/// So few are packed sooner than they are handed to another thread.
+const QUICK_DOCUMENTS: usize = 2 * WINDOW_DOCUMENTS as usize;
 const WINDOWS_IN_FLIGHT: usize = 32;
 /// As many as a dataset may have tokens.
 const MAX_ROWS: u64 = 1 << 56;
@@ -149,7 +151,9 @@ impl Windows {
     /// A window's rows, which are as many as the plan says.
     fn planned(&self, window: usize) -> BoxFuture<'_, Result<Vec<Row>>> {
         let pack = async move {
-            let rows = self.pack(window as u64).await?;
+            let documents = self.documents(window as u64).await?;
+            let (is_few, pack) = (documents.len() <= QUICK_DOCUMENTS, self.packer(documents));
+            let rows = if is_few { pack() } else { compute(pack).await };
             if rows.len() as u64 != self.rows_before(window + 1) - self.rows_before(window) {
                 let plan = Hash::of(bytemuck::cast_slice(&self.identity()));
                 let message =
@@ -186,8 +190,11 @@ impl Windows {
         let plan = match stored {
             Some(plan) => plan,
             None => {
-                let rows = stream::iter(0..count).map(|window| windows.pack(window));
-                let rows = rows.buffered(WINDOWS_IN_FLIGHT).map_ok(|rows| rows.len() as u64);
+                let rows = stream::iter(0..count).map(async |window| {
+                    let pack = windows.packer(windows.documents(window).await?);
+                    Ok(compute(|| pack().len() as u64).await)
+                });
+                let rows = rows.buffered(WINDOWS_IN_FLIGHT);
                 let plan = Plan { of, rows: rows.try_collect().await? };
                 if let Some(cache) = cache
                     && let Err(error) = put(cache, &path, plan.seal()?).await
@@ -217,9 +224,18 @@ impl Windows {
         words
     }
 
-    async fn pack(&self, window: u64) -> Result<Vec<Row>> {
-        let Self { width, method, .. } = *self;
-        let documents: Vec<Piece> = match &self.input {
+    fn packer(&self, documents: Vec<Piece>) -> impl FnOnce() -> Vec<Row> + use<> {
+        let (width, method, is_huge) =
+            (self.width, self.method, matches!(self.input, Input::Huge(_)));
+        move || match is_huge {
+            true => best_fit::pack_into(documents, width, method, WINDOW_ROWS as usize),
+            false => best_fit::pack(documents, width, method),
+        }
+    }
+
+    /// The documents, or parts of documents, that a window's rows are made of.
+    async fn documents(&self, window: u64) -> Result<Vec<Piece>> {
+        Ok(match &self.input {
             Input::Whole(view) => {
                 let blocks = u128::from(BLOCKS * self.count);
                 let edge =
@@ -233,11 +249,7 @@ impl Windows {
                 let edge = |at| {
                     (u128::from(view.tokens()) * u128::from(at) / u128::from(self.count)) as u64
                 };
-                let documents = view.read_between(edge(window)..edge(window + 1), width).await?;
-                let rows = WINDOW_ROWS as usize;
-                return Ok(
-                    compute(move || best_fit::pack_into(documents, width, method, rows)).await
-                );
+                view.read_between(edge(window)..edge(window + 1), self.width).await?
             }
             Input::Rest { before, lanes, left } => {
                 let rows = before.planned(window as usize).await?.into_iter();
@@ -251,7 +263,6 @@ impl Windows {
                 pieces.sort_unstable_by_key(|piece| piece.start);
                 joined(pieces)
             }
-        };
-        Ok(compute(move || best_fit::pack(documents, width, method)).await)
+        })
     }
 }
