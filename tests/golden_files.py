@@ -117,6 +117,31 @@ def write_lz():
     os.remove("lz.bin")
 
 
+def packers():
+    return {
+        packing: shardmill.Loader("text", 64, 2, packing=packing, framework="numpy")
+        for packing in ("best_fit", "whole")
+    }
+
+
+def write_packed():
+    """Loaders that pack whole documents, whose rows depend on the version of their state."""
+    loaders = packers()
+    for loader in loaders.values():
+        loader.seek(3)
+    with shardmill.Checkpointer("packed") as checkpoints:
+        checkpoints.save(3, loaders).wait()
+
+
+def read_packed():
+    if not Path("packed").exists():
+        return {}
+    loaders = packers()
+    with shardmill.Checkpointer("packed") as checkpoints:
+        checkpoints.load(loaders)
+    return {name: next(loader)["input_ids"].tolist() for name, loader in loaders.items()}
+
+
 def read_rarer():
     wide, grown = shardmill.Dataset("wide"), [shardmill.Dataset("grown", n) for n in (1, 2)]
     found = {"wide": [len(wide), wide[273].tolist(), list(wide.origin(299))]}
@@ -158,7 +183,7 @@ def read():
     [blame] = shardmill_json("blame", "run", "--step", 25, "--data", *DATASETS)
     origins = [[[each["file"], each["row"]] for each in row["documents"]] for row in blame["rows"]]
     found["blame"] = [[row["loss"] for row in blame["rows"]], origins]
-    return found | read_rarer()
+    return found | read_rarer() | read_packed()
 
 
 if __name__ == "__main__":
@@ -170,5 +195,6 @@ if __name__ == "__main__":
         write(Path(folder))
         write_rarer(Path(folder))
         write_lz()
+        write_packed()
     lines = [f"{json.dumps(name)}: {json.dumps(value)}" for name, value in read().items()]
     Path("expected.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
