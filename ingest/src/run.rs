@@ -79,7 +79,7 @@ impl Plan {
             _ if request.options.finish => array::receipts(&self, report)?,
             Some(cluster) => cluster::tokenize(cluster, &self.site, &mut self.tasks, report)?,
             None => {
-                tokenize::number_if_few(request.options, &mut self.tasks)?;
+                tokenize::number_if_few(request.options, &mut self.tasks, report)?;
                 let tasks = plan::hand_out(&mut self.tasks);
                 tokenize::complete(&self.site, &self.tokenizer, tasks, report)?
             }

@@ -30,7 +30,8 @@ pub struct Progress {
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Step {
-    /// Reading input that an earlier run has tokenized, to prove it unchanged.
+    /// Reading input that an earlier run has tokenized, to prove it unchanged, or counting the
+    /// lines of a few large files.
     Checking,
     /// Records to shards.
     Tokenizing,

@@ -162,7 +162,8 @@ pub enum Packing {
     Auto,
     /// Join all documents and cut wherever a row is full.
     Concat,
-    /// Cut only documents that are longer than a row.
+    /// Fill rows with whole documents and the parts of those that are longer than a row. A source
+    /// of over 2²⁷ documents has shorter ones cut too, where its rows would otherwise have gaps.
     BestFit,
     /// Fill rows with whole documents. One that is longer than a row loses its end, so no token is
     /// ever trained without the start of its document.

@@ -53,9 +53,10 @@ class Loader:
         device: Where the tensors are made.
         epochs: The run ends when a source has been read this many times. None is endless.
         packing: "concat" cuts the joined documents into rows, "best_fit" fills rows with whole
-            documents and the parts of longer ones, "whole" cuts the ends off those instead, and
-            "none" gives each document its own row. "auto" keeps the packing of a loaded state, and
-            is otherwise "whole" for a source with loss masks and "concat" for any other.
+            documents and the parts of longer ones (or of any, in a source of over 134 million),
+            "whole" cuts the ends off the longer ones instead, and "none" gives each document its
+            own row. "auto" keeps the packing of a loaded state, and is otherwise "whole" for a
+            source with loss masks and "concat" for any other.
         objective: What the targets are.
         document_masks: Whether to keep attention and targets within each document.
         framework: "numpy" gives arrays, and needs no torch.

@@ -12,7 +12,11 @@ use std::{
     time::{Duration, Instant},
 };
 
-use tokio::{runtime::Runtime, sync::oneshot, task::JoinHandle};
+use tokio::{
+    runtime::Runtime,
+    sync::{Semaphore, oneshot},
+    task::JoinHandle,
+};
 
 use crate::{Error, ErrorKind, Result};
 
@@ -123,15 +127,22 @@ where
     compute_on(cpu_pool(), work)
 }
 
-/// [`compute`] with a thread for every core, for a job that has the machine to itself.
+/// [`compute`] for a job that has the machine to itself. Once the compute threads are all busy with
+/// such work, it starts a thread for each other core. A process that needs few so never has many.
 pub fn compute_on_all_cores<T, F>(work: F) -> impl Future<Output = T> + Send + use<T, F>
 where
     T: Send + 'static,
     F: FnOnce() -> T + Send + 'static,
 {
-    static WIDE: PerProcess<Option<rayon::ThreadPool>> = PerProcess::new();
-    let wide = WIDE.get(|| Some(cores()).filter(|&n| n > MAX_COMPUTE_THREADS).map(start_pool));
-    compute_on(wide.as_ref().unwrap_or_else(|| cpu_pool()), work)
+    static OTHERS: PerProcess<Option<rayon::ThreadPool>> = PerProcess::new();
+    static FREE: Semaphore = Semaphore::const_new(MAX_COMPUTE_THREADS);
+    let others = || cores().checked_sub(MAX_COMPUTE_THREADS).filter(|&n| n > 0).map(start_pool);
+    let thread = FREE.try_acquire().ok();
+    let others = thread.is_none().then(|| OTHERS.get(others).as_ref()).flatten();
+    compute_on(others.unwrap_or_else(|| cpu_pool()), move || {
+        let _thread = thread;
+        work()
+    })
 }
 
 fn compute_on<T, F>(pool: &rayon::ThreadPool, work: F) -> impl Future<Output = T> + Send + use<T, F>

@@ -6,13 +6,14 @@ use shardmill_store::{Hash, Hasher, Result};
 
 use super::{
     Content, Emit, JOB_BYTES, Job, Part, Piece, Span, Stores, Stream, Unit, arrow, csv, lines,
-    parquet, source::Source,
+    parquet, source::Source, unpack,
 };
 use crate::{Format, Options, fields::Wanted};
 
 /// What a record costs besides its bytes, so that a job of empty records fills up too.
 const RECORD_BYTES: usize = 128;
-/// Reads of the next files start early, up to this many files and bytes.
+/// Reads of the next files start early, up to this many files and bytes. Readers that run at once
+/// share the files, since each may hold a connection, and a process often has only 1,024 of those.
 const FILES_AHEAD: usize = 128;
 const BYTES_AHEAD: u64 = 8 << 20;
 
@@ -22,6 +23,7 @@ pub(crate) struct Reader {
     quotes: bool,
     stream: Option<Stream>,
     stores: Stores,
+    files_ahead: usize,
     /// Where the last range of lines ended: the file, the byte, and the number of the next line.
     last: Option<(Arc<str>, u64, u64)>,
 }
@@ -37,7 +39,13 @@ pub(crate) struct Read {
 impl Reader {
     pub(crate) fn new(options: &Options, wanted: &Wanted) -> Self {
         let (wanted, stream) = (wanted.clone(), options.stream.clone());
-        Self { wanted, quotes: !options.no_quotes, stream, stores: Stores::default(), last: None }
+        let (quotes, stores) = (!options.no_quotes, Stores::default());
+        Self { wanted, quotes, stream, stores, files_ahead: FILES_AHEAD, last: None }
+    }
+
+    /// As one of so many `readers`.
+    pub(crate) fn among(self, readers: usize) -> Self {
+        Self { files_ahead: FILES_AHEAD.div_ceil(readers), ..self }
     }
 
     /// Cuts a file of more than `bytes` into parts of about that size, where its format allows.
@@ -80,7 +88,7 @@ impl Reader {
         let (mut parts, mut opened) = (parts.iter(), VecDeque::<Arc<Source>>::new());
         let (mut ahead, mut next_row) = (0, None);
         loop {
-            while opened.len() < FILES_AHEAD
+            while opened.len() < self.files_ahead
                 && (opened.len() < 2 || ahead < BYTES_AHEAD)
                 && let Some(part) = parts.next()
             {
@@ -134,6 +142,7 @@ impl Reader {
             self.last = Some((Arc::clone(&source.part.name), end, next));
             return Ok(Some(next));
         }
+        let _room = unpack::wait_for_room(source)?;
         match source.part.format {
             Format::Json | Format::Jsonl | Format::Lines => lines::read(source, emit),
             Format::Text => lines::read_whole(source, emit),

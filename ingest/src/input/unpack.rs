@@ -9,13 +9,22 @@ use bzip2::bufread::MultiBzDecoder;
 use encoding_rs_io::DecodeReaderBytesBuilder;
 use flate2::bufread::GzDecoder;
 use liblzma::bufread::XzDecoder;
-use shardmill_store::{Error, Result};
+use shardmill_store::{Error, Result, block_on};
+use tokio::sync::{Semaphore, SemaphorePermit};
 
-use super::source::{Cursor, Source};
+use super::{
+    Span,
+    source::{Cursor, Source},
+};
+use crate::Format;
 
 pub(super) const EXTENSIONS: [&str; 7] = ["gz", "gzip", "zst", "zstd", "xz", "bz2", "bzip2"];
 /// What `zstd --long=31` needs. Only a file that was made so takes that much memory.
 const MAX_WINDOW_LOG: u32 = 31;
+/// Each reader may have a window of this size, which no level of zstd exceeds by itself.
+const USUAL_WINDOW_MIB: u32 = 128;
+/// The memory that all larger windows share, in MiB, however many readers there are.
+static LARGE_WINDOWS: Semaphore = Semaphore::const_new(2 << (MAX_WINDOW_LOG - 20));
 /// No archive is shorter than its signature and its checksum.
 const SHORTEST_ARCHIVE: usize = 10;
 
@@ -49,6 +58,28 @@ pub(super) fn named_as_archive(name: &str) -> bool {
 /// Whether a file with this start can be read from the middle: it is no archive, and not UTF-16.
 pub(super) fn is_plain(start: &[u8]) -> bool {
     archive(start).is_none() && !matches!(start, [0xFF, 0xFE, ..] | [0xFE, 0xFF, ..])
+}
+
+/// The window of the zstd frame that starts here, by section 3.1.1.1 of RFC 8878.
+fn window_mib(start: &[u8]) -> Option<u32> {
+    let [0x28, 0xB5, 0x2F, 0xFD, descriptor, window, ..] = *start else { return None };
+    let is_single_segment = descriptor & 0x20 != 0;
+    let bytes = match is_single_segment {
+        true => zstd::zstd_safe::get_frame_content_size(start).ok()??,
+        false => (8 + u64::from(window & 7)) << (7 + (window >> 3)),
+    };
+    Some((bytes.min(1 << MAX_WINDOW_LOG) >> 20) as u32)
+}
+
+/// Waits until there is memory to unpack a file, and holds it while the result lives.
+pub(super) fn wait_for_room(source: &Arc<Source>) -> Result<Option<SemaphorePermit<'static>>> {
+    let part = &source.part;
+    if part.is_stream() || part.span != Span::Whole || part.format == Format::Parquet {
+        return Ok(None);
+    }
+    let window = window_mib(source.all().fill_buf().map_err(|error| unreadable(source, &error))?);
+    let Some(mib) = window.filter(|&mib| mib > USUAL_WINDOW_MIB) else { return Ok(None) };
+    block_on(async { Ok(LARGE_WINDOWS.acquire_many(mib).await.ok()) })
 }
 
 pub(super) fn bytes(source: &Arc<Source>) -> Result<Box<dyn Read>> {
@@ -121,5 +152,27 @@ impl Read for Members {
             }
         }
         Ok(0)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+
+    use super::*;
+
+    #[test]
+    fn a_frames_window_is_the_one_that_zstd_was_given_or_its_content() {
+        let frame = |window_log, size: Option<u64>| {
+            let mut encoder = zstd::Encoder::new(Vec::new(), 1).unwrap();
+            encoder.window_log(window_log).unwrap();
+            encoder.set_pledged_src_size(size).unwrap();
+            encoder.write_all(&vec![0; 3 << 20]).unwrap();
+            encoder.finish().unwrap()
+        };
+        assert_eq!(window_mib(&frame(21, None)), Some(2));
+        assert_eq!(window_mib(&frame(31, None)), Some(2048));
+        assert_eq!(window_mib(&frame(31, Some(3 << 20))), Some(3));
+        assert_eq!(window_mib(b"plain text"), None);
     }
 }

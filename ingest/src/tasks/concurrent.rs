@@ -93,9 +93,7 @@ pub(super) fn run(
                 }
                 counts.add(&progress.counts);
                 bytes += progress.bytes;
-                if first_failure.is_none() {
-                    report(Step::Tokenizing, bytes, counts.tokens);
-                }
+                report(Step::Tokenizing, bytes, counts.tokens);
             }
             Message::Done(place, receipt) => receipts[place] = Some(*receipt),
             Message::Failed(place, failure) => {
@@ -142,7 +140,8 @@ fn start(
     for _ in 0..readers {
         let queue = Arc::clone(&queue);
         let tasks = iter::from_fn(move || queue.lock().next()).flatten();
-        let results = workers.read(reader(options)?, tasks, threads.div_ceil(readers))?;
+        let reader = reader(options)?.among(readers);
+        let results = workers.read(reader, tasks, threads.div_ceil(readers))?;
         let writer = Writer {
             site: site.clone(),
             labels: Arc::clone(&labels),

@@ -101,8 +101,9 @@ pub(crate) fn survey(
 ) -> Result<()> {
     // Counting the lines before a range would change neither its hash nor its length.
     tasks.iter_mut().filter_map(|task| first_row(task)).for_each(|row| *row = row.or(Some(2)));
-    let (threads, options) = (pipeline::threads(options), options.clone());
-    let read = move |task| pipeline::read(&mut reader(&options)?, task, &mut |_, _| Ok(()));
+    let (threads, options) = (pipeline::threads(options).min(tasks.len()), options.clone());
+    let read =
+        move |task| pipeline::read(&mut reader(&options)?.among(threads), task, &mut |_, _| Ok(()));
     pipeline::side_by_side(tasks, threads, read, take)
 }
 
@@ -152,7 +153,11 @@ pub(crate) fn complete(
 
 /// Numbers the ranges of lines if there are too few files to keep many cores busy. This reads them
 /// once more, and lets each range have a reader of its own.
-pub(crate) fn number_if_few(options: &Options, tasks: &mut [Vec<Part>]) -> Result<()> {
+pub(crate) fn number_if_few(
+    options: &Options,
+    tasks: &mut [Vec<Part>],
+    report: Report,
+) -> Result<()> {
     let following = tasks.iter().filter(|task| lacks_first_row(task)).count();
     let readers = tasks.len() - following;
     if following == 0 || pipeline::threads(options) <= readers * THREADS_OF_PLAIN_LINES {
@@ -160,9 +165,13 @@ pub(crate) fn number_if_few(options: &Options, tasks: &mut [Vec<Part>]) -> Resul
     }
     let ranges: Vec<_> =
         (0..tasks.len()).filter(|&at| first_row(&mut tasks[at]).is_some()).collect();
-    let mut rows = vec![None; tasks.len()];
+    let (mut rows, mut behind) = (vec![None; tasks.len()], 0);
     let surveyed = ranges.iter().map(|&at| tasks[at].clone()).collect();
-    survey(options, surveyed, |at, seen| rows[ranges[at]] = seen.rows)?;
+    survey(options, surveyed, |at, seen| {
+        rows[ranges[at]] = seen.rows;
+        behind += bytes(&tasks[ranges[at]]);
+        report(Step::Checking, behind, 0);
+    })?;
     plan::number(tasks, rows);
     Ok(())
 }

@@ -220,7 +220,7 @@ impl Windows {
         words.push(self.width);
         // No row is this wide, so the two packings never share a plan.
         words.extend((self.method.packing == Packing::Whole).then_some(u64::MAX));
-        words.push(self.method.version.into());
+        words.extend((self.method.version > 1).then_some(u64::from(self.method.version)));
         words
     }
 
