@@ -22,7 +22,7 @@ ROUNDS = 3
 TEN_TRILLION = 1e13
 MANY_SOURCES = 2000
 RANKS_A_NODE = 8
-SLOW_STEPS, SLOW_STEP_SECONDS = 60, 0.2
+SLOW_STEPS, SLOW_STEP_SECONDS = 200, 0.05
 PEERS = {
     "litdata": ["litdata==0.2.78"],
     "grain": ["grain==0.2.19", "array-record", "torch"],

@@ -41,13 +41,13 @@ class Data:
             ]
         self.tokens = [token for document in self.documents for token in document]
 
-    def rows(self, packing, width):
+    def rows(self, packing, width, version):
         if packing == "concat":
             return [self.tokens[at : at + width] for at in range(0, len(self.tokens), width)]
         if packing == "none":
             return [document[:width] for document in self.documents]
-        assert len(self.tokens) <= 512 * width, "one window"
-        full, pieces, rows, pool = [], [], [], []
+        assert len(self.tokens) <= 512 * width and len(self.documents) <= 4096, "one window"
+        full, pieces, rows = [], [], []
         for rest in self.documents:
             if packing == "whole" and len(rest) > width:
                 rows.append(rest[:width])
@@ -55,17 +55,7 @@ class Data:
             while len(rest) > width:
                 full, rest = [*full, rest[:width]], rest[width:]
             pieces.append(rest)
-        later = iter(pieces)
-        for piece in pieces:
-            while (len(pool) < 64 or sum(map(len, pool)) < 16 * width) and (new := next(later, 0)):
-                pool.append(new)
-            row = []
-            while piece in pool:
-                pool.remove(piece)
-                row += piece
-                fitting = [it for it in pool if len(it) <= width - len(row)]
-                piece = max(fitting, key=len, default=None)
-            rows += [row] if row else []
+        rows += {1: pooled, 2: in_order}[version](pieces, width)
         gaps = [gap if 64 * (gap := width - len(row)) >= width else 0 for row in rows]
         kept = max(0, len(full) - sum(gaps) // width)
         filler = [token for row in full[kept:] for token in row]
@@ -110,6 +100,30 @@ class Data:
         return inputs + [id for id, _ in answer[:-1]], targets
 
 
+def pooled(pieces, width):
+    later, pool = iter(pieces), []
+    for piece in pieces:
+        while (len(pool) < 64 or sum(map(len, pool)) < 16 * width) and (new := next(later, 0)):
+            pool.append(new)
+        row = []
+        while piece in pool:
+            pool.remove(piece)
+            row += piece
+            piece = max((it for it in pool if len(it) <= width - len(row)), key=len, default=None)
+        if row:
+            yield row
+
+
+def in_order(left, width):
+    while left:
+        row = left.pop(0)
+        while fitting := [it for it in left[:64] if len(it) <= width - len(row)]:
+            piece = left[0] if 4 * len(left[0]) <= width - len(row) else max(fitting, key=len)
+            left.remove(piece)
+            row = row + piece
+        yield row
+
+
 def counts(length, denoiser):
     """The hidden tokens, at most, and the spans."""
     if denoiser is None:
@@ -125,6 +139,7 @@ def runs(total, count, key):
     return [end - start for start, end in pairwise(sorted(cuts))]
 
 
+@pytest.mark.parametrize("version", [1, 2])
 @pytest.mark.parametrize("name", ["text", "answers"])
 @pytest.mark.parametrize("packing", ["concat", "none", "best_fit", "whole"])
 @pytest.mark.parametrize(
@@ -136,17 +151,20 @@ def runs(total, count, key):
         ("ul2", False, "all"),
     ],
 )
-def test_rows_are_the_ones_that_the_format_describes(name, packing, objective, masks, split):
+def test_rows_are_the_ones_that_the_format_describes(
+    name, packing, objective, masks, split, version
+):
     data, seq_len = Data(name, split), 32
     width = seq_len
     while objective == "ul2" and width + 2 * max(counts(width, it)[1] for it in UL2) + 2 > seq_len:
         width -= 1
-    rows = data.rows(packing, width)
+    rows = data.rows(packing, width, version)
     options = {"packing": packing, "objective": objective, "document_masks": masks, "split": split}
     options |= {"shuffle": False, "validation_fraction": 0.25, "encoder_decoder": False}
-    [batch] = Loader(
-        GOLDEN / name, seq_len, len(rows), SEED, epochs=1, framework="numpy", **options
-    )
+    loader = Loader(GOLDEN / name, seq_len, len(rows), SEED, epochs=1, framework="numpy", **options)
+    if version == 1:
+        loader.load_state_dict(loader.state_dict() | {"version": 1})
+    [batch] = loader
     for number, row in enumerate(rows):
         noise = objective != "causal" and hashed(SEED, 2, 0, number)
         if objective == "ul2":

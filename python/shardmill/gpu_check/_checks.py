@@ -34,7 +34,8 @@ def _compare(bench: Bench, found: Batch, expected: Batch, what: object) -> None:
 
 def batches(bench: Bench) -> dict[str, Any]:
     """Batches equal the CPU's in every mode."""
-    logging.getLogger("shardmill").addFilter(lambda record: "cuts off" not in record.getMessage())
+    # One of the modes cuts documents on purpose.
+    logging.getLogger("shardmill").addFilter(lambda it: "lose their ends" not in it.getMessage())
     steps, modes, paths = 3 if bench.small else 24, list(_modes()), set()
     pairs = zip(itertools.cycle(DATASETS), modes) if bench.small else None
     for name, mode in pairs or itertools.product(DATASETS, modes):
