@@ -139,7 +139,7 @@ fn a_state_of_version_1() {
 fn best_fit_opens_a_huge_dataset_without_its_index_and_loses_no_token_between_windows() {
     let small = data(1, 30_000);
     let manifest = small.dataset.manifest();
-    let shards = manifest.shards.iter().cycle().take(manifest.shards.len() * 4500).cloned();
+    let shards = manifest.shards.iter().cycle().take(manifest.shards.len() * 4600).cloned();
     let (store, tokenizer) = (small.store().clone(), manifest.tokenizer.clone());
     let huge = Dataset::of_shards(store, tokenizer, manifest.frame_tokens, shards.collect());
     let options = LoaderOptions { packing: Packing::BestFit, ..small.options(32, 512) };
@@ -148,10 +148,9 @@ fn best_fit_opens_a_huge_dataset_without_its_index_and_loses_no_token_between_wi
 
     let before = small.store().stats().read.bytes;
     let mut shuffled = open(LoaderOptions { split: Split::Train, ..options.clone() });
-    // The edges of the held-out blocks are looked up, in an index of 1 GiB.
     let read = small.store().stats().read.bytes - before;
-    assert!(read < 16 << 20, "{read}");
-    assert_eq!(digest(&mut shuffled, 1), "TODO");
+    assert!(read < 1 << 20, "{read}");
+    assert_eq!(digest(&mut shuffled, 1), "f1bb1cc96d89e9cd");
 
     // Each step is then a window.
     let mut in_order = open(LoaderOptions { shuffle: false, ..options });
