@@ -12,11 +12,11 @@ import statistics
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+from . import inputs
 from .harness import (
     CORES,
     ROOT,
     SHARDMILL,
-    TOKENIZER,
     Row,
     copies,
     corpus,
@@ -25,7 +25,6 @@ from .harness import (
     scratch,
 )
 from .ingest import DATATROVE
-from .ingest_ids import download
 
 REPEATS = 5
 PAIRS = 200
@@ -92,7 +91,7 @@ def percent(planted: list[Document], dropped: set[str]) -> float:
 
 
 def run() -> list[Row]:
-    tokenizer, files = download(TOKENIZER), {}
+    tokenizer, files = inputs.tokenizer("GPT-2"), {}
     for path in corpus():
         texts = (json.loads(line)["text"] for line in path.read_bytes().splitlines())
         files[path.stem] = [{"id": f"{path.stem}/{n}", "text": t} for n, t in enumerate(texts)]
@@ -117,8 +116,8 @@ def run() -> list[Row]:
         whole = save(folder / "whole", everything)
         part, out = save(folder / "part", english + near + far), folder / "out"
 
-        def ours(inputs: list[Path], *flags: str) -> tuple[float, float, dict, set[str]]:
-            command = ["ingest", *inputs, "--tokenizer", tokenizer, "--out", out, "--json", *flags]
+        def ours(sources: list[Path], *flags: str) -> tuple[float, float, dict, set[str]]:
+            command = ["ingest", *sources, "--tokenizer", tokenizer, "--out", out, "--json", *flags]
             done = measure(*SHARDMILL, *command)
             notes = done.json()["dropped_file"]
             lines = Path(notes).read_bytes().splitlines() if notes else []

@@ -8,25 +8,14 @@ from pathlib import Path
 
 import numpy as np
 import tokenizers
-from huggingface_hub import snapshot_download
 
 import shardmill
 
+from . import inputs
 from .harness import CACHE, SHARDMILL, Row, corpus, measure, note
 
-TOKENIZERS = {
-    "gpt2": "openai-community/gpt2",
-    "SmolLM2": "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "T5": "google-t5/t5-small",
-    "XLM-R": "FacebookAI/xlm-roberta-base",
-    "BERT": "google-bert/bert-base-uncased",
-}
+TOKENIZERS = ("GPT-2", "SmolLM2", "T5", "XLM-R", "BERT")
 BATCH = 64
-
-
-def download(name: str) -> Path:
-    """So that neither side's time holds a request to the Hub."""
-    return Path(snapshot_download(name, allow_patterns=["token*.json", "config.json"]))
 
 
 def digests(documents: Iterable) -> list[str]:
@@ -63,8 +52,8 @@ def corpus_texts() -> list[str]:
 
 def check(out: Path) -> list[Row]:
     rows, texts = [], corpus_texts()
-    for label, name in TOKENIZERS.items():
-        folder = download(name)
+    for label in TOKENIZERS:
+        folder = inputs.tokenizer(label)
         expected, special = reference(folder, texts)
         flags = ["--tokenizer", folder, "--bos", "none", "--eos", "none", "--out", out, "--json"]
         run = measure(*SHARDMILL, "ingest", *corpus(), *flags)
@@ -86,7 +75,7 @@ def check(out: Path) -> list[Row]:
         summary = run.json()
         note(f"{label}: {len(kept):,} documents, {len(spelled)} that spell a special token")
         rows.append(Row(f"Ids other than the reference's, {label}", "documents", wrong, limit=1))
-        if label not in ("gpt2", "SmolLM2"):
+        if label not in ("GPT-2", "SmolLM2"):
             rate = summary["text_bytes"] / 1e6 / run.seconds
             rows.append(Row(f"Ingest JSON Lines, {label}", "MB of text/s", rate))
             rows.append(Row(f"Peak memory, {label}", "MiB", run.peak_mib))

@@ -72,9 +72,9 @@ def state_cases(state: Path, kept: Path, out: Path) -> Iterator[Case]:
         yield "Load", interface, ["load", state, kept / interface]
     store, model = kept / "Python", kept / "model"
     yield "ckpt verify", "command", ["ckpt", "verify", store]
-    yield "ckpt export", "command", ["ckpt", "export", store, model]
+    yield "ckpt export", "command", ["ckpt", "export", store, model, "--prefix", ""]
     yield "ckpt export", "Python", ["export", store, out]
-    yield "ckpt import", "command", ["ckpt", "import", model, kept / "imported"]
+    yield "ckpt import", "command", ["ckpt", "import", model, kept / "imported", "--prefix", ""]
     yield "ckpt diff", "command", ["ckpt", "diff", store, kept / "imported"]
     yield "Copy a checkpoint", "command", ["copy", store, out]
 

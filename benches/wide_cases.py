@@ -73,7 +73,7 @@ def load(file: str, store: str) -> Work:
 
 
 def export(store: str, out: str) -> Work:
-    return lambda: export_checkpoint(store, out)
+    return lambda: export_checkpoint(store, out, prefix="")
 
 
 if __name__ == "__main__":

@@ -73,7 +73,8 @@ NAMES = [*ON_THE_HUB, *CONVERTED]
 
 def folder_of(name):
     if name in ON_THE_HUB:
-        return Path(snapshot_download(ON_THE_HUB[name], allow_patterns=["*token*.json"]))
+        files = ["*token*.json", "config.json"]
+        return Path(snapshot_download(ON_THE_HUB[name], allow_patterns=files))
     folder = CACHE / "tokenizers" / name
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):
