@@ -8,11 +8,13 @@ import subprocess
 import sys
 import sysconfig
 import unicodedata
+from itertools import groupby
 from pathlib import Path
 
 import pytest
 from filelock import FileLock
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors
+from tokenizers.decoders import ByteLevel
 
 import real_tokenizers
 import shardmill
@@ -57,6 +59,16 @@ def assert_same_ids(texts, backend, found):
         assert ids == wanted, ascii(text[:200])
 
 
+def text_of(ids, backend, added):
+    """The reference would take an added "é" for the byte that its vocabulary spells so."""
+    if not isinstance(backend.decoder, ByteLevel):
+        return backend.decode(ids, skip_special_tokens=False)
+    return "".join(
+        "".join(map(backend.id_to_token, run)) if is_added else backend.decode(list(run))
+        for is_added, run in groupby(ids, added.__contains__)
+    )
+
+
 BARE = {"bos": "none", "eos": "none"}
 CASES = [f"{name}-{way}" for name in NAMES for way in ADDITIONS]
 QUICK = ["gpt2-config", "pythia-saved", "smollm2-older", "t5-plain", "bert-saved", "llama3-plain"]
@@ -76,7 +88,7 @@ def test_ids_and_their_text_are_the_references(case, tmp_path):
     dataset = Dataset(tmp_path / "all")
     assert dataset.vocab_size == max(backend.get_vocab().values()) + 1
     for ids in found:
-        assert dataset.decode(ids) == backend.decode(ids, skip_special_tokens=False), ids[:50]
+        assert dataset.decode(ids) == text_of(ids, backend, added), ids[:50]
 
     # By default the ids are the same, but text never becomes a special token.
     special = {id: token.content for id, token in added.items() if token.special}

@@ -18,11 +18,16 @@ impl Decoder {
         if let Value::Array(added) = file.entry("added_tokens").or_insert(json!([])) {
             added.extend_from_slice(declared);
         }
+        let is_of_bytes = file.get("decoder").is_some_and(|it| it["type"] == "ByteLevel");
         let model = file.get_mut("model").and_then(Value::as_object_mut);
         if let Some(model) = model.filter(|model| model.contains_key("merges")) {
             model.retain(|part, _| ["type", "vocab", "byte_level"].contains(&part.as_str()));
             model.insert("merges".into(), json!([]));
             model.insert("ignore_merges".into(), true.into());
+            // The library then copies each token's bytes, in place of making a string of it.
+            if is_of_bytes {
+                model.insert("byte_level".into(), true.into());
+            }
         }
         let mut file = Value::Object(file);
         tk_convert::canonicalize_value(&mut file)?;

@@ -2,8 +2,9 @@
 
 mod usual;
 
-use std::{borrow::Cow, fmt};
+use std::{borrow::Cow, fmt, sync::LazyLock};
 
+use memchr::memmem::Finder;
 use serde::{
     Deserialize, Deserializer,
     de::{self, MapAccess, Visitor},
@@ -238,6 +239,11 @@ pub(crate) fn mend_surrogates(json: &mut String) -> bool {
     let unit = |json: &str, at: usize| {
         u16::from_str_radix(json.get(at..at + 6)?.strip_prefix("\\u")?, 16).ok()
     };
+    // Most values have none, and a search for the pair is quicker than a stop at each escape.
+    static ESCAPE: LazyLock<Finder> = LazyLock::new(|| Finder::new(br"\u"));
+    if ESCAPE.find(json.as_bytes()).is_none() {
+        return false;
+    }
     let (mut at, mut mended) = (0, false);
     while let Some(next) = json.as_bytes().get(at..).and_then(|rest| memchr::memchr(b'\\', rest)) {
         at += next;
