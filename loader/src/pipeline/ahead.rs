@@ -32,6 +32,8 @@ const WARNING_PERIOD: Duration = Duration::from_secs(30);
 pub(super) struct Budget {
     /// The most for extents whose rows are being taken.
     pub extents: u64,
+    /// What one step's rows take in them.
+    pub step_bytes: u64,
     pub batches_ahead: usize,
     /// So many steps are always read ahead, and decoded at once.
     near_steps: usize,
@@ -52,6 +54,7 @@ impl Budget {
         let batches = (bytes / 8 / made).clamp(1, MOST_BATCHES_AHEAD);
         Self {
             extents: bytes / 4 * 3,
+            step_bytes: read,
             batches_ahead: batches as usize,
             near_steps: ((bytes / 8 / read).clamp(1, MOST_NEAR_STEPS) + 2 * batches) as usize,
             tokens: bytes.saturating_sub(batches * made),

@@ -89,12 +89,15 @@ impl Cache {
         }
     }
 
-    /// Gives it its room, once.
-    pub fn grant(&mut self, order: &Order, room: u64) {
-        let sources = order.sources.iter().flatten().map(|source| source.rows());
-        let all = sources.map(|rows| rows.len.saturating_mul(row_bytes(rows, self.width)));
-        self.resident = all.fold(0, u64::saturating_add) <= room;
-        (self.room, self.budget) = (room, room);
+    /// Gives it `more` room, until it has had the `most`.
+    pub fn grow(&mut self, order: &Order, more: u64, most: u64) {
+        if self.budget == 0 {
+            let sources = order.sources.iter().flatten().map(|source| source.rows());
+            let all = sources.map(|rows| rows.len.saturating_mul(row_bytes(rows, self.width)));
+            self.resident = all.fold(0, u64::saturating_add) <= most;
+        }
+        let more = more.min(most - self.budget);
+        (self.room, self.budget) = (self.room + more, self.budget + more);
     }
 
     /// What its extents take once they are decoded.

@@ -39,9 +39,9 @@ use crate::{
 
 /// The first batch has the machine to itself for this long. If it takes longer, the store is slow.
 const HEAD_START: Duration = Duration::from_millis(30);
-/// On a slow store so many steps then read only their own rows, a seventh of their extents. While
-/// the caller trains on those, the link has time for the extents of the next.
-const SLOW_START_STEPS: u64 = 8;
+/// On a slow store each step then adds room for so many times its own rows. The rows that find none
+/// are read alone, so the link is spared an extent for each of a thousand lanes at once.
+const SLOW_START_GROWTH: u64 = 8;
 
 /// All that is needed to make the batch of any step.
 pub(crate) struct Maker {
@@ -144,8 +144,8 @@ impl Pipeline {
 
         let (planner, limits) = (Arc::clone(&maker), Arc::clone(&ahead));
         let plan = async move {
-            // The first batches read no more than their own rows.
-            let (mut planned_steps, mut lean_steps) = (0, 1);
+            // The first batch reads no more than its own rows.
+            let mut growth = budget.extents;
             let mut cache = Cache::new(&planner, &limits);
             let (mut step, mut is_first_made) = (planner.state.step, Some(is_first_made));
             loop {
@@ -157,15 +157,12 @@ impl Pipeline {
                 if planned.send(work).is_err() || last {
                     return Ok(());
                 }
-                planned_steps += 1;
                 if let Some(made) = is_first_made.take()
                     && timeout(HEAD_START, made).await.is_err()
                 {
-                    lean_steps = SLOW_START_STEPS;
+                    growth = SLOW_START_GROWTH * budget.step_bytes;
                 }
-                if planned_steps == lean_steps {
-                    cache.grant(&planner.order, budget.extents);
-                }
+                cache.grow(&planner.order, growth, budget.extents);
                 consume_budget().await;
             }
         };
