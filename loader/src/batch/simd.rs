@@ -15,19 +15,20 @@ pub(super) fn widen(tokens: &Tokens, from: usize, out: &mut [i64]) {
 /// The same for `inputs`, and for `targets` from one id later. Memory takes two streams of writes
 /// faster together than in turn.
 pub(super) fn widen_both(tokens: &Tokens, from: usize, inputs: &mut [i64], targets: &mut [i64]) {
-    /// One load holds an id and the next, whatever their width. Gives how many it has done.
     #[inline(always)]
-    fn both<const W: usize>(ids: &[u8], inputs: &mut [i64], targets: &mut [i64]) -> usize {
-        let (mask, pairs) = ((1 << (8 * W)) - 1, ids.array_windows().step_by(W));
-        let done = pairs.len().min(inputs.len()).min(targets.len());
-        for ((input, target), pair) in zip(zip(inputs, targets), pairs) {
-            let pair = i64::from_le_bytes(*pair);
-            (*input, *target) = (pair & mask, pair >> (8 * W) & mask);
+    fn both<const W: usize>(ids: &[u8], inputs: &mut [i64], targets: &mut [i64]) {
+        let wide = |id: &[u8; W]| {
+            let mut wide = [0; 4];
+            wide[..W].copy_from_slice(id);
+            i64::from(u32::from_le_bytes(wide))
+        };
+        let ids = ids.as_chunks::<W>().0;
+        for ((input, target), (id, next)) in zip(zip(inputs, targets), zip(ids, &ids[1..])) {
+            (*input, *target) = (wide(id), wide(next));
         }
-        done
     }
-    let ids = &tokens.ids[from * tokens.width..];
-    let done = vectorized(
+    let (ids, last) = (&tokens.ids[from * tokens.width..], inputs.len().saturating_sub(1));
+    vectorized(
         #[inline(always)]
         || match tokens.width {
             2 => both::<2>(ids, inputs, targets),
@@ -35,8 +36,8 @@ pub(super) fn widen_both(tokens: &Tokens, from: usize, inputs: &mut [i64], targe
             _ => both::<4>(ids, inputs, targets),
         },
     );
-    tokens.widen(from + done, &mut inputs[done..]);
-    tokens.widen(tokens.len().min(from + done + 1), &mut targets[done..]);
+    // The last of `tokens` has no next one.
+    tokens.widen(from + last, &mut inputs[last..]);
 }
 
 pub(super) fn count_up(positions: &mut [i64]) {
