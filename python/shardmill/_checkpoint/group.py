@@ -1,9 +1,12 @@
 """The ranks of a `torch.distributed` job, as the native store talks to them."""
 
 import itertools
+import os
 import weakref
 from collections import deque
+from contextlib import suppress
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 from .._errors import InvalidError
@@ -17,6 +20,7 @@ _LENGTH = 8
 _TAG = 0x5A4D
 # A rank may wait for another's whole read of a checkpoint from a slow store.
 _TIMEOUT = timedelta(hours=6)
+_THREADS = Path("/proc/self/task")
 
 _GLOO: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
 
@@ -83,15 +87,26 @@ class Ranks:
         if self._group is not world() and "cpu:" in dist.get_backend_config(self._group):
             return self._group
         if self._group not in _GLOO:
+            before = set(_THREADS.glob("*"))
             prefixed = dist.PrefixStore  # type: ignore[attr-defined]
             store = prefixed("shardmill/", self._group.get_group_store())
             _GLOO[self._group] = dist.ProcessGroupGloo(store, self.rank, self.size, _TIMEOUT)
+            for thread in set(_THREADS.glob("*")) - before:
+                _stop_preempting(thread)
         return _GLOO[self._group]
 
 
 def own_groups() -> list[Any]:
     """The groups that Shardmill has made, of which torch knows nothing."""
     return list(_GLOO.values())
+
+
+def _stop_preempting(thread: Path) -> None:
+    """gloo's network thread spins on a lock that a sender holds. If it has taken that sender's core
+    on waking, the message waits for the scheduler's next tick, some ten times its own cost."""
+    with suppress(OSError):
+        if (thread / "comm").read_bytes().startswith(b"gloo_tcp_loop"):
+            os.sched_setscheduler(int(thread.name), os.SCHED_BATCH, os.sched_param(0))
 
 
 def cpu_group(group: Any = None) -> Ranks | None:
