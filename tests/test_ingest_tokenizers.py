@@ -60,12 +60,15 @@ def assert_same_ids(texts, backend, found):
 
 
 def text_of(ids, backend, added):
-    """The reference would take an added "é" for the byte that its vocabulary spells so."""
+    """The reference would take an added "é" for a byte, even if the model has no such token."""
     if not isinstance(backend.decoder, ByteLevel):
         return backend.decode(ids, skip_special_tokens=False)
+    runs = groupby(ids, lambda id: id in added and backend.model.id_to_token(id) is None)
     return "".join(
-        "".join(map(backend.id_to_token, run)) if is_added else backend.decode(list(run))
-        for is_added, run in groupby(ids, added.__contains__)
+        "".join(map(backend.id_to_token, run))
+        if is_new
+        else backend.decode(list(run), skip_special_tokens=False)
+        for is_new, run in runs
     )
 
 
