@@ -19,7 +19,7 @@ export PATH := $(BIN):$(PATH)
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: build wheel dev demo quick test test-full lint bench minio azurite faults soak fuzz gpu-check ptx
-.PHONY: servers test-servers bench-nfs frameworks
+.PHONY: servers test-servers bench-nfs frameworks docs
 
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -88,6 +88,10 @@ dev: .venv/.installed
 
 demo: build
 	python examples/demo.py $(INPUT)
+
+# Writes docs/api.md from the docstrings and the commands' help. A test fails while it is stale.
+docs: build
+	python -m tests.support.api_reference
 
 lint: .venv/.installed
 	cargo fmt --all --check

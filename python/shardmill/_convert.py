@@ -33,6 +33,11 @@ def import_checkpoint(
     `run` and `step`, the counts of `tensors`, `bytes` and `values`, the attached `files`, and what
     was `skipped`.
 
+    A pattern in `rename` or `exclude` matches up to a `.` or a `/`, and one that matches nothing
+    gets a warning. `exclude` applies first, and then the longest rename. To fuse tensors, a
+    `transform` keeps them and returns the result with the last. It needs memory for a few copies
+    of the largest tensor.
+
     Args:
         prefix: The key that a model's tensors go under.
         assets: Folders with a config or a tokenizer to attach, in place of the source's own.
@@ -108,6 +113,10 @@ def average_checkpoints(
     It gives the `run` and `step`, the counts of `tensors` and `bytes`, the attached `files`, and in
     `from_last` the keys that were not averaged though they may differ.
 
+    There may be 2 to 128 checkpoints, from any stores and layouts, with the same keys and
+    shapes. Types that differ between them give float32 or float64. The result's metadata lists
+    them under `averaged`.
+
     Args:
         out: By default the step is the greatest of theirs, and the run is "main", or "average" in
             a store whose "main" is a training run.
@@ -131,7 +140,13 @@ def average_checkpoints(
 def diff_checkpoints(
     first: Location, second: Location, *, storage_timeout: float | None = None
 ) -> dict[str, Any]:
-    """Which tensors and values differ, and by how much, as `shardmill ckpt diff --json` says."""
+    """Which tensors and values differ, and by how much, as `shardmill ckpt diff --json` says.
+
+    `changed` counts the elements whose bits differ, or between two types whose values do.
+    `relative` is the L2 norm of the difference over that of the first tensor. Infinities and
+    NaNs are counted apart. `equal` says whether nothing differs, and the command exits with 0
+    either way. Tensors with the same hashes are not read, so this finds no damage.
+    """
     opened = (_native.Checkpoint(as_text(it), storage_timeout) for it in (first, second))
     return _native.diff_checkpoints(*opened)
 

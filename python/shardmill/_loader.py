@@ -237,7 +237,11 @@ class Loader:
             _layout.check_alone()
 
     def seek(self, step: int) -> None:
-        """Makes `step`, from 1, the next to be delivered."""
+        """Makes `step`, from 1, the next to be delivered.
+
+        That batch is what `batch_at(step)` gives, so a step from before a resume comes with the
+        weights, batch size, length and objective that it had.
+        """
         self._handoff.change(lambda: self._loader.seek(_count("step", step)))
         self._consumer = None
 
@@ -282,11 +286,27 @@ class Loader:
         return self._loader.sentinels()
 
     def stats(self) -> dict[str, Any]:
-        """What this rank has delivered, read and waited for since the loader was opened."""
+        """What this rank has delivered, read and waited for since the loader was opened.
+
+        Keys:
+            batches, tokens, padding_tokens, truncated_tokens: What was delivered.
+            waits, wait_seconds: How often and how long the loop waited for a batch, the first
+                included.
+            buffered_steps, buffered_seconds: The coming steps that need no more reads, and how long
+                they last at the loop's pace.
+            reads, bytes_read: The requests for tokens, whether the cache or the store served them.
+            cache: The disk cache's `hits`, `misses`, `hit_bytes`, `fetched_bytes` and `errors`, or
+                None.
+            storage: The sources' storage counters, summed. `Checkpointer.stats` describes them.
+            device: For batches on a GPU, the `path` that they take and the `reason`.
+        """
         return self._loader.stats() | {"device": self._feed.route() if self._feed else None}
 
     def summary(self, steps: int | None = None) -> list[dict[str, Any]]:
-        """How many epochs of each source the first `steps` steps read, or a whole finite run."""
+        """How many epochs of each source the first `steps` steps read, or a whole finite run.
+
+        Each source's entry has `rows`, `samples`, `epochs` and `skipped_tokens`.
+        """
         return self._loader.summary(None if steps is None else _count("steps", steps))
 
     def global_loss_tokens(self, batch: Mapping[str, Any]) -> "torch.Tensor":
@@ -315,11 +335,18 @@ class Loader:
         return self._loader.samples_at(_count("step", step))
 
     def documents_at(self, step: int) -> list[dict[str, Any]]:
-        """The documents of a step's global batch, each with its source, file and row."""
+        """The documents of a step's global batch, each with its source, file and row.
+
+        The keys are `batch_row`, `source`, `document`, `tokens`, `file`, `row` and `id`.
+        """
         return self._loader.documents_at(_count("step", step))
 
     def skip_steps(self, first: int, last: int) -> None:
-        """Never delivers steps `first` to `last`. All others keep their numbers and their data."""
+        """Never delivers steps `first` to `last`. All others keep their numbers and their data.
+
+        Skips and masks are kept in the loader's state, and may name steps that were already
+        delivered. Make the same calls on every rank, after loading a state.
+        """
         self._amend(self._loader.skip_steps, _count("first", first), _count("last", last))
 
     def mask_documents(

@@ -104,6 +104,11 @@ class Writer(_Located, StorageWriter):
     A call's `checkpoint_id` replaces that location. The keywords are `shardmill.Checkpointer`'s
     `keep_last`, `keep_every`, `codec`, `upload_limit`, `timeout`, `storage_timeout` and
     `memory_budget`, which is 256 MiB by default here.
+
+    Unlike DCP's own writer, it adds a checkpoint with each save and never overwrites one, so
+    give it `keep_last`. An object that needs pickle, a quantized tensor and
+    `use_collectives=False` are errors. DCP still plans the save, stages an asynchronous one, and
+    keeps one rank's copy of a value that differs between ranks. It has run on CPU tensors only.
     """
 
     def __init__(
@@ -233,6 +238,10 @@ class Reader(_Located, StorageReader):
 
     A call's `checkpoint_id` replaces that location. Without `cast`, a tensor that is stored as
     another type is an error. `storage_timeout` is as for `shardmill.Checkpointer`.
+
+    It also loads imports, and a `Checkpointer`'s saves except for their optimizer's settings and
+    `PerRank` values. It raises on a damaged checkpoint, and does not fall back to an older one.
+    If all ranks of the job load, replicas share their reads of a bucket or a network mount.
     """
 
     def __init__(

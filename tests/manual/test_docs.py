@@ -23,7 +23,8 @@ from support.paths import ROOT
 
 PAGES = ["README.md", *sorted(str(page.relative_to(ROOT)) for page in ROOT.glob("docs/**/*.md"))]
 FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
-NOT_CODE = {"", "json", "mermaid", "text", "toml", "yaml"}
+# `pyi` is a signature, and `pycon` a docstring's example, which test_docstrings.py runs.
+NOT_CODE = {"", "json", "mermaid", "pycon", "pyi", "text", "toml", "yaml"}
 RUNNERS = {"sh": run_shell, "python": run_python}
 
 # Each names one block, by its page and some of its text, and says why it is not run.

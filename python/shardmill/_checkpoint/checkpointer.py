@@ -50,6 +50,10 @@ class Checkpointer:
     >>> state
     {'weight': array([1., 1., 1.]), 'epoch': 2}
 
+    A `group` of your own needs `rank`, `size` and `all_gather(data)`. To share reads it also
+    needs `send_receive(data, to, source)`, which sends bytes to one rank and returns those that
+    another sends.
+
     Args:
         run: The branch. Runs in one store share tiles, and each has its own latest checkpoint.
         local_dir: A folder on a fast local disk. Saves go there first, so that they never wait
@@ -139,6 +143,11 @@ class Checkpointer:
 
         A NaN or an infinity in the weights of a model loses the snapshot. `finite` names the keys
         to scan instead, in which `*` stands for any text. They are scanned in the background.
+
+        The weights are those of torch modules, DeepSpeed engines and JAX parameters, so bare
+        arrays or a `state_dict()` need `finite`. `finite=()` scans nothing. If a buffer or a
+        frozen weight is infinite at the first snapshot, as a mask may be, each call sums the
+        trained weights instead.
         """
 
         def patterns() -> list[str]:
@@ -266,6 +275,12 @@ class Checkpointer:
         Saves then copy those during the next forward and backward pass, and the next step waits
         for what is left. A save fails if one of them is seen to be written before that. An
         optimizer that a CUDA graph may replay is copied at once instead.
+
+        Weight clipping and `nn.Embedding(max_norm=...)` are such writes. They are detected by
+        the tensors' version counters, which a write through `.data` or by a custom kernel does
+        not move. On the CPU that is caught only if it changes one of eight sampled elements, and
+        on a GPU it is not caught. Freeing one of the storages with `resize_(0)` can crash the
+        process.
         """
         self._open()
         self._overlap = self._overlap or new_overlap(optimizer)
@@ -278,6 +293,9 @@ class Checkpointer:
 
         No job prunes a step until the next is asked for, unless this process cannot write to the
         store. A `load` of a step that has been pruned raises `NotFoundError`.
+
+        The hold on a step is a small file in `STORE/.holds`, which expires within an hour if
+        this process dies. Only the run's own store is watched, and not its mirrors.
 
         Args:
             timeout: By default, it waits for ever.
@@ -325,6 +343,45 @@ class Checkpointer:
         """How this rank's saves have fared, and the age of the last durable checkpoint.
 
         It touches no storage, and works from any thread and after `close`.
+
+        Keys:
+            saves: The saves begun. Each counts as `durable`, `superseded` or `failed`, or is in the
+                `backlog`.
+            backlog_seconds: The time since the oldest unfinished save was called.
+            durable_step, durable_age_seconds: The newest checkpoint that this job has saved or
+                loaded, or None, and the age of its state. After a load, the age counts from its
+                commit.
+            blocked_seconds, longest_blocked_seconds, waited_seconds: The time in the native part of
+                `save`: in all, at most, and waiting for a buffer.
+            bytes_written, retries: What durable saves wrote, and how often a save was retried after
+                the store's own retries.
+            local_step, local_bytes: The newest step in `local_dir`, and this rank's bytes there.
+            direct, recovered: The saves that `local_dir` could not take, and those that this job
+                has committed for a dead one.
+            snapshots, snapshots_skipped, snapshots_lost: The snapshots begun, skipped, and missing
+                from this rank's `local_dir`.
+            snapshot_step, snapshot_blocked_seconds: The newest step that all ranks and their peers
+                were known to have at the last `save` or `snapshot`, and the time in the native part
+                of `snapshot`.
+            loaded: The last load's `step`, whether that was `durable`, and all ranks'
+                `local_bytes`, `peer_bytes` and `store_bytes`. If the nodes had only part of a later
+                step, that is `lost_step`, with its `missing_ranks`.
+            mirrors: On rank 0, each mirror's `location`, its latest `step`, how many checkpoints it
+                is `behind`, this rank's `bytes_written`, and its last `error`.
+            store, local: The storage counters of the store and of `local_dir`.
+
+        Storage counters have an entry for each of `read`, `size`, `write`, `create`, `list` and
+        `delete`. Beside those are `hedges`, `hedges_won`, `rereads` (reads that bypass the
+        caches), and the present `in_flight` with its limit, `concurrency`.
+
+        Keys of each entry:
+            calls, bytes: The calls that have ended, and the bytes that they moved. A write is an
+                append, a finish, or one request to a bucket.
+            failures: The calls that ended in an error, other than a missing or taken name.
+            retries, timeouts: The attempts after a failure or a stall, and the stalls.
+            abandoned: The attempts left unanswered, because another won or the call timed out.
+            latency: `p50`, `p90`, `p99`, `p999` and `max` of whole calls in seconds, accurate to
+                7%, and `histogram`, a list of upper bounds with their counts.
         """
         stats = self._native.stats() if self._native else self._last_stats
         gpu = self._saved_from

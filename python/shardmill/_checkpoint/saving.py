@@ -7,7 +7,15 @@ from .overlap import WriteCheck
 
 
 class Saving:
-    """A save that is under way, or over. Its methods involve no other rank."""
+    """A save that is under way, or over. Its methods involve no other rank.
+
+    States:
+        pending: It is only in memory.
+        local: This rank's part is synced to `local_dir`. It is not durable yet.
+        durable: It is committed in the store.
+        superseded: A newer save took its place.
+        failed: `wait` raises the reason.
+    """
 
     def __init__(self, native: _native.Saving, blocked: float, versions: WriteCheck | None) -> None:
         self._native, self._versions = native, versions
@@ -47,7 +55,17 @@ class Saving:
 
 
 class Snapshot:
-    """A snapshot that is under way, or over. Its methods involve no other rank."""
+    """A snapshot that is under way, or over. Its methods involve no other rank.
+
+    States:
+        skipped: The last snapshot or save was still on its way to some rank's disk or peer, or that
+            rank was still allocating its memory.
+        pending: It is being copied.
+        local: This rank's part is in `local_dir`.
+        replicated: Its peers have that part too. Without peers, this follows at once.
+        lost: The disk is full or has failed, or a weight was not finite. A series of such snapshots
+            gives one warning, and no error.
+    """
 
     def __init__(
         self, native: _native.Snapshot, blocked: float, versions: WriteCheck | None

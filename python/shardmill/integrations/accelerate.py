@@ -91,6 +91,15 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
 
     Args:
         checkpoint_options: Further arguments of the `Checkpointer`, such as `keep_last`.
+
+    Settings that are honoured:
+        automatic_checkpoint_naming, total_limit: The store is `project_dir/checkpoints`, and the
+            limit is its `keep_last`.
+        split_batches: It applies to schedulers. A loader's batch is always the global one.
+
+    These are errors: `dispatch_batches`, a `data_seed` other than the loader's, a `DataLoader`
+    around a loader with a `batch_size` or a `collate_fn`, `save_on_each_node`, hooks on saving
+    and loading, context and sequence parallelism, Megatron-LM and XLA.
     """
 
     def __init__(
@@ -107,6 +116,9 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         """As accelerate's. One `Loader` is for training, and any other for evaluation.
 
         That for training is the one with several epochs or no end, or else the first.
+
+        If their `epochs` and `shuffle` leave that open, it is an error: use
+        `prepare_data_loader(loader, evaluation=True)`. A loader for evaluation must be finite.
         """
         order = sorted(range(len(objects)), key=lambda at: _fitness(objects[at]) < _REPEATS)
         loaders = {at: self._prepare_loader(objects[at]) for at in order}
@@ -176,7 +188,10 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
                     _check_length(schedule, self._training, self.num_processes)
 
     def skip_first_batches(self, dataloader: Any, num_batches: int = 0) -> Any:
-        """A prepared loader is where its checkpoint was already, so nothing is skipped twice."""
+        """A prepared loader is where its checkpoint was already, so nothing is skipped twice.
+
+        A count other than the loader's own is an error.
+        """
         if not isinstance(dataloader, PreparedLoader):
             return super().skip_first_batches(dataloader, num_batches)
         if num_batches != dataloader.position:
@@ -209,6 +224,9 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         """Starts a save to the store at `output_dir`, and gives its name, as `STORE@STEP`.
 
         One store can hold all of a run's checkpoints, which is faster than a folder for each.
+
+        A checkpoint holds all that was prepared or given to `register_for_checkpointing`, and
+        each rank's random generators, which only as many ranks get back.
         """
         config = self.project_configuration
         if self._save_model_state_pre_hook:
@@ -228,6 +246,10 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
 
     def load_state(self, input_dir: Location | None = None, *, required: bool = True) -> int | None:
         """Loads a store's latest checkpoint, or `STORE@STEP`, and gives its step.
+
+        accelerate steps a scheduler once for each process, so scripts multiply its lengths by
+        `num_processes`. A load on another number of ranks puts the scheduler where it would be
+        on that number, and is an error if that changes the learning rate.
 
         Args:
             required: With False, a store without a checkpoint gives None and is no error.

@@ -41,6 +41,10 @@ class Loader(_loader.Loader):
     Each process reads only the rows that its devices hold, if they are one of equal ranges. All
     processes take each batch, since counting its `loss_tokens` is a collective.
 
+    With unequal ranges a process reads more, and at most the whole step. The arrays are int32,
+    and the sharding may cut columns too. There is no `cu_seqlens` or `max_seqlen`; use
+    `segment_ids`. A `Run`'s `row_losses` are those of the rows that this process has read.
+
     Args:
         sharding: That of a batch's `[rows, columns]` arrays, such as
             `NamedSharding(mesh, PartitionSpec("data"))`.

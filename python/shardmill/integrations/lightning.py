@@ -46,11 +46,39 @@ class ModelCheckpoint(pl.callbacks.ModelCheckpoint):
     The training data must be a `Loader`, each of whose steps is one optimizer step. `fit` resumes
     by itself.
 
+    An epoch has the steps that read a source once, or `limit_train_batches`, and the data goes
+    on from one epoch to the next. A finite loader ends the training, and must last for
+    `max_steps` or `max_epochs`. A resume calls `on_train_epoch_start` again. A stop by a
+    callback waits for the end of its step. Python's, numpy's and torch's generators are seeded
+    at each step from `seed_everything`, the step and the rank.
+
+    Beside the weights, optimizers and schedulers, a checkpoint holds rank 0's state of the
+    callbacks and the data module, and what `on_save_checkpoint` adds, which must be tensors and
+    plain values. It holds no hyperparameters. `trainer.save_checkpoint(path)` still writes one
+    of Lightning's own files.
+
     Args:
         dirpath: The run's folder or URL.
         run_options: Further arguments of the `Run`, such as `mirrors` or `local_dir`.
         options: As for Lightning's own: `monitor`, `mode`, `save_top_k`, `every_n_train_steps`,
             `every_n_epochs`, `train_time_interval` and the rest.
+
+    Settings that are honoured:
+        every_n_train_steps, every_n_epochs, train_time_interval: With none of them, each epoch is
+            saved, and the run also saves by the clock. The last step is saved too, unless
+            `save_top_k=0` and there is no `save_last`.
+        monitor, mode, save_top_k: Rank 0's figure counts. The newest checkpoint is kept besides the
+            best. `save_top_k=-1` keeps all.
+        save_last: With `monitor`, a step that is due is saved even if it is not among the best.
+        auto_requeue, requeue_signal: Under Slurm, the signal makes the run save and stop, and the
+            job is then requeued. SIGTERM and `time_limit` do not requeue it. This has not run under
+            a real Slurm.
+        fast_dev_run: It has no run, and saves nothing.
+
+    These are errors: `filename`, `save_weights_only`, `save_on_exception`, a second such
+    callback, `ckpt_path` for `fit`, `overfit_batches`, `reload_dataloaders_every_n_epochs`, a
+    changing `accumulate_grad_batches`, an epoch or a monitored validation that ends within a
+    step, and any strategy but one device, DDP and `ModelParallelStrategy`.
     """
 
     #: The run, from the start of `fit` on.

@@ -50,6 +50,8 @@ def micro_batches(batch: Batch, micro_batch_size: int) -> Iterator[Batch]:
 
     Those are `tokens`, `labels`, `loss_mask`, `position_ids` and `attention_mask`. The mask is
     None, for causal attention, unless whole rows have document masks.
+
+    Transformer Engine's causal attention ignores a mask, so give it `cu_seqlens` instead.
     """
     if (rows := len(batch["input_ids"])) % max(micro_batch_size, 1):
         raise InvalidError(f"micro_batch_size {micro_batch_size} must divide a rank's {rows} rows")

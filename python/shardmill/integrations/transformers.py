@@ -53,10 +53,55 @@ class TrainerMixin(_Base):  # type: ignore[misc]
     It comes first among the bases: `class SFTTrainer(TrainerMixin, trl.SFTTrainer)`.
     `args.output_dir` is the run's folder or URL, and `train` resumes from it by itself.
 
+    The loss is the mean over the whole step's targets. The model, or `compute_loss`, gives a
+    micro-batch's mean, and `num_items_in_batch` is None. With `compute_loss_func` or
+    `loss_is_scaled_for_ga = True`, divide by that count, as in the stock trainer.
+
+    The inputs are those of `model_inputs`, with `labels` and `shift_labels`. Label smoothing,
+    `compute_loss_func` and prompt tuning can use only `labels`, which lack each row's last
+    target. A model that does not shift its labels, such as T5, gets the targets as `labels`.
+    Python's, numpy's and torch's generators are seeded at each step from `seed`, the step and
+    the rank.
+
+    `document_masks` is turned on where `packing="auto"` packs data with loss masks. `SFTTrainer`
+    also turns it on for "whole" and "best_fit", and under `packing=True` unless
+    `packing_strategy` is "wrapped".
+
     Args:
         train_dataset: A `Loader`. Each of its steps is one optimizer step.
         eval_dataset: What the trainer takes anyway, or a finite `Loader`, or a dict of either.
         run_options: Further arguments of the `Run`, such as `mirrors` or `local_dir`.
+
+    Settings that are honoured:
+        max_steps, num_train_epochs: An epoch has the steps that read a source once. A loader with
+            `epochs` decides the end itself.
+        save_strategy, save_steps: The last step is saved too, except under "no", with which a
+            restart trains again. A signal, a `STOP` file or `time_limit` saves even then.
+        save_total_limit: It is the run's `keep_last`. The best checkpoint is kept besides.
+        load_best_model_at_end, metric_for_best_model, greater_is_better: Each new best is saved at
+            once. The metric alone does that only with `save_total_limit`, or where each evaluation
+            is saved anyway. `state.best_model_checkpoint` is `STORE@STEP`.
+        restore_callback_states_from_checkpoint, average_tokens_across_devices: These work as in the
+            stock trainer, and so do the settings for logging and evaluation.
+        enable_jit_checkpoint: It is always in effect.
+        dataloader_num_workers, remove_unused_columns, dataset_num_proc: These and a `DataLoader`'s
+            other settings apply only to an evaluation dataset that is not a `Loader`.
+
+    Settings that are errors:
+        If they contradict the loader: the batch size, `max_steps`, `num_train_epochs`, `data_seed`,
+            `train_sampling_strategy`, `dataloader_drop_last`, `max_length`, `pad_to_multiple_of`,
+            `packing`, `shuffle_dataset`, `assistant_only_loss` and `completion_only_loss`.
+        Because they belong to `ingest`: `chat_template_path`, `dataset_text_field`, `eos_token` and
+            `formatting_func`.
+        Because the loader makes the batches: a `data_collator` that changes rows,
+            `auto_find_batch_size`, `ignore_data_skip`, `label_names`, `padding_free`,
+            `truncation_mode`, `split_batches`, `dispatch_batches` and
+            `include_num_input_tokens_seen="non_padding"`.
+        Because the run makes the checkpoints: `save_only_model`, `save_on_each_node`,
+            `resume_from_checkpoint` as a path or as False on a run that has begun,
+            `hyperparameter_search` and `push_to_hub`.
+        Because they are not supported: context and sequence parallelism, several GPUs in one
+            process, and under TRL a model that needs a full mask for packed rows.
     """
 
     #: The run, from the start of `train` on. Its `state` tells whether it has finished.

@@ -48,6 +48,24 @@ class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
 
     @dataclass(kw_only=True, slots=True)
     class Config(stock.CheckpointManager.Config):  # type: ignore[misc]
+        """torchtitan's own settings, and `run_options`.
+
+        Settings:
+            folder, interval, keep_latest_k, purge_exempt, enable_first_step_checkpoint, load_only:
+                These work as in torchtitan.
+            async_mode: It has no effect, since every save is asynchronous.
+            load_step: Goes back to that step, which becomes the latest.
+            initial_load_path: With this and the other `initial_load_*` settings, torchtitan reads a
+                DCP or safetensors folder until the run has saved.
+            exclude_from_loading: It applies to `initial_load_path`, and a resume without that is an
+                error.
+            last_save_model_only, last_save_in_hf, export_dtype: torchtitan writes that model to
+                `step-N`. The last step's whole state is saved too.
+            run_options: `keep_best` needs `best_metric="loss"`, since torchtitan validates after it
+                saves. With another data loader there is no `Run`, and these are a `Checkpointer`'s
+                keywords.
+        """
+
         run_options: dict[str, Any] = field(default_factory=dict)
         """Keywords of `shardmill.Run`, such as `local_dir`, `mirrors` or `time_limit`."""
 

@@ -24,7 +24,12 @@ _DECIDED = {
 
 
 class DataLoader(BaseDataLoader):  # type: ignore[misc]
-    """Gives torchtitan the rows of Shardmill's datasets, the same on any number of ranks."""
+    """Gives torchtitan the rows of Shardmill's datasets, the same on any number of ranks.
+
+    A row has `training.max_context_length` tokens, which must divide a microbatch's. No row is
+    padded to meet `max_num_documents`, so a microbatch with more documents is an error. It also
+    serves as `validator.dataloader`, and works under torchtitan's own checkpoint manager.
+    """
 
     @dataclass(kw_only=True, slots=True)
     class Config(BaseDataLoader.Config):  # type: ignore[misc]
