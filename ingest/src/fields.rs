@@ -1,5 +1,9 @@
 //! Which fields are read from each record, and how a dotted path finds one.
 
+use std::sync::Arc;
+
+use serde_json::Value;
+
 use crate::fault::Fault;
 
 const FIELDS_SHOWN: usize = 40;
@@ -114,6 +118,21 @@ impl WantedFields {
             metadata: first_metadata,
             parsed_in_scan: if is_shared { 0 } else { conversation },
         }
+    }
+
+    /// A record's metadata, from the fields that a dataset has kept.
+    #[allow(dead_code)]
+    pub(crate) fn metadata_of(&self, kept: &[(Arc<str>, String)]) -> Vec<Value> {
+        let value = |path: &String| {
+            let (at, rest) = choose(kept.iter().map(|(name, _)| name), path)?;
+            let mut value: Value = serde_json::from_str(&kept[at].1).ok()?;
+            let steps = rest.into_iter().flat_map(|rest| rest.split('.'));
+            let pointer: String = steps
+                .map(|step| format!("/{}", step.replace('~', "~0").replace('/', "~1")))
+                .collect();
+            value.pointer_mut(&pointer).map(Value::take)
+        };
+        self.values[self.metadata..].iter().map(|path| value(path).unwrap_or_default()).collect()
     }
 
     /// The fields that every record must have, each with the option that names it.

@@ -31,10 +31,12 @@
 mod chat;
 mod dedup;
 mod driver;
+mod dropped;
 mod encode;
 mod exchange;
 mod fault;
 mod fields;
+mod filter;
 #[cfg(feature = "fuzzing")]
 #[doc(hidden)]
 pub mod fuzzing;
@@ -42,11 +44,14 @@ mod input;
 mod json;
 mod memory;
 mod options;
+mod packed;
 mod pipeline;
 mod plan;
 mod record;
+mod select;
 mod shuffle;
 mod spill;
+mod split;
 mod summary;
 mod tasks;
 mod text;

@@ -74,7 +74,7 @@ pub(crate) fn parse(
 ) {
     for Records { file, unit, row, content } in chunk.records {
         let mut add = |row, found: Result<RawRecord, Fault>| {
-            let origin = Origin { file: Arc::clone(&file), row, id: None };
+            let origin = Origin::new(Arc::clone(&file), row);
             let record = found.and_then(|found| assemble(found, wanted, origin, unit));
             take(record.map_err(|fault| Reject { file: Arc::clone(&file), unit, row, fault }));
         };

@@ -1,6 +1,6 @@
 //! What an ingest tells its caller.
 
-use std::fmt;
+use std::{collections::BTreeMap, fmt};
 
 use serde::{Deserialize, Serialize};
 use shardmill_store::Hash;
@@ -140,6 +140,8 @@ pub struct Counts {
     pub duplicates: u64,
     /// Those left out for being much like an earlier document.
     pub near_duplicates: u64,
+    /// The filtered records and the duplicates, each under the first rule that it failed.
+    pub dropped_by_rule: BTreeMap<String, u64>,
     /// The documents, duplicates included, in which half a surrogate pair became U+FFFD.
     pub repaired: u64,
     /// The documents' size in UTF-8.
@@ -161,6 +163,9 @@ impl Counts {
         add(&mut self.filtered, other.filtered);
         add(&mut self.duplicates, other.duplicates);
         add(&mut self.near_duplicates, other.near_duplicates);
+        for (rule, count) in &other.dropped_by_rule {
+            add(self.dropped_by_rule.entry(rule.clone()).or_default(), *count);
+        }
         add(&mut self.repaired, other.repaired);
         add(&mut self.text_bytes, other.text_bytes);
         add(&mut self.tokens, other.tokens);

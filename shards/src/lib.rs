@@ -10,7 +10,7 @@
 //! let store = shardmill_store::open(location)?;
 //! let mut writer = Writer::create(store, tokenizer, Vec::new(), Layout::default())?;
 //! let mut batch = writer.batch();
-//! batch.push(&[2, 0, 1], None, Origin { file: "words.txt".into(), row: 1, id: None })?;
+//! batch.push(&[2, 0, 1], None, Origin::new("words.txt", 1))?;
 //! writer.write(&batch)?;
 //! writer.commit(serde_json::Value::Null)?;
 //!

@@ -35,6 +35,9 @@ pub struct Manifest {
     pub tokenizer: TokenizerInfo,
     /// The shards, in the order of their documents.
     pub shards: Vec<Shard>,
+    /// The names of the fields that are kept beside the origins.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub fields: Vec<String>,
     /// The writer's own record of its settings and counts.
     pub ingest: serde_json::Value,
     /// The version of the format that a reader needs for all shards. The seal stores it.
@@ -166,6 +169,7 @@ impl Manifest {
             frame_tokens,
             tokenizer,
             shards,
+            fields: Vec::new(),
             ingest,
             reader_version: Self::VERSION,
         };

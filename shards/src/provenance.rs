@@ -9,7 +9,7 @@ use std::{
 
 use bytes::Bytes;
 use parquet::{
-    basic::{Compression, Encoding, ZstdLevel},
+    basic::{Compression, Encoding, LogicalType, Repetition, Type as Physical, ZstdLevel},
     column::{
         page::{Page, PageMetadata, PageReader},
         reader::{ColumnReader, ColumnReaderImpl, get_column_reader},
@@ -21,15 +21,18 @@ use parquet::{
         reader::{FileReader, RowGroupReader, SerializedFileReader},
         writer::{SerializedFileWriter, SerializedRowGroupWriter},
     },
-    schema::parser::parse_message_type,
+    schema::{parser::parse_message_type, types::Type},
 };
-use serde::Serialize;
+use serde::{Serialize, Serializer, ser};
+use serde_json::value::RawValue;
 
 const SCHEMA: &str = "message provenance {
     required binary file (STRING);
     required int64 row;
     optional binary id (STRING);
 }";
+/// The group of columns that follows those, if any fields are kept.
+const FIELDS: &str = "fields";
 const GROUP_ROWS: usize = 1 << 14;
 const GROUP_BYTES: usize = 4 << 20;
 
@@ -42,6 +45,31 @@ pub struct Origin {
     pub row: u64,
     /// The id that the input gave it.
     pub id: Option<String>,
+    /// The fields that were kept with it: each one's name, and its value as JSON. One that is
+    /// missing or null is left out.
+    #[serde(skip_serializing_if = "Vec::is_empty", serialize_with = "as_object")]
+    pub fields: Vec<(Arc<str>, String)>,
+}
+
+impl Origin {
+    /// An origin without an id or fields.
+    pub fn new(file: impl Into<Arc<str>>, row: u64) -> Self {
+        Self { file: file.into(), row, id: None, fields: Vec::new() }
+    }
+
+    /// The JSON of a kept field.
+    pub fn field(&self, name: &str) -> Option<&str> {
+        self.fields.iter().find(|(kept, _)| **kept == *name).map(|(_, value)| &**value)
+    }
+}
+
+fn as_object<S: Serializer>(fields: &[(Arc<str>, String)], out: S) -> Result<S::Ok, S::Error> {
+    let mut object = out.serialize_map(Some(fields.len()))?;
+    for (name, value) in fields {
+        let value: &RawValue = serde_json::from_str(value).map_err(ser::Error::custom)?;
+        ser::SerializeMap::serialize_entry(&mut object, name, value)?;
+    }
+    ser::SerializeMap::end(object)
 }
 
 impl fmt::Display for Origin {
@@ -57,13 +85,52 @@ pub(crate) struct Encoder {
     file: ByteArray,
     files: Vec<ByteArray>,
     rows: Vec<i64>,
-    ids: Vec<ByteArray>,
-    has_id: Vec<i16>,
-    id_bytes: usize,
+    ids: Texts,
+    fields: Vec<(String, Texts)>,
+    /// The size of the row group's ids and fields.
+    bytes: usize,
+}
+
+/// A column of optional texts.
+#[derive(Default)]
+struct Texts {
+    values: Vec<ByteArray>,
+    present: Vec<i16>,
+}
+
+impl Texts {
+    /// Adds a row, and gives its size.
+    fn push(&mut self, text: Option<&str>) -> usize {
+        self.present.push(text.is_some().into());
+        self.values.extend(text.map(ByteArray::from));
+        text.map_or(0, str::len)
+    }
+
+    fn write(&mut self, group: &mut SerializedRowGroupWriter<'_, Vec<u8>>) -> Result<()> {
+        write_column::<ByteArrayType>(group, &mut self.values, Some(&self.present))?;
+        self.present.clear();
+        Ok(())
+    }
+}
+
+fn schema(fields: &[String]) -> Result<Type> {
+    let origin = parse_message_type(SCHEMA)?;
+    if fields.is_empty() {
+        return Ok(origin);
+    }
+    let column = |name: &String| {
+        let column = Type::primitive_type_builder(name, Physical::BYTE_ARRAY);
+        column.with_logical_type(Some(LogicalType::Json)).build().map(Arc::new)
+    };
+    let group = Type::group_type_builder(FIELDS)
+        .with_repetition(Repetition::REQUIRED)
+        .with_fields(fields.iter().map(column).collect::<Result<_>>()?);
+    let columns = [origin.get_fields(), &[Arc::new(group.build()?)]].concat();
+    Type::group_type_builder(origin.name()).with_fields(columns).build()
 }
 
 impl Encoder {
-    pub(crate) fn new() -> Result<Self> {
+    pub(crate) fn new(fields: &[String]) -> Result<Self> {
         let properties = WriterProperties::builder()
             .set_compression(Compression::ZSTD(ZstdLevel::default()))
             .set_statistics_enabled(EnabledStatistics::None)
@@ -71,15 +138,15 @@ impl Encoder {
             .set_column_dictionary_enabled("file".into(), true)
             .set_column_encoding("row".into(), Encoding::DELTA_BINARY_PACKED)
             .build();
-        let schema = Arc::new(parse_message_type(SCHEMA)?);
+        let schema = Arc::new(schema(fields)?);
         Ok(Self {
             parquet: SerializedFileWriter::new(Vec::new(), schema, Arc::new(properties))?,
             file: "".into(),
             files: Vec::new(),
             rows: Vec::new(),
-            ids: Vec::new(),
-            has_id: Vec::new(),
-            id_bytes: 0,
+            ids: Texts::default(),
+            fields: fields.iter().map(|name| (name.clone(), Texts::default())).collect(),
+            bytes: 0,
         })
     }
 
@@ -90,12 +157,11 @@ impl Encoder {
         }
         self.files.push(self.file.clone());
         self.rows.push(origin.row as i64);
-        self.has_id.push(origin.id.is_some().into());
-        if let Some(id) = &origin.id {
-            self.ids.push(id.as_str().into());
-            self.id_bytes += id.len();
+        self.bytes += self.ids.push(origin.id.as_deref());
+        for (name, column) in &mut self.fields {
+            self.bytes += column.push(origin.field(name));
         }
-        self.rows.len() == GROUP_ROWS || self.id_bytes >= GROUP_BYTES
+        self.rows.len() == GROUP_ROWS || self.bytes >= GROUP_BYTES
     }
 
     /// Ends the row group, and gives the file's next bytes.
@@ -116,10 +182,10 @@ impl Encoder {
             let mut group = self.parquet.next_row_group()?;
             write_column::<ByteArrayType>(&mut group, &mut self.files, None)?;
             write_column::<Int64Type>(&mut group, &mut self.rows, None)?;
-            write_column::<ByteArrayType>(&mut group, &mut self.ids, Some(&self.has_id))?;
+            self.ids.write(&mut group)?;
+            self.fields.iter_mut().try_for_each(|(_, column)| column.write(&mut group))?;
             group.close()?;
-            self.has_id.clear();
-            self.id_bytes = 0;
+            self.bytes = 0;
         }
         Ok(())
     }
@@ -159,9 +225,23 @@ fn read_groups(data: Bytes, rows: Range<u64>, origins: &mut Vec<Origin>) -> Resu
         let files = read_column::<ByteArrayType>(&*group, 0, &part)?;
         let lines = read_column::<Int64Type>(&*group, 1, &part)?;
         let ids = read_column::<ByteArrayType>(&*group, 2, &part)?;
+        let first = origins.len();
         for ((file, row), id) in files.iter().flatten().zip(lines.iter().flatten()).zip(ids) {
             let id = id.map(|id| id.as_utf8().map(String::from)).transpose()?;
-            origins.push(Origin { file: file.as_utf8()?.into(), row: *row as u64, id });
+            origins.push(Origin { id, ..Origin::new(file.as_utf8()?, *row as u64) });
+        }
+        for (number, column) in group.metadata().columns().iter().enumerate() {
+            let [parent, name] = column.column_path().parts() else { continue };
+            if parent != FIELDS {
+                continue;
+            }
+            let name = Arc::<str>::from(&**name);
+            let values = read_column::<ByteArrayType>(&*group, number, &part)?;
+            for (origin, value) in origins[first..].iter_mut().zip(values) {
+                if let Some(value) = value {
+                    origin.fields.push((Arc::clone(&name), value.as_utf8()?.into()));
+                }
+            }
         }
     }
     if (origins.len() - before) as u64 != wanted {

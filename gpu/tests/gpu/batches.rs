@@ -25,7 +25,7 @@ pub fn dataset(vocab: u32, codec: Codec, frame_tokens: u64) -> (TempDir, LoaderO
         let ids: Vec<u32> = (0..rng.u32(1..90)).map(|_| vocab - 1 - rng.u32(..40)).collect();
         let prompt = rng.usize(..6);
         let mask: Vec<bool> = (0..ids.len()).map(|at| at >= prompt && at % 17 != 9).collect();
-        batch.push(&ids, Some(&mask), Origin { file: "made-up".into(), row, id: None }).unwrap();
+        batch.push(&ids, Some(&mask), Origin::new("made-up", row)).unwrap();
     }
     writer.write(&batch).unwrap();
     writer.commit(Default::default()).unwrap();

@@ -84,7 +84,8 @@ pub(super) fn publish(
     let counts = &mut made.counts;
     for Receipt { counts: dropped, .. } in schedule.receipts(Step::Rewriting) {
         let &Counts { duplicates, near_duplicates, tokens, text_bytes, .. } = dropped;
-        counts.add(&Counts { duplicates, near_duplicates, ..Counts::default() });
+        let dropped_by_rule = dropped.dropped_by_rule.clone();
+        counts.add(&Counts { duplicates, near_duplicates, dropped_by_rule, ..Counts::default() });
         counts.documents =
             counts.documents.saturating_sub(duplicates).saturating_sub(near_duplicates);
         counts.tokens = counts.tokens.saturating_sub(tokens);
@@ -108,6 +109,7 @@ pub(super) fn publish(
     let mut draft = base.map_or_else(first, Draft::after);
     draft.add_turn_ends(&tokenizer.turn_ends);
     draft.shards = schedule.shards().cloned().collect();
+    draft.fields.clone_from(&context.fields);
     draft.codec = context.options.codec;
     draft.attached = made.rejects.iter().chain(&made.dropped).cloned().collect();
     draft.ingest = made.manifest_entry(request.options, base);

@@ -8,6 +8,7 @@ use shardmill_store::{Hash, Result, unique_id};
 use super::{history, request::Request};
 use crate::{
     input::{Part, Reader},
+    options::distinct,
     plan,
     tasks::{Context, Receipt, Schedule, Workspace, hash_of, tokenize},
     tokenizer::Tokenizer,
@@ -45,11 +46,17 @@ impl Job {
         let base = base.map(Dataset::manifest);
         // Work that another release or engine has left unfinished is done again.
         let made_by = (env!("CARGO_PKG_VERSION"), &tokenizer.info.engine);
+        let selection_files = request.selection.hash();
+        let fields =
+            distinct(base.iter().flat_map(|base| &base.fields).chain(&options.kept_fields()));
         let context = Context {
             options,
-            settings: hash_of(&(settings, tokenizer_files, made_by, once)),
+            settings: hash_of(&(settings, tokenizer_files, selection_files, made_by, once)),
             tokenizer_files,
             tokenizer: tokenizer.info.clone(),
+            selection_files,
+            selection: Arc::clone(&request.selection).into(),
+            fields,
             version,
             frame_tokens: base.map_or(Layout::default().frame_tokens, |base| base.frame_tokens),
             task_bytes,

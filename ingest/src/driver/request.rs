@@ -10,8 +10,9 @@ use crate::{
     Options, Progress, Step, Summary,
     input::{self, Part, Reader},
     plan,
+    select::Selection,
     summary::Report,
-    tasks::tokenize,
+    tasks::{hash_of, tokenize},
     tokenizer::{Files, Tokenizer},
 };
 
@@ -30,6 +31,7 @@ pub(super) struct Request<'a> {
     pub store: Arc<dyn Store>,
     pub files: Vec<Part>,
     pub tokenizer: Files,
+    pub selection: Arc<Selection>,
     pub fingerprint: Hash,
     /// The fingerprint that the same command has stored in a dataset from when zstd was the
     /// default.
@@ -58,12 +60,23 @@ impl<'a> Request<'a> {
             )));
         }
         let tokenizer = Files::of(options)?;
-        let fingerprint = history::fingerprint(options, tokenizer.hash(), &files);
+        let selection = Arc::new(Selection::load(options)?);
+        let read = selection.hash().map_or(tokenizer.hash(), |it| hash_of(&(tokenizer.hash(), it)));
+        let fingerprint = history::fingerprint(options, read, &files);
         let zstd_fingerprint = (base.is_some() && options.codec == Codec::default()).then(|| {
             let options = Options { codec: Codec::Zstd, ..options.clone() };
-            history::fingerprint(&options, tokenizer.hash(), &files)
+            history::fingerprint(&options, read, &files)
         });
-        Ok(Self { options, store, files, tokenizer, fingerprint, zstd_fingerprint, base })
+        Ok(Self {
+            options,
+            store,
+            files,
+            tokenizer,
+            selection,
+            fingerprint,
+            zstd_fingerprint,
+            base,
+        })
     }
 
     /// Looks at the output again, and says whether it has gained a version.

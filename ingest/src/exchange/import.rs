@@ -236,7 +236,7 @@ impl<'a> Sink<'a> {
         let wide = stated && self.tokenizer.vocab_size > 1 << 16;
         for file in files {
             let end = self.done + file.size;
-            self.origin = Origin { file: file.name.clone(), row: 1, id: None };
+            self.origin = Origin::new(file.name.clone(), 1);
             match options.format {
                 TokenFormat::Megatron => megatron::read(file, self),
                 TokenFormat::Bin => flat::read(file, options.dtype, wide, self),

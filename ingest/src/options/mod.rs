@@ -1,9 +1,9 @@
 //! What to ingest, and how.
 
-mod filter;
+mod condition;
 mod stream;
 
-use std::{num::NonZero, sync::Arc, thread};
+use std::{collections::HashSet, num::NonZero, sync::Arc, thread};
 
 use clap::{Args, ValueEnum};
 use serde::{Deserialize, Deserializer, Serialize, de};
@@ -11,10 +11,14 @@ use serde_json::Value;
 use shardmill_shards::{Codec, Layout};
 use shardmill_store::{Error, Result, Store, open_with_timeout};
 
-pub use self::filter::Condition;
-pub(crate) use self::stream::Stream;
+pub use self::condition::Condition;
+pub(crate) use self::{
+    condition::{Clause, List, Test},
+    stream::Stream,
+};
 use crate::{
     TemplateVariables,
+    dropped::Dropped,
     fields::{FieldNames, Shape, WantedFields},
 };
 
@@ -96,9 +100,15 @@ pub struct Options {
     /// Leave out copies of earlier documents
     #[arg(long, help_heading = "Curation")]
     pub dedup: Option<Dedup>,
-    /// Keep only records whose field meets this, as in 'score >= 0.5'; may be repeated
+    /// Keep only records that meet this, as in 'score >= 0.5', 'lang in [en, zh] or url == *.edu/*' or 'host not in @FILE'; may be repeated
     #[arg(long, value_name = "CONDITION", help_heading = "Curation")]
     pub filter: Vec<Condition>,
+    /// Store this field, or detected_language, beside each document's origin; may be repeated
+    #[arg(long, value_name = "NAME", help_heading = "Curation")]
+    pub keep_field: Vec<String>,
+    /// Also make a dataset OUT/VALUE for each value of this field, or of detected_language, up to 256
+    #[arg(long, value_name = "NAME", help_heading = "Curation")]
+    pub split_by: Option<String>,
     /// Leave out documents of fewer tokens, start and end tokens included
     #[arg(long, value_name = "N", help_heading = "Curation")]
     pub min_tokens: Option<u64>,
@@ -191,10 +201,20 @@ impl Options {
         self.field_names().shape()
     }
 
-    /// The fields to read from each record. Its metadata are those that the filters test.
+    /// The fields that are stored beside the origins, each once.
+    pub(crate) fn kept_fields(&self) -> Vec<String> {
+        distinct(self.keep_field.iter().chain(&self.split_by))
+    }
+
+    /// The fields that are kept or tested, in the order of a record's metadata.
+    pub(crate) fn metadata_fields(&self) -> Vec<String> {
+        let tested = self.filter.iter().flat_map(|it| &it.clauses).map(|clause| &clause.field);
+        distinct(tested.chain(&self.kept_fields()))
+    }
+
+    /// The fields to read from each record.
     pub(crate) fn wanted_fields(&self) -> WantedFields {
-        let metadata = self.filter.iter().map(|condition| condition.field.clone());
-        WantedFields::new(self.field_names(), metadata.collect())
+        WantedFields::new(self.field_names(), self.metadata_fields())
     }
 
     /// The start token that was given, unless the default was asked for.
@@ -217,12 +237,21 @@ impl Options {
     }
 
     /// Why a document of this many tokens is left out, if it is. The dataset stores this text.
-    pub(crate) fn wrong_length(&self, tokens: u64) -> Option<String> {
+    pub(crate) fn wrong_length(&self, tokens: u64) -> Option<Dropped> {
         let short = self.min_tokens.filter(|least| tokens < *least);
         let long = self.max_tokens.filter(|most| tokens > *most);
         let limit = short.map(|n| ("min", n)).or(long.map(|n| ("max", n)));
-        limit.map(|(side, limit)| format!("--{side}-tokens {limit} fails: it has {tokens}"))
+        limit.map(|(side, limit)| Dropped {
+            rule: format!("{side}_tokens"),
+            cause: format!("--{side}-tokens {limit} fails: it has {tokens}"),
+        })
     }
+}
+
+/// Each name once, in the order in which they first come.
+pub(crate) fn distinct<'a>(names: impl Iterator<Item = &'a String>) -> Vec<String> {
+    let mut seen = HashSet::new();
+    names.filter(|name| seen.insert(*name)).cloned().collect()
 }
 
 impl Default for Options {
@@ -254,6 +283,8 @@ impl Default for Options {
             append: false,
             dedup: None,
             filter: Vec::new(),
+            keep_field: Vec::new(),
+            split_by: None,
             min_tokens: None,
             max_tokens: None,
             shuffle: false,

@@ -130,8 +130,9 @@ fn start(
     let options = &workspace.context.options;
     let fields = options.wanted_fields();
     let threads = options.thread_count();
+    let selection = context.selection()?;
     let workers = Workers::start(threads, move |chunk| {
-        Tokenized::of(chunk, &tokenizer, &fields, &context.options)
+        Tokenized::of(chunk, &tokenizer, &fields, &selection, &context.options)
     })?;
 
     let most_readers = pipeline::readers(threads, tasks.iter().flat_map(|task| &task.parts));

@@ -1,10 +1,13 @@
 //! The settings that every task of an ingest is given.
 
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use shardmill_shards::{Codec, Layout, TokenizerInfo};
-use shardmill_store::Hash;
+use shardmill_store::{Error, Hash, Result};
 
-use crate::Options;
+use crate::{Options, select::Selection};
 
 /// What all tasks of an ingest share.
 #[derive(Clone, Serialize, Deserialize)]
@@ -15,6 +18,13 @@ pub(crate) struct Context {
     /// The hash of the tokenizer's files.
     pub tokenizer_files: Hash,
     pub tokenizer: TokenizerInfo,
+    /// The hash of the files that the selection has read.
+    pub selection_files: Option<Hash>,
+    /// Empty on a cluster's worker, until a task needs it.
+    #[serde(skip)]
+    pub selection: OnceLock<Arc<Selection>>,
+    /// The fields that are stored beside the origins.
+    pub fields: Vec<String>,
     /// The version that is being made.
     pub version: u64,
     pub frame_tokens: u64,
@@ -25,6 +35,27 @@ pub(crate) struct Context {
 }
 
 impl Context {
+    /// A worker's process runs many tasks, and reads the selection's files once.
+    pub(super) fn selection(&self) -> Result<Arc<Selection>> {
+        static LOADED: Mutex<Option<(Hash, Arc<Selection>)>> = Mutex::new(None);
+        if let Some(selection) = self.selection.get() {
+            return Ok(Arc::clone(selection));
+        }
+        let mut loaded = LOADED.lock();
+        if let Some((_, selection)) = loaded.as_ref().filter(|(of, _)| *of == self.settings) {
+            return Ok(Arc::clone(selection));
+        }
+        let selection = Arc::new(Selection::load(&self.options)?);
+        if selection.hash() != self.selection_files {
+            return Err(Error::invalid(
+                "a worker finds other contents in the lists or evaluation sets; put them where all \
+                 machines see the same",
+            ));
+        }
+        *loaded = Some((self.settings, Arc::clone(&selection)));
+        Ok(selection)
+    }
+
     /// Whether later tasks write the tokenized documents again.
     pub(crate) fn rewrites(&self) -> bool {
         self.options.dedup.is_some() || self.options.shuffle

@@ -4,7 +4,7 @@ use std::{future::ready, ops::Range, sync::Arc};
 
 use futures::FutureExt;
 use serde::{Deserialize, Serialize};
-use shardmill_shards::{Dataset, Entry, Origin, Series, Shard};
+use shardmill_shards::{Dataset, Entry, Origin, Shard};
 use shardmill_store::{Hash, Result, retry_if_damaged};
 
 use super::{
@@ -92,13 +92,13 @@ impl CurationTask {
                 receipt = rewrite(workspace, &folder, &dataset, *first, duplicates)?;
             }
             Work::Gather(partitions) => {
-                let mut series = series(workspace, &folder)?;
+                let mut series = workspace.sink(&folder)?;
                 shuffle::gather(
                     store,
                     sorted_runs,
                     partitions.clone(),
                     &context.tokenizer,
-                    &mut series,
+                    |batch| series.write(batch),
                 )?;
                 receipt.shards = series.finish()?;
             }
@@ -115,10 +115,6 @@ fn open(
     Dataset::of_shards(Arc::clone(store), context.tokenizer.clone(), frame_tokens, shards.to_vec())
 }
 
-fn series(Workspace { context, store }: &Workspace, folder: &str) -> Result<Series> {
-    Series::new(Arc::clone(store), folder.into(), &context.tokenizer, context.layout())
-}
-
 fn rewrite(
     workspace: &Workspace,
     folder: &str,
@@ -127,7 +123,7 @@ fn rewrite(
     mut duplicates: Duplicates,
 ) -> Result<Receipt> {
     let options = &workspace.context.options;
-    let mut series = series(workspace, folder)?;
+    let mut series = workspace.sink(folder)?;
     let mut scatter = options.shuffle.then(|| Scatter::new(options.seed));
     let mut dropped = ExclusionLog::new(&workspace.store, format!("{folder}/dropped.jsonl"));
     let mut counts = Counts::default();
@@ -163,11 +159,20 @@ fn explain(document: Entry, duplicate: &Duplicate, counts: &mut Counts, lines: &
         Some(_) => ("near_duplicate", &mut counts.near_duplicates),
     };
     *count += 1;
+    *counts.dropped_by_rule.entry(reason.into()).or_default() += 1;
     counts.tokens += (document.ids.len() / document.width) as u64;
     counts.text_bytes += duplicate.text_bytes;
-    let Origin { file, row, id } = document.origin;
+    let Origin { file, row, id, .. } = document.origin;
     let of = Some(FileRow { file: &duplicate.file, row: duplicate.row });
     let similarity = duplicate.similarity.map(|percent| f64::from(percent) / 100.0);
-    Exclusion { file, row: *row, id: id.as_deref(), reason, cause: None, of, similarity }
-        .write(lines);
+    Exclusion {
+        file,
+        row: *row,
+        id: id.as_deref(),
+        reason,
+        of,
+        similarity,
+        ..Exclusion::default()
+    }
+    .write(lines);
 }

@@ -18,6 +18,9 @@ pub(crate) struct Exclusion<'a> {
     pub id: Option<&'a str>,
     /// `rejected`, `filtered`, `duplicate` or `near_duplicate`.
     pub reason: &'a str,
+    /// What the summary counts it under, if that is not its reason.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rule: Option<&'a str>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cause: Option<&'a str>,
     /// The earlier document that it repeats.

@@ -11,6 +11,7 @@ pub(crate) mod exclusions;
 mod output;
 mod receipt;
 mod schedule;
+mod sink;
 pub(crate) mod tokenize;
 mod workspace;
 

@@ -1,23 +1,27 @@
 //! A chunk's records, filtered and tokenized on any thread, and then written in order.
 
-use std::sync::Arc;
+use std::{collections::HashSet, sync::Arc};
 
-use shardmill_shards::{Batch, Origin, Series};
+use shardmill_shards::{Batch, Origin};
 use shardmill_store::{Hash, Result};
 
 use super::{
     Receipt, Stamp, Workspace,
     exclusions::{Exclusion, ExclusionLog},
+    sink::Sink,
     unfinished,
 };
 use crate::{
     Counts, Dedup, Options,
     dedup::{Fingerprint, Keys},
+    dropped::Dropped,
     encode::Encoder,
     fields::WantedFields,
     input::Chunk,
     pipeline::End,
     record::{self, Body, Record, Reject},
+    select::Selection,
+    split::Values,
     threads::Background,
     tokenizer::Tokenizer,
 };
@@ -29,7 +33,10 @@ pub(super) struct Tokenized {
     fingerprints: Vec<Fingerprint>,
     pub counts: Counts,
     pub rejected: Vec<Reject>,
-    filtered: Vec<(Origin, String)>,
+    filtered: Vec<(Origin, Dropped)>,
+    /// The kept or tested fields that some record has.
+    pub fields: Vec<String>,
+    values: Values,
 }
 
 impl Tokenized {
@@ -37,6 +44,7 @@ impl Tokenized {
         chunk: Chunk,
         tokenizer: &Tokenizer,
         wanted: &WantedFields,
+        selection: &Selection,
         options: &Options,
     ) -> Self {
         let mut encoder = Encoder::new(tokenizer);
@@ -47,12 +55,12 @@ impl Tokenized {
         // For each document of the batch, the size of its text and what is said in it, unless it
         // is to be taken out again.
         let mut kept = Vec::new();
-        let mut add = |record: Record| {
-            let mut conditions = options.filter.iter().zip(&record.metadata);
-            let readable = conditions.clone().try_for_each(|(it, value)| it.check(value));
-            readable.map_err(|cause| record.reject(cause))?;
-            if let Some(cause) = conditions.find_map(|(condition, value)| condition.fault(value)) {
-                filtered.push((record.origin, cause));
+        let mut has_field = vec![false; wanted.values.len() - wanted.metadata];
+        let mut add = |mut record: Record| {
+            let verdict = selection.judge(&mut record);
+            has_field.iter_mut().zip(&record.metadata).for_each(|(has, it)| *has |= !it.is_null());
+            if let Some(dropped) = verdict? {
+                filtered.push((record.origin, dropped));
                 return Ok(());
             }
             let Some(encoded) = encoder.encode(&record, &mut batch)? else {
@@ -92,7 +100,17 @@ impl Tokenized {
             }));
             true
         });
-        Self { batch, fingerprints, counts, rejected, filtered }
+        for (_, Dropped { rule, .. }) in &filtered {
+            *counts.dropped_by_rule.entry(rule.clone()).or_default() += 1;
+        }
+        let fields = wanted.values[wanted.metadata..].iter().zip(has_field);
+        let fields = fields.filter(|(_, found)| *found).map(|(name, _)| name.clone()).collect();
+        let mut values = Values::default();
+        if let Some(field) = &options.split_by {
+            let all = batch.iter().map(|document| document.origin.field(field).unwrap_or("null"));
+            all.collect::<HashSet<_>>().into_iter().for_each(|json| values.insert(json));
+        }
+        Self { batch, fingerprints, counts, rejected, filtered, fields, values }
     }
 }
 
@@ -100,7 +118,7 @@ impl Tokenized {
 pub(super) struct TaskOutput {
     workspace: Workspace,
     folder: String,
-    series: Series,
+    series: Sink,
     keys: Option<Keys>,
     rejects: ExclusionLog,
     dropped: ExclusionLog,
@@ -111,14 +129,16 @@ impl TaskOutput {
     pub(super) fn new(workspace: &Workspace) -> Result<Self> {
         let Workspace { context, store } = workspace;
         let folder = workspace.new_folder();
-        let layout = context.first_layout();
         Ok(Self {
             workspace: workspace.clone(),
-            series: Series::new(Arc::clone(store), folder.clone(), &context.tokenizer, layout)?,
+            series: workspace.first_sink(&folder)?,
             keys: context.options.dedup.map(|_| Keys::new()),
             rejects: ExclusionLog::new(store, format!("{folder}/rejects.jsonl")),
             dropped: ExclusionLog::new(store, format!("{folder}/dropped.jsonl")),
-            receipt: Receipt::default(),
+            receipt: Receipt {
+                missing_fields: context.options.metadata_fields(),
+                ..Receipt::default()
+            },
             folder,
         })
     }
@@ -139,14 +159,19 @@ impl TaskOutput {
             }
             .write(&mut rejects);
         }
-        for (origin @ Origin { file, row, id }, cause) in &chunk.filtered {
+        for (origin @ Origin { file, row, id, .. }, Dropped { rule, cause }) in &chunk.filtered {
             receipt.first_filtered.get_or_insert_with(|| format!("{origin}, where {cause}"));
             let id = id.as_deref();
             let reason = "filtered";
+            let rule = Some(&**rule);
             let cause = Some(&**cause);
-            Exclusion { file, row: *row, id, reason, cause, ..Exclusion::default() }
+            Exclusion { file, row: *row, id, reason, rule, cause, ..Exclusion::default() }
                 .write(&mut dropped);
         }
+        if let Some(field) = &self.workspace.context.options.split_by {
+            receipt.values.merge(&chunk.values, field)?;
+        }
+        receipt.missing_fields.retain(|field| !chunk.fields.contains(field));
         receipt.counts.add(&chunk.counts);
         receipt.has_ids |= chunk.batch.iter().any(|document| document.origin.id.is_some());
         self.rejects.append(&rejects)?;

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use shardmill_shards::Shard;
 use shardmill_store::{FileRef, Hash, sealed::Sealed};
 
-use crate::{Counts, input::Part, pipeline::ResumePoint, spill::SortedRun};
+use crate::{Counts, input::Part, pipeline::ResumePoint, spill::SortedRun, split::Values};
 
 /// What a task's files looked like before it read them.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -44,6 +44,12 @@ pub(crate) struct Receipt {
     pub first_rejected: Option<String>,
     pub first_filtered: Option<String>,
     pub has_ids: bool,
+    /// The kept or tested fields that none of its records has.
+    #[serde(default)]
+    pub missing_fields: Vec<String>,
+    /// The values that its documents have for `split_by`.
+    #[serde(default)]
+    pub values: Values,
     /// A task over a large file that cannot be divided works in subtasks. These came before this
     /// one.
     pub before: Vec<Receipt>,

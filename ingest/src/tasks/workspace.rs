@@ -3,7 +3,7 @@
 //! Every folder has the number of the version that it is meant for. The log takes each version only
 //! once, so when it has, whatever it does not name in those folders can never be needed again.
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use futures::{StreamExt, TryStreamExt, stream};
 use shardmill_shards::Dataset;
@@ -16,6 +16,7 @@ use shardmill_store::{
 };
 
 use super::{Context, Receipt, unfinished};
+use crate::split;
 
 const REQUESTS_IN_FLIGHT: usize = 32;
 /// No file has as many lines.
@@ -133,14 +134,20 @@ pub(crate) fn remove_work_files(store: &Arc<dyn Store>) {
         let dead = |path: &String| {
             version_of(path).is_some_and(|version| version <= latest) && !held.contains(&**path)
         };
-        let paths = store.list("data").await?.into_iter().map(|file| file.path).filter(dead);
-        delete(&**store, paths).await
+        let values = held.iter().filter_map(|path| split::parse_path(path));
+        let folders: BTreeSet<_> = values.map(|(name, _)| format!("{name}/data")).collect();
+        for folder in folders.iter().map(String::as_str).chain(["data"]) {
+            let paths = store.list(folder).await?.into_iter().map(|file| file.path).filter(dead);
+            delete(&**store, paths).await?;
+        }
+        Ok(())
     }));
 }
 
 /// `None` for a file that is not in a folder of ours.
 fn version_of(path: &str) -> Option<u64> {
-    let (version, name) = path.strip_prefix("data/v")?.split_once('/')?.0.split_once('-')?;
+    let within = split::parse_path(path).map(|(_, rest)| rest).or(path.strip_prefix("data/"))?;
+    let (version, name) = within.strip_prefix('v')?.split_once('/')?.0.split_once('-')?;
     let is_id = name.len() == 16 && name.bytes().all(|byte| byte.is_ascii_hexdigit());
     version.parse().ok().filter(|_| is_id || name == "work")
 }

@@ -50,8 +50,8 @@ impl Data {
         for (ids, number) in documents.iter().zip(0..) {
             let ids: Vec<u32> = ids.clone().map(|id| id as u32).collect();
             let mask: Vec<bool> = (0..ids.len()).map(has_loss).collect();
-            let file = format!("part{}.jsonl", number / 10).into();
-            batch.push(&ids, Some(&mask), Origin { file, row: number % 10 + 1, id: None }).unwrap();
+            let file = format!("part{}.jsonl", number / 10);
+            batch.push(&ids, Some(&mask), Origin::new(file, number % 10 + 1)).unwrap();
         }
         writer.write(&batch).unwrap();
         Self { folder, dataset: writer.commit(serde_json::Value::Null).unwrap(), documents }

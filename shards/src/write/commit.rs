@@ -21,6 +21,8 @@ pub struct Draft {
     pub shards: Vec<Shard>,
     /// The codec that those shards were written with.
     pub codec: Codec,
+    /// The names of the fields that its shards keep, the earlier ones included.
+    pub fields: Vec<String>,
     /// Durable files that are kept with it and that no reader needs.
     pub attached: Vec<FileRef>,
     /// The record of how it was made.
@@ -43,6 +45,7 @@ impl Draft {
         Self {
             shards: Vec::new(),
             codec: Codec::default(),
+            fields: Vec::new(),
             attached: Vec::new(),
             ingest: serde_json::Value::Null,
             number: 1,
@@ -61,6 +64,7 @@ impl Draft {
         let first = Self::first(tokenizer.clone(), Vec::new(), *frame_tokens);
         Self {
             number: base.version() + 1,
+            fields: base.manifest().fields.clone(),
             earlier: shards.clone(),
             earlier_reader_version: *reader_version,
             ..first
@@ -139,6 +143,7 @@ impl Draft {
             self.tokenizer.files.insert(name, file?);
         }
         let manifest = Manifest {
+            fields: self.fields,
             reader_version: self.codec.reader_version().max(self.earlier_reader_version),
             ..Manifest::new(self.tokenizer, self.frame_tokens, self.earlier, self.ingest)
         };

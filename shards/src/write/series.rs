@@ -21,6 +21,7 @@ pub struct Series {
     vocab_size: u64,
     width: usize,
     layout: Layout,
+    fields: Vec<String>,
     shards: Vec<Shard>,
     open: Option<ShardWriter>,
     /// The files that may exist, and that no commit can be naming.
@@ -46,6 +47,7 @@ impl Series {
             vocab_size: tokenizer.vocab_size,
             width: tokenizer.width(),
             layout,
+            fields: Vec::new(),
             shards: Vec::new(),
             open: None,
             written: Vec::new(),
@@ -53,13 +55,25 @@ impl Series {
         })
     }
 
+    /// The same series, which stores these of each origin's fields.
+    #[must_use]
+    pub fn with_fields(mut self, names: &[String]) -> Self {
+        self.fields = names.to_vec();
+        self
+    }
+
     /// Appends documents, waiting only while too many frames are under way.
     pub fn write(&mut self, batch: &Batch) -> Result<()> {
+        self.write_some(batch, |_| true)
+    }
+
+    /// Appends the documents whose places in the batch are `wanted`.
+    pub fn write_some(&mut self, batch: &Batch, wanted: impl Fn(usize) -> bool) -> Result<()> {
         if batch.vocab_size != self.vocab_size {
             return Err(Error::invalid("the batch was made for another tokenizer"));
         }
         self.failure.clone().map_or(Ok(()), Err)?;
-        block_on(self.append(batch)).inspect_err(|error| self.failure = Some(error.clone()))
+        block_on(self.append(batch, wanted)).inspect_err(|error| self.failure = Some(error.clone()))
     }
 
     /// Makes the shards durable. Their files are the caller's from now on.
@@ -75,14 +89,21 @@ impl Series {
         Ok(std::mem::take(&mut self.shards))
     }
 
-    async fn append(&mut self, batch: &Batch) -> Result<()> {
-        for document in &batch.documents {
+    async fn append(&mut self, batch: &Batch, wanted: impl Fn(usize) -> bool) -> Result<()> {
+        for (_, document) in batch.documents.iter().enumerate().filter(|(place, _)| wanted(*place))
+        {
             let shard = match &mut self.open {
                 Some(shard) => shard,
                 None => {
                     let paths = shard::paths(&self.folder, self.shards.len());
                     self.written.extend(paths.clone());
-                    let shard = ShardWriter::open(&*self.store, &paths, self.width, self.layout);
+                    let shard = ShardWriter::open(
+                        &*self.store,
+                        &paths,
+                        self.width,
+                        self.layout,
+                        &self.fields,
+                    );
                     self.open.insert(shard.await?)
                 }
             };

@@ -18,6 +18,8 @@ use crate::{
 
 /// The document index waits in memory for the shard's end, so this bounds it to 16 MiB.
 const MAX_DOCUMENTS: usize = 1 << 21;
+/// A reader holds a provenance file whole, and kept fields may be large.
+const MAX_PROVENANCE_BYTES: u64 = 128 << 20;
 /// Frames are compressed and written in groups of about this many tokens.
 const GROUP_TOKENS: u64 = 1 << 18;
 
@@ -54,6 +56,7 @@ impl ShardWriter {
         [path, provenance_path]: &[String; 2],
         width: usize,
         layout: Layout,
+        fields: &[String],
     ) -> Result<Self> {
         // 53 bits, which every reader of JSON keeps exactly.
         let salt = checksum(0, unique_id().as_bytes()) >> 11;
@@ -64,7 +67,7 @@ impl ShardWriter {
             salt,
             file,
             provenance_file: FileWriter::open(store, provenance_path, 0).await?,
-            provenance: provenance::Encoder::new().map_err(unencodable)?,
+            provenance: provenance::Encoder::new(fields).map_err(unencodable)?,
             pending: Tokens::new(width),
             grouped_tokens: 0,
             grouped_documents: 0,
@@ -81,7 +84,9 @@ impl ShardWriter {
     }
 
     pub(crate) fn is_full(&self) -> bool {
-        self.tokens() >= self.layout.shard_tokens || self.document_ends.len() >= MAX_DOCUMENTS
+        self.tokens() >= self.layout.shard_tokens
+            || self.document_ends.len() >= MAX_DOCUMENTS
+            || self.provenance_file.size() >= MAX_PROVENANCE_BYTES
     }
 
     /// Adds a document whose tokens are among `tokens`.

@@ -26,7 +26,7 @@ pub fn documents(rng: &mut Rng, count: usize, longest: usize, vocab: u32) -> Vec
 
 pub fn origin(number: usize) -> Origin {
     let id = (!number.is_multiple_of(3)).then(|| format!("é{number}"));
-    Origin { file: format!("part-{}.jsonl", number / 100).into(), row: number as u64 + 1, id }
+    Origin { id, ..Origin::new(format!("part-{}.jsonl", number / 100), number as u64 + 1) }
 }
 
 pub fn try_write(

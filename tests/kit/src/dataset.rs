@@ -35,7 +35,7 @@ pub fn write_dataset(
         let mut writer = dataset_writer(store, vocab_size, layout)?;
         let mut batch = writer.batch();
         for (ids, row) in documents.iter().zip(1..) {
-            batch.push(ids, None, Origin { file: "made-up.jsonl".into(), row, id: None })?;
+            batch.push(ids, None, Origin::new("made-up.jsonl", row))?;
         }
         writer.write(&batch)?;
         writer.commit(Value::Null)

@@ -24,7 +24,7 @@ fn written(codec: Codec, documents: u64) -> (Files, Shard) {
         let len = if documents > 100 { 1 } else { 1 + row * row % 41 };
         let mask = Vec::from_iter((0..len).map(|at| row % 3 > 0 || at % 7 > 1));
         let id = (row % 2 == 0).then(|| format!("d{row}"));
-        let origin = Origin { file: format!("in/{}.jsonl", row / 8).into(), row, id };
+        let origin = Origin { id, ..Origin::new(format!("in/{}.jsonl", row / 8), row) };
         batch.push(&vec![row as u32 % 99; len as usize], Some(&mask), origin).unwrap();
     }
     writer.write(&batch).unwrap();

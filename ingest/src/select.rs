@@ -1,0 +1,72 @@
+//! Which records are kept, and which of their fields. Every core runs this, before it tokenizes.
+
+use std::sync::Arc;
+
+use serde_json::Value;
+use shardmill_store::{Hash, Hasher, Result};
+
+use crate::{
+    Options,
+    dropped::Dropped,
+    filter::Filter,
+    record::{Body, Record, Reject},
+};
+
+/// The field that holds the language of a record's text, whatever the record itself has there.
+pub(crate) const DETECTED_LANGUAGE: &str = "detected_language";
+
+/// The stages that judge a record, with the files that they have read.
+pub(crate) struct Selection {
+    filters: Vec<Filter>,
+    /// The name of each kept field, and its place in a record's metadata.
+    kept: Vec<(Arc<str>, usize)>,
+    /// The place of [`DETECTED_LANGUAGE`] there, if it is wanted.
+    language: Option<usize>,
+}
+
+impl Selection {
+    pub(crate) fn load(options: &Options) -> Result<Self> {
+        let fields = options.metadata_fields();
+        let place = |name: &str| fields.iter().position(|field| field == name);
+        let filter = |condition| Filter::load(condition, &fields, options.storage_timeout);
+        let kept = options.kept_fields().into_iter();
+        Ok(Self {
+            filters: options.filter.iter().map(filter).collect::<Result<_>>()?,
+            kept: kept.filter_map(|name| Some((name.as_str().into(), place(&name)?))).collect(),
+            language: place(DETECTED_LANGUAGE),
+        })
+    }
+
+    /// The hash of what the stages have read from files, if they have read any.
+    pub(crate) fn hash(&self) -> Option<Hash> {
+        let mut hashes = Vec::new();
+        hashes.extend(self.filters.iter().flat_map(Filter::hashes));
+        let mut hasher = Hasher::default();
+        hashes.iter().for_each(|hash| hasher.update(&hash.0.to_le_bytes()));
+        (!hashes.is_empty()).then(|| hasher.finish())
+    }
+
+    /// Gives the first rule that a record fails. One that passes gets its kept fields.
+    pub(crate) fn judge(&self, record: &mut Record) -> Result<Option<Dropped>, Reject> {
+        if let Some(place) = self.language {
+            record.metadata[place] = detect_language(&record.body).map_or(Value::Null, Value::from);
+        }
+        for filter in &self.filters {
+            filter.check(&record.metadata).map_err(|cause| record.reject(cause))?;
+        }
+        if let Some(dropped) = self.filters.iter().find_map(|it| it.judge(&record.metadata)) {
+            return Ok(Some(dropped));
+        }
+        let fields = &mut record.origin.fields;
+        for (name, place) in &self.kept {
+            fields.retain(|(stored, _)| stored != name);
+            let value = Some(&record.metadata[*place]).filter(|value| !value.is_null());
+            fields.extend(value.map(|value| (Arc::clone(name), value.to_string())));
+        }
+        Ok(None)
+    }
+}
+
+fn detect_language(_: &Body) -> Option<&'static str> {
+    None
+}
