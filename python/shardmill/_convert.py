@@ -48,6 +48,12 @@ def import_checkpoint(
             in the same order with their values.
         storage_timeout: Fail when one call to storage makes no progress for this many seconds. The
             default is 300.
+
+    Sources that a folder may hold:
+        DCP's `.metadata`, with or without Megatron's `metadata.json`.
+        A `model.safetensors` or its index, or else all `*.safetensors` files.
+        A `pytorch_model.bin`, `adapter_model.bin`, `.bin.index.json` or `pytorch_model-*.bin`.
+        A single `.pt`, `.pth`, `.ckpt`, `.bin` or `.tar` file.
     """
     options = _options(prefix, assets, rename, exclude, storage_timeout)
     adapter = Adapter(transform) if transform else None
@@ -73,6 +79,12 @@ def export_checkpoint(
 
     A peft model gives its adapters, for `PeftModel.from_pretrained`. The result and the other
     arguments are those of `import_checkpoint`.
+
+    A tied weight is written under each of its names. The `dtype` in `config.json` becomes that
+    of the weights, unless the model is quantized, and `bos_token_id` that of the data's start
+    token. Files attached to the save come before those that it recorded by itself. A save of
+    another library's model has its data's tokenizer only if the data has loss masks. Adapters
+    are written as `adapter_model.safetensors` and `adapter_config.json`.
 
     Args:
         format: With "dcp", the folder holds the whole state, optimizer included, for PyTorch's own

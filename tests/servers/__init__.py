@@ -1,1 +1,1 @@
-"""One suite on real storage servers. docs/stores.md has the results, and says how to run it."""
+"""One suite on real storage servers. docs/faults.md has the results, and says how to run it."""

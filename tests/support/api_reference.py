@@ -217,7 +217,7 @@ def command_reference(words=()):
     subcommands = []
     for title, section in zip(parts[::2], parts[1::2], strict=True):
         if title in ("Usage", "Examples"):
-            yield f"```text\n{textwrap.dedent(section).strip()}\n```"
+            yield f"```text\n{title}:{section.rstrip()}\n```"
             continue
         omitted = ("help", *GLOBAL_FLAGS) if words else ("help",)
         entries = [(name, text) for name, text in entries_of(section) if name not in omitted]
