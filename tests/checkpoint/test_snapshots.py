@@ -49,8 +49,7 @@ os.kill(os.getpid(), signal.SIGKILL)
 def test_a_restart_after_sigkill_loads_the_snapshot_and_close_makes_it_durable(tmp_path, disk):
     run([sys.executable, "-c", KILLED, tmp_path, disk], status=-signal.SIGKILL)
     assert shardmill.Checkpointer(tmp_path).steps() == []
-    # Two generations, and what was still being warmed when the first snapshot made its own files.
-    assert bytes_in(disk) < 2 * 8 * ELEMENTS + (65 << 20)
+    assert bytes_in(disk) < 2.1 * 8 * ELEMENTS
 
     recovered, stored = {}, {}
     with shardmill.Checkpointer(tmp_path, local_dir=disk) as checkpoints:

@@ -17,7 +17,7 @@ use std::{
 };
 
 use memmap2::{MmapOptions, MmapRaw};
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard, RwLock};
 use rustix::fs::{FallocateFlags, fallocate, fstatvfs};
 use shardmill_store::{Bytes, Error, ErrorKind, Result, cpu_pool, process_id, reserved_bytes};
 
@@ -40,6 +40,9 @@ pub struct Recycler {
     /// The folder of the files that belong to no part.
     spares: PathBuf,
     files: Mutex<Files>,
+    /// It is held exclusively while a file is warmed, so that a save waits for that file and does
+    /// not make another.
+    warming: RwLock<()>,
 }
 
 #[derive(Default)]
@@ -93,14 +96,18 @@ pub(crate) struct Pages {
 impl Recycler {
     /// For the checkpointer whose folder in `disk` is `own`.
     pub(super) fn new(disk: PathBuf, own: &str) -> Self {
-        Self { spares: disk.join(own).join("spare"), disk, files: Mutex::default() }
+        let spares = disk.join(own).join("spare");
+        Self { spares, disk, files: Mutex::default(), warming: RwLock::default() }
     }
 
     /// Room for a segment of `len` bytes, holding whatever its last user left. Putting all of it
     /// into the tier copies nothing. It fails as `Refused` if the disk or the cgroup is full.
     pub(crate) fn take(&self, len: usize) -> Result<Pages> {
+        let is_idle = |file: &Mapped| Arc::strong_count(&file.mapping) == 1;
         let mut files = self.files.lock();
-        let idle = files.spare.iter_mut().rev().filter(|it| Arc::strong_count(&it.mapping) == 1);
+        let _after_warming = (!files.spare.iter().any(is_idle))
+            .then(|| MutexGuard::unlocked(&mut files, || self.warming.read()));
+        let idle = files.spare.iter_mut().rev().filter(|it| is_idle(it));
         let Some(file) = idle.min_by_key(|it| it.len.abs_diff(len)) else {
             drop(files);
             return self.make(len);
@@ -132,6 +139,7 @@ impl Recycler {
     /// Gets files of so many `bytes` in all ready, and gives back those beyond what was wanted.
     pub(crate) fn warm(&self, bytes: u64) {
         loop {
+            let _warming = self.warming.write();
             let mut files = self.files.lock();
             let (held, wanted) = (files.bytes(), files.wanted);
             if let Some(at) = files.spare.iter().position(|file| file.is_cold) {
