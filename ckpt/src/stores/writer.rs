@@ -173,7 +173,8 @@ impl LogWriter {
             return Err(taken_over(run));
         }
         if last.generation >= own.generation {
-            return Ok(());
+            // An earlier try may have logged the claim again, and failed to sync it.
+            return if self.restored { self.cached().await?.sync().await } else { Ok(()) };
         }
         self.restored = true;
         let log = self.cached().await?;
@@ -186,16 +187,14 @@ impl LogWriter {
     /// Makes a checkpoint visible. `parent` is the id of the one that its training went on from.
     pub async fn commit(&mut self, commit: &Commit, parent: Option<&str>) -> Result<()> {
         let log = self.cached().await?;
-        let mut is_there = false;
         log.append(|state| {
             // Another writer may have taken a torn entry for it.
-            is_there = state.find(&commit.id).is_some();
+            let is_there = state.find(&commit.id).is_some();
             let rewinds_to = rewinds_to(state, commit, parent);
             let action = Action::Commit(Box::new(Commit { rewinds_to, ..commit.clone() }));
             Ok(Some(action).filter(|_| !is_there))
         })
-        .await?;
-        if is_there { log.sync().await } else { Ok(()) }
+        .await
     }
 
     /// Deletes what the jobs that have been fenced left unfinished.

@@ -48,7 +48,8 @@ impl Log {
     }
 
     /// Appends the action that `decide` chooses, if any. Whenever another writer comes first,
-    /// `decide` is asked again, so an entry is always chosen knowing all entries before it.
+    /// `decide` is asked again, so an entry is always chosen knowing all entries before it. If it
+    /// chooses none, the entries that made one needless are durable when this returns.
     ///
     /// It fails on a store that [`check_writable`](crate::check_writable) refuses, and drops no
     /// commit unless the latest that its run would keep is really there.
@@ -60,7 +61,7 @@ impl Log {
         self.catch_up().await?;
         let (mut setbacks, mut has_made_room) = (0, false);
         loop {
-            let Some(action) = decide(&self.state)? else { return Ok(()) };
+            let Some(action) = decide(&self.state)? else { return self.sync().await };
             let (number, time) = (self.state.entries + 1, now());
             self.state.check(&action, time).map_err(|e| e.context(store.location()))?;
             let backing = store.backing(RequestOptions::default()).await?;

@@ -8,7 +8,10 @@ use std::{
 };
 
 use shardmill_ckpt::Options;
-use shardmill_store::block_on;
+use shardmill_store::{
+    block_on,
+    log::{Action, Log, State},
+};
 use shardmill_testkit::{
     Call, Disk, Effect, Fault, Faults, Faulty, Journal, Mount, Op, Process, Rule, Unsynced,
 };
@@ -124,5 +127,27 @@ fn case_3_what_is_acknowledged_after_a_failed_sync_or_close_is_in_a_new_file() {
             mount.link().counters().faults > 0
         });
         assert!(failed > 15);
+    }
+}
+
+#[test]
+fn an_entry_that_a_retry_finds_already_there_survives_a_power_cut() {
+    let claim = |state: &State| {
+        let claim = Action::Claim { run: "main".into(), job: "job".into(), generation: 1 };
+        Ok(Some(claim).filter(|_| state.entries == 0))
+    };
+    let append = |store| block_on(async { Log::open(store).await?.append(claim).await });
+    for steps in 0.. {
+        let disk = Disk::new([]);
+        let first_try = append(disk.attach(&Process::new(steps, || ())));
+        append(disk.store()).unwrap();
+        for seed in 0..8 {
+            let disk = disk.fork();
+            disk.cut_power(&mut fastrand::Rng::with_seed(seed));
+            assert_eq!(block_on(Log::open(disk.store())).unwrap().state().entries, 1, "{steps}");
+        }
+        if first_try.is_ok() {
+            break;
+        }
     }
 }
