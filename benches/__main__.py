@@ -15,6 +15,7 @@ PARTS = (
     "ingest",
     "ingest_cores",
     "ingest_dedup",
+    "ingest_datasets",
     "loader",
     "checkpoint",
     "frameworks",

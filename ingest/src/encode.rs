@@ -1,9 +1,10 @@
 //! Records to token ids. Every core runs this.
 
-use shardmill_shards::Batch;
+use shardmill_shards::{Batch, Origin};
 
 use crate::{
     fault::Fault,
+    input::StoredDocument,
     record::{Body, Record, Reject},
     tokenizer::{Encoded, Ids, Tokenizer},
 };
@@ -28,6 +29,10 @@ impl<'a> Encoder<'a> {
     ) -> Result<Option<Encoded>, Reject> {
         let Self { tokenizer, ids, mask } = self;
         let encoded = match &record.body {
+            Body::Stored(document) => {
+                let encoded = self.encode_stored(document, record.origin.clone(), batch);
+                return encoded.map_err(|fault| record.reject(fault));
+            }
             Body::Text(text) => tokenizer.encode(text, ids).map_err(Fault::from),
             Body::Chat(conversation) => tokenizer.encode_chat(conversation, ids, mask),
         };
@@ -36,5 +41,29 @@ impl<'a> Encoder<'a> {
         let pushed = batch.push(ids, mask, record.origin.clone());
         pushed.map_err(|error| record.reject(error.to_string()))?;
         Ok(Some(encoded))
+    }
+
+    /// The same for a dataset's document.
+    pub(crate) fn encode_stored(
+        &mut self,
+        document: &StoredDocument,
+        origin: Origin,
+        batch: &mut Batch,
+    ) -> Result<Option<Encoded>, Fault> {
+        let Self { tokenizer, ids, mask } = self;
+        let StoredDocument { dataset, flips, .. } = document;
+        if tokenizer.keeps_ids(document) {
+            batch.push_stored(&document.ids, flips, origin).map_err(|error| error.to_string())?;
+            let tokens = (document.ids.len() / dataset.manifest().token_width) as u64;
+            return Ok(Some(Encoded { tokens, text_bytes: 0 }));
+        }
+        let encoded = tokenizer.encode_stored(document, ids, mask).map_err(|fault| {
+            fault.map_cause(|cause| format!("as {} stores it, {cause}", dataset.store().location()))
+        })?;
+        if encoded.is_some() {
+            let mask = (!mask.is_empty()).then_some(&**mask);
+            batch.push(ids, mask, origin).map_err(|error| error.to_string())?;
+        }
+        Ok(encoded)
     }
 }

@@ -121,7 +121,6 @@ impl WantedFields {
     }
 
     /// A record's metadata, from the fields that a dataset has kept.
-    #[allow(dead_code)]
     pub(crate) fn metadata_of(&self, kept: &[(Arc<str>, String)]) -> Vec<Value> {
         let value = |path: &String| {
             let (at, rest) = choose(kept.iter().map(|(name, _)| name), path)?;

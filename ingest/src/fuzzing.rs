@@ -17,7 +17,7 @@ pub fn texts(options: &Options) -> Result<Vec<Result<String, String>>> {
     Reader::new(options).read(&input::find(options)?, &mut |chunk, _| {
         record::parse(chunk, &wanted, |record| match record.map(|record| record.body) {
             Ok(Body::Text(text)) => texts.push(Ok(text)),
-            Ok(Body::Chat(_)) => {}
+            Ok(Body::Chat(_) | Body::Stored(_)) => {}
             Err(reject) => texts.push(Err(reject.fault.to_string())),
         });
         Ok(())

@@ -3,13 +3,13 @@
 use std::{fmt, sync::Arc};
 
 use serde_json::Value;
-use shardmill_shards::Origin;
+use shardmill_shards::{Dataset, Entry, Origin};
 
 use crate::{
     chat::Conversation,
     fault::Fault,
     fields::{RawRecord, Shape, WantedFields},
-    input::{Chunk, Content, Records, Row, Unit},
+    input::{Chunk, Content, Records, Row, StoredDocument, Unit},
     json,
     text::{ZERO_BYTES, utf8},
 };
@@ -29,6 +29,7 @@ pub(crate) struct Record {
 pub(crate) enum Body {
     Text(String),
     Chat(Conversation),
+    Stored(StoredDocument),
 }
 
 /// A bad record. It prints as its place and its cause.
@@ -79,6 +80,10 @@ pub(crate) fn parse(
             take(record.map_err(|fault| Reject { file: Arc::clone(&file), unit, row, fault }));
         };
         match content {
+            Content::Stored(stored) => {
+                let documents = stored.batch.iter();
+                documents.for_each(|it| take(Ok(of_stored(&stored.dataset, it, wanted))));
+            }
             Content::Bad(fault) => add(row, Err(fault)),
             Content::Row(Row { text, id, values }) => {
                 let found = |text: &str| RawRecord {
@@ -154,6 +159,19 @@ fn assemble(
     let metadata = values.iter().zip(&wanted.values).skip(wanted.metadata).map(value);
     let metadata = metadata.collect::<Result<_, _>>()?;
     Ok(Record { body, origin: Origin { id, ..origin }, unit, metadata, repaired })
+}
+
+/// A dataset's document, whose fields are those that were kept, and its id.
+fn of_stored(dataset: &Arc<Dataset>, document: Entry, wanted: &WantedFields) -> Record {
+    let origin = document.origin.clone();
+    let mut metadata = wanted.metadata_of(&origin.fields);
+    for (value, path) in metadata.iter_mut().zip(&wanted.values[wanted.metadata..]) {
+        if value.is_null() && *path == wanted.id {
+            *value = origin.id.clone().into();
+        }
+    }
+    let body = Body::Stored(StoredDocument::new(dataset, document));
+    Record { body, origin, unit: Unit::Row, metadata, repaired: false }
 }
 
 fn whole_file(data: &[u8]) -> Result<RawRecord, Fault> {

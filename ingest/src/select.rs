@@ -8,7 +8,7 @@ use shardmill_store::{Hash, Hasher, Result};
 use crate::{
     Options,
     dropped::Dropped,
-    filter::Filter,
+    filter::{Excluded, Filter},
     record::{Body, Record, Reject},
 };
 
@@ -17,6 +17,7 @@ pub(crate) const DETECTED_LANGUAGE: &str = "detected_language";
 
 /// The stages that judge a record, with the files that they have read.
 pub(crate) struct Selection {
+    excluded: Excluded,
     filters: Vec<Filter>,
     /// The name of each kept field, and its place in a record's metadata.
     kept: Vec<(Arc<str>, usize)>,
@@ -31,6 +32,7 @@ impl Selection {
         let filter = |condition| Filter::load(condition, &fields, options.storage_timeout);
         let kept = options.kept_fields().into_iter();
         Ok(Self {
+            excluded: Excluded::load(options)?,
             filters: options.filter.iter().map(filter).collect::<Result<_>>()?,
             kept: kept.filter_map(|name| Some((name.as_str().into(), place(&name)?))).collect(),
             language: place(DETECTED_LANGUAGE),
@@ -40,14 +42,23 @@ impl Selection {
     /// The hash of what the stages have read from files, if they have read any.
     pub(crate) fn hash(&self) -> Option<Hash> {
         let mut hashes = Vec::new();
+        hashes.extend(self.excluded.hashes());
         hashes.extend(self.filters.iter().flat_map(Filter::hashes));
         let mut hasher = Hasher::default();
         hashes.iter().for_each(|hash| hasher.update(&hash.0.to_le_bytes()));
         (!hashes.is_empty()).then(|| hasher.finish())
     }
 
+    /// Whether any stage looks at a record's text.
+    pub(crate) fn reads_text(&self) -> bool {
+        self.language.is_some()
+    }
+
     /// Gives the first rule that a record fails. One that passes gets its kept fields.
     pub(crate) fn judge(&self, record: &mut Record) -> Result<Option<Dropped>, Reject> {
+        if let Some(dropped) = self.excluded.judge(&record.origin) {
+            return Ok(Some(dropped));
+        }
         if let Some(place) = self.language {
             record.metadata[place] = detect_language(&record.body).map_or(Value::Null, Value::from);
         }

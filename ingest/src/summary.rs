@@ -38,7 +38,7 @@ pub enum Step {
     Checking,
     /// Records to shards.
     Tokenizing,
-    /// Reading the earlier version, to find copies of its documents.
+    /// Reading the earlier version or other datasets, to find copies of their documents.
     Indexing,
     /// Finding duplicates.
     Matching,
@@ -54,9 +54,10 @@ impl Step {
 
     /// The steps that follow tokenizing. `appends` says that there are earlier documents.
     pub(crate) fn later(options: &Options, appends: bool) -> impl Iterator<Item = Self> + use<> {
-        let dedups = options.dedup.is_some();
+        let dedups = options.copies_sought().is_some();
+        let indexes = (options.dedup.is_some() && appends) || !options.dedup_against.is_empty();
         let steps = [
-            (Self::Indexing, dedups && appends),
+            (Self::Indexing, indexes),
             (Self::Matching, dedups),
             (Self::Rewriting, dedups || options.shuffle),
             (Self::Shuffling, options.shuffle),
@@ -144,7 +145,7 @@ pub struct Counts {
     pub dropped_by_rule: BTreeMap<String, u64>,
     /// The documents, duplicates included, in which half a surrogate pair became U+FFFD.
     pub repaired: u64,
-    /// The documents' size in UTF-8.
+    /// The size in UTF-8 of the documents that were tokenized, and not copied from a dataset.
     pub text_bytes: u64,
     /// The documents' tokens, start and end tokens included.
     pub tokens: u64,

@@ -47,6 +47,8 @@ class IngestOptions(TypedDict, total=False):
     storage_timeout: float | None
     append: bool
     dedup: Literal["exact", "near"] | None
+    dedup_against: Sequence[Location]
+    exclude: Sequence[str]
     filter: Sequence[str]
     min_tokens: int | None
     max_tokens: int | None
@@ -73,8 +75,8 @@ def ingest(
     2
 
     Args:
-        inputs: A file, folder, glob or URL, or a list of them. Or documents: dicts with the fields
-            of a JSON record, or an iterator, such as a generator, of those or of texts.
+        inputs: A file, folder, glob, URL or dataset, or a list of them. Or documents: dicts with
+            the fields of a JSON record, or an iterator, such as a generator, of those or of texts.
         tokenizer: A name on the Hugging Face Hub, a `tokenizer.json`, or a folder with one.
         documents: In place of `inputs`, any iterable of texts or dicts. Documents are read once,
             on the calling thread.
@@ -86,7 +88,10 @@ def ingest(
     for name in native.keys() & {"bos", "eos"}:
         if isinstance(native[name], numbers.Integral) and not isinstance(native[name], bool):
             native[name] = str(native[name])
-    native |= {"tokenizer": as_text(tokenizer), "out": as_text(out)}
+    for name in native.keys() & {"dedup_against", "exclude"}:
+        several = [native[name]] if isinstance(native[name], str) else _iterate(native[name])
+        native[name] = [as_text(item) for item in several]
+    native |= {"tokenizer": "" if tokenizer is None else as_text(tokenizer), "out": as_text(out)}
     if (inputs is None) == (documents is None):
         raise InvalidError("give ingest either locations as inputs, or documents=")
     if isinstance(documents, str | os.PathLike):

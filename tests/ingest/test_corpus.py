@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from shardmill import Dataset, Loader
+from shardmill import Dataset, Loader, ingest
 from support.commands import run, shardmill, shardmill_json
 from support.paths import JOBS
 
@@ -163,6 +163,37 @@ def test_a_ray_run_that_loses_a_worker_gives_the_same_dataset(corpus, plain, tmp
     done = run(["unshare", "-n", "env", f"HOME={tmp_path}", sys.executable, job, *command])
     assert (tmp_path / "killed").exists()
     assert outcome(json.loads(done.stdout)) == plain
+    assert_tidy(out)
+
+
+@pytest.mark.parametrize("way", ["killed", pytest.param("ray", marks=pytest.mark.server)])
+def test_datasets_as_inputs_end_the_same_after_kills_and_on_ray(corpus, tmp_path, way):
+    files, tokenizer = sorted(corpus[1].iterdir()), corpus[3]
+    skip, datasets = {"on_error": "skip", "shard_tokens": 30_000}, [tmp_path / x for x in "abc"]
+    for file, dataset in zip(files, datasets, strict=True):
+        ingest(file, tokenizer, dataset, keep_field=["score"], **skip)
+    flags = ["--dedup-against", datasets[0], "--exclude", f"{files[1]}:2", *CURATED[2:]]
+    [expected] = shardmill_json(
+        "ingest", *corpus[2:], *files[1:], *CURATED[:2], *flags, "--out", tmp_path / "text"
+    )
+    out = tmp_path / "out"
+    command = ["ingest", *datasets[1:], *flags, "--out", out]
+    if way == "ray":
+        if not shutil.which("unshare") or subprocess.run(["unshare", "-n", "true"]).returncode:
+            pytest.skip("Ray probes outside addresses, and `unshare -n` is refused here")
+        ray = [sys.executable, JOBS / "ray_ingest.py", *command, "--executor", "ray", "--json"]
+        summary = json.loads(run(["unshare", "-n", "env", f"HOME={tmp_path}", *ray, *TASKS]).stdout)
+    else:
+        for goal in (3, 12, 24):
+            with start(*command, "--task-bytes", "50KB") as process:
+                while process.poll() is None and receipts(out) < goal:
+                    time.sleep(0.001)
+                process.kill()
+        [summary] = shardmill_json(*command, "--task-bytes", "50KB")
+        assert summary["resumed_tasks"] or summary["already_done"]
+    assert summary["dropped_by_rule"] == expected["dropped_by_rule"]
+    assert summary["dropped_by_rule"][f"dedup_against:{datasets[0]}"] > 50
+    assert summary["content_hash"] == expected["content_hash"]
     assert_tidy(out)
 
 

@@ -8,7 +8,10 @@ use bytes::Buf;
 use shardmill_shards::Entry;
 use shardmill_store::{Result, Store};
 
-use super::near::{Dialogue, NearKeys, Signatures};
+use super::{
+    near::{Dialogue, NearKeys, Signatures},
+    words::WordStarts,
+};
 use crate::{
     Dedup,
     spill::{Sorted, SortedRun, Sorter, malformed, partition_of},
@@ -34,23 +37,23 @@ pub(crate) struct Fingerprint {
 }
 
 impl Fingerprint {
-    /// The fingerprint of a text, or of any document of an earlier version.
-    pub(crate) fn of(document: Entry, text_bytes: u64, dedup: Dedup) -> Self {
-        let near = (dedup == Dedup::Near).then(|| NearKeys::of(document));
+    /// The fingerprint of a text, or of any stored document.
+    pub(crate) fn of(document: Entry, text_bytes: u64, dedup: Dedup, words: &WordStarts) -> Self {
+        let near = (dedup == Dedup::Near).then(|| NearKeys::of(document, words, false));
         Self { hash: document.hash.0, near, stored: None, text_bytes: text_bytes as u32 }
     }
 
-    /// The fingerprint of a conversation, for near duplicates. `is_appended` says that it is to be
-    /// compared with those of earlier versions too.
+    /// The fingerprint of a conversation, for near duplicates. It has `words` if it is to be
+    /// compared with stored documents too.
     pub(crate) fn of_dialogue(
         document: Entry,
         text_bytes: u64,
         dialogue: &Dialogue,
-        is_appended: bool,
+        words: Option<&WordStarts>,
     ) -> Self {
         let near = NearKeys::of_dialogue(document, dialogue);
-        let stored = is_appended.then(|| Box::new(NearKeys::of(document)));
-        Self { near, stored, ..Self::of(document, text_bytes, Dedup::Exact) }
+        let stored = words.map(|words| Box::new(NearKeys::of(document, words, true)));
+        Self { hash: document.hash.0, near, stored, text_bytes: text_bytes as u32 }
     }
 }
 
@@ -103,8 +106,10 @@ impl Keys {
 pub(crate) struct Numbering<'a> {
     /// The first of each sorted run of keys.
     pub firsts: &'a [u64],
-    /// Those below this are in an earlier version, and stay.
+    /// Those below this are in an earlier version or in another dataset, and stay.
     pub earlier: u64,
+    /// Whether the others are compared with each other too.
+    pub compares_new: bool,
     pub documents: u64,
 }
 
@@ -155,9 +160,7 @@ pub(crate) fn find(
         let file = value.get_u32_le();
         let number = (key % NEAR) as u64;
         let signatures = Signatures::read(value);
-        // New conversations are compared with each other by what is said in them.
-        let is_compared =
-            number < numbering.earlier || !matches!(signatures, Some(Signatures::Stored { .. }));
+        let is_compared = number < numbering.earlier || numbering.compares_new;
         let similarity =
             |original: &Original| match original.signatures.as_ref().zip(signatures.as_ref()) {
                 Some((a, b)) => a.similarity(b),
@@ -192,7 +195,8 @@ pub(crate) struct Duplicate {
     pub text_bytes: u64,
     /// The similarity in percent, or `None` for an exact duplicate.
     pub similarity: Option<u8>,
-    /// The origin of the earlier document.
+    /// The number and the origin of the earlier document.
+    pub original: u64,
     pub file: String,
     pub row: u64,
 }
@@ -245,7 +249,8 @@ impl Duplicates {
                 let row = value.get_u64_le();
                 let similarity = Some(value.get_u8()).filter(|_| key & NEAR != 0);
                 let file = String::from_utf8_lossy(value).into();
-                self.next = Some(Duplicate { number, text_bytes, similarity, file, row });
+                let original = (key % NEAR) as u64;
+                self.next = Some(Duplicate { number, text_bytes, similarity, original, file, row });
                 break;
             }
         }

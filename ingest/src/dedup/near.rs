@@ -7,7 +7,10 @@
 
 use shardmill_shards::Entry;
 
-use super::sketch::{self, BANDS, Signature, Sketch};
+use super::{
+    sketch::{self, BANDS, LEAST_FOR_TOKENS, LEAST_FOR_WORDS, Signature, Sketch},
+    words::WordStarts,
+};
 
 /// Different answers to one long question are no copies, and neither are different questions after
 /// one long instruction. This is low, since one changed word changes much of a short text.
@@ -33,17 +36,27 @@ pub(super) struct NearKeys {
 #[derive(Clone, Copy)]
 pub(super) enum Signatures {
     Text(Signature),
-    Dialogue { said: Signature, answers: Signature, ending: Signature },
-    Stored { answers: Signature, prompts: Signature, answer_tokens: u32 },
+    Dialogue {
+        said: Signature,
+        answers: Signature,
+        ending: Signature,
+    },
+    Stored {
+        answers: Signature,
+        prompts: Signature,
+        answer_tokens: u32,
+        /// Whether the conversation also has a `Dialogue`, which two such are compared by.
+        has_dialogue: bool,
+    },
 }
 
 impl NearKeys {
     /// The keys that follow from ids and a loss mask alone.
-    pub(super) fn of(document: Entry) -> Self {
+    pub(super) fn of(document: Entry, words: &WordStarts, has_dialogue: bool) -> Self {
         let flips = document.flips();
         let width = document.width;
         if flips.is_empty() || flips == [0] {
-            let sketch = Sketch::of(document.ids, width);
+            let sketch = Sketch::of_ids(&words.hashes(document.ids, width));
             return Self {
                 bands: sketch.bands(0),
                 signatures: Signatures::Text(sketch.signature()),
@@ -56,6 +69,7 @@ impl NearKeys {
             answers: sketch.signature(),
             prompts: sketch::counts(&prompts, width),
             answer_tokens: (answers.len() / width) as u32,
+            has_dialogue,
         };
         Self { bands: sketch.bands((flips.len() as u64) << 32), signatures }
     }
@@ -98,9 +112,10 @@ impl Signatures {
             Self::Dialogue { said, answers, ending } => {
                 out.extend([said, answers, ending].into_iter().flatten())
             }
-            Self::Stored { answers, prompts, answer_tokens } => {
+            Self::Stored { answers, prompts, answer_tokens, has_dialogue } => {
                 out.extend([answers, prompts].into_iter().flatten());
                 out.extend(answer_tokens.to_le_bytes());
+                out.push((*has_dialogue).into());
             }
         }
     }
@@ -109,9 +124,14 @@ impl Signatures {
         match bytes.as_chunks() {
             (&[text], []) => Some(Self::Text(text)),
             (&[said, answers, ending], []) => Some(Self::Dialogue { said, answers, ending }),
-            (&[answers, prompts], tokens) => {
+            (&[answers, prompts], [tokens @ .., has_dialogue]) => {
                 let answer_tokens = u32::from_le_bytes(tokens.try_into().ok()?);
-                Some(Self::Stored { answers, prompts, answer_tokens })
+                Some(Self::Stored {
+                    answers,
+                    prompts,
+                    answer_tokens,
+                    has_dialogue: *has_dialogue != 0,
+                })
             }
             _ => None,
         }
@@ -120,7 +140,7 @@ impl Signatures {
     /// The similarity in percent, if it makes the two near duplicates.
     pub(super) fn similarity(&self, other: &Self) -> Option<u8> {
         match (self, other) {
-            (Self::Text(a), Self::Text(b)) => sketch::similarity(a, b),
+            (Self::Text(a), Self::Text(b)) => sketch::similarity(a, b, LEAST_FOR_WORDS),
             (
                 Self::Dialogue { said: a, answers: ours, ending: our_ending },
                 Self::Dialogue { said: b, answers: theirs, ending: their_ending },
@@ -128,15 +148,18 @@ impl Signatures {
                 let least =
                     sketch::percent(ours, theirs).min(sketch::percent(our_ending, their_ending));
                 let related = least >= LEAST_SIMILARITY_OF_PARTS;
-                sketch::similarity(a, b).filter(|_| related)
+                sketch::similarity(a, b, LEAST_FOR_TOKENS).filter(|_| related)
+            }
+            (Self::Stored { has_dialogue: true, .. }, Self::Stored { has_dialogue: true, .. }) => {
+                None
             }
             (
-                Self::Stored { answers: a, prompts: ours, answer_tokens },
+                Self::Stored { answers: a, prompts: ours, answer_tokens, .. },
                 Self::Stored { answers: b, prompts: theirs, .. },
             ) => {
                 let close =
                     sketch::differences(ours, theirs) <= answer_tokens / TOKENS_PER_DIFFERENCE;
-                sketch::similarity(a, b).filter(|_| close)
+                sketch::similarity(a, b, LEAST_FOR_TOKENS).filter(|_| close)
             }
             _ => None,
         }

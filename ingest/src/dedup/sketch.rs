@@ -1,22 +1,25 @@
-//! MinHash of a document's runs of five tokens, at one hash a token.
+//! MinHash of a document's runs of five words or tokens, at one hash a run.
 //!
 //! Each run's hash falls into one of the bins, which keeps its least (one-permutation hashing).
 //! While a bin is empty, as in a short document, the runs are hashed again with another seed, and
-//! rank behind those of earlier rounds. Tokens need no spaces, so every script is served alike.
+//! rank behind those of earlier rounds.
 
 use shardmill_store::checksum;
 
 const BINS: usize = 128;
-/// Two documents are compared if they agree in a whole band, as 99% of pairs at Jaccard 0.85 do.
+/// Two documents are compared if they agree in a whole band, as 99.7% of pairs at Jaccard 0.85 do.
 pub(super) const BANDS: usize = 10;
-const BAND_BINS: usize = 6;
-/// Comparing, and not trusting the bands alone, keeps false hits from growing with the corpus.
-const LEAST_SIMILARITY: u8 = 75;
+const BAND_BINS: usize = 5;
+/// Comparing, and not trusting the bands alone, keeps false hits from growing with the corpus. For
+/// texts this is over three standard errors of the estimate away from both 0.85 and 0.5.
+pub(super) const LEAST_FOR_WORDS: u8 = 72;
+/// Runs of tokens make documents look more alike than runs of words do.
+pub(super) const LEAST_FOR_TOKENS: u8 = 75;
 const RUN_TOKENS: usize = 5;
 /// A document this long that leaves a bin empty repeats itself, and its runs are worth sorting.
 const REPETITIVE_TOKENS: usize = 2048;
 const EMPTY: u64 = u64::MAX;
-const ODD: [u64; 2] = [0x9E37_79B9_7F4A_7C15, 0xD6E8_FEB8_6659_FD93];
+pub(super) const ODD: [u64; 2] = [0x9E37_79B9_7F4A_7C15, 0xD6E8_FEB8_6659_FD93];
 
 /// Two bits of each bin.
 pub(super) type Signature = [u8; BINS / 4];
@@ -33,7 +36,8 @@ impl Sketch {
         }
     }
 
-    fn of_ids<const W: usize>(ids: &[[u8; W]]) -> Self {
+    /// Sketches ids, or the hashes of words.
+    pub(super) fn of_ids<const W: usize>(ids: &[[u8; W]]) -> Self {
         let mut bins = [EMPTY; BINS];
         runs(ids).for_each(|run| {
             let (bin, rank) = place(run, 0);
@@ -103,7 +107,7 @@ fn runs<const W: usize>(ids: &[[u8; W]]) -> impl Iterator<Item = u64> {
     let roll = |run: u64, id: &[u8; W]| {
         let mut wide = [0; 8];
         wide[..W].copy_from_slice(id);
-        let id = (u64::from_le_bytes(wide) + 1).wrapping_mul(ODD[0]);
+        let id = u64::from_le_bytes(wide).wrapping_add(1).wrapping_mul(ODD[0]);
         (run << 64_usize.div_ceil(RUN_TOKENS)).wrapping_add(id)
     };
     let (first, rest) = ids.split_at((RUN_TOKENS - 1).min(ids.len() - 1));
@@ -122,9 +126,9 @@ fn place(run: u64, round: u64) -> (usize, u64) {
     (hash as usize % BINS, round << 48 | hash >> 16)
 }
 
-/// The estimated Jaccard similarity in percent, if it makes the two near duplicates.
-pub(super) fn similarity(a: &Signature, b: &Signature) -> Option<u8> {
-    Some(percent(a, b)).filter(|percent| *percent >= LEAST_SIMILARITY)
+/// The estimated Jaccard similarity in percent, if it is at least `least`.
+pub(super) fn similarity(a: &Signature, b: &Signature, least: u8) -> Option<u8> {
+    Some(percent(a, b)).filter(|percent| *percent >= least)
 }
 
 /// The estimated Jaccard similarity.
@@ -153,7 +157,7 @@ mod tests {
             rng.fill(&mut ids[..2 * (length - shared)]);
             let b = Sketch::of(&ids, 2);
             a.bands(0).iter().zip(b.bands(0)).any(|(a, b)| *a == b)
-                && similarity(&a.signature(), &b.signature()).is_some()
+                && similarity(&a.signature(), &b.signature(), LEAST_FOR_WORDS).is_some()
         };
         (0..1000).filter(pair).count() as f64 / 1000.0
     }
@@ -163,7 +167,7 @@ mod tests {
         for length in [25, 200, 2000] {
             let near = found(length, 0.85);
             let far = found(length, 0.5);
-            assert!(near > 0.97 && far < 0.002, "{length}: {near}, {far}");
+            assert!(near > 0.99 && far < 0.002, "{length}: {near}, {far}");
         }
     }
 

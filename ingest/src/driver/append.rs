@@ -23,6 +23,8 @@ pub(super) fn check(request: &Request, workspace: &Workspace, tokenized: &[Recei
         return Ok(());
     }
     let files: HashSet<_> = request.files.iter().map(|file| &file.name).collect();
+    // A dataset's documents keep the names of the files that they came from.
+    let is_input = |file: &Arc<str>| files.contains(file) || !request.datasets.inputs.is_empty();
     let mut samples = Vec::new();
     let mut end = base.manifest().documents;
     for (age, made) in history::read(base).iter().rev().take(INGESTS_SAMPLED).enumerate() {
@@ -31,7 +33,7 @@ pub(super) fn check(request: &Request, workspace: &Workspace, tokenized: &[Recei
         for place in 0..count {
             let number = start + (end - start - 1) * place / (count - 1).max(1);
             let origins = base.provenance(number..number + 1)?.into_iter();
-            samples.extend(origins.filter(|it| files.contains(&it.file)).map(|it| (number, it)));
+            samples.extend(origins.filter(|it| is_input(&it.file)).map(|it| (number, it)));
         }
         end = start;
     }

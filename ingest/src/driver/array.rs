@@ -1,6 +1,6 @@
 //! Job arrays: each element runs its share of the tasks, and they meet only in the store.
 
-use std::{fmt, ops::Range, str::FromStr};
+use std::{fmt, ops::Range, str::FromStr, sync::Arc};
 
 use serde::Serialize;
 use shardmill_store::{Bytes, Error, ErrorKind, Result, block_on};
@@ -97,10 +97,11 @@ pub(super) fn run(job: &Job, element: Element, report: Report) -> Result<Share> 
         return Ok(Share::of(Step::Tokenizing, &receipts, tasks.len()));
     };
     let mut schedule = job.schedule(all);
-    while let Some((step, input, tasks)) = schedule.next(&workspace.context) {
+    while let Some((step, mut input, tasks)) = schedule.next(&workspace.context) {
         let names: Vec<_> = tasks.iter().map(|task| task.name).collect();
         let Some(receipts) = workspace.receipts(&names)?.into_iter().collect() else {
             let own = tasks[element.share(tasks.len())].to_vec();
+            input.tokenizer = Some(Arc::clone(tokenizer));
             let receipts = steps::run(workspace, step, input, own, None, report)?;
             return Ok(Share::of(step, &receipts, tasks.len()));
         };

@@ -12,7 +12,9 @@ use crate::{
     input::Part,
     plan,
     summary::Report,
-    tasks::{Context, CurationTask, Receipt, StepInput, Workspace, remove_work_files, tokenize},
+    tasks::{
+        Context, CurationTask, Receipt, StepInput, Work, Workspace, remove_work_files, tokenize,
+    },
     tokenizer::{Files, Tokenizer},
 };
 
@@ -108,7 +110,7 @@ fn run_order(common: &str, task: &str) -> Result<Receipt> {
         let message = format!("a worker has Shardmill {RELEASE}; install the same release on all");
         return Err(Error::invalid(message));
     };
-    let (context, input): (Context, StepInput) = decode(common)?;
+    let (context, mut input): (Context, StepInput) = decode(common)?;
     let workspace = Workspace { store: context.options.open_output()?, context: context.into() };
     let result = match decode(task)? {
         Order::Count(parts) => {
@@ -124,7 +126,12 @@ fn run_order(common: &str, task: &str) -> Result<Receipt> {
                 tokenize::complete(&workspace, &tokenizer, vec![parts], &mut |_, _, _| {});
             receipts.map(|mut receipts| receipts.swap_remove(0))
         }
-        Order::Curate(task) => task.run(&workspace, &input),
+        Order::Curate(task) => {
+            if matches!(task.work, Work::Index(_) | Work::IndexOther(_)) {
+                input.tokenizer = Some(tokenizer(&workspace.context)?);
+            }
+            task.run(&workspace, &input)
+        }
     };
     // A worker that was given up for dead may end after the commit, and then clears up after
     // itself.

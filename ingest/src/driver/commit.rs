@@ -12,6 +12,7 @@ use super::{
 };
 use crate::{
     Counts, Options, Step, Summary,
+    filter::EXCLUDED,
     tasks::{Receipt, Schedule, Workspace, exclusions, tokenize},
 };
 
@@ -58,6 +59,12 @@ pub(super) fn validate(request: &Request, job: &Job, receipts: &[Receipt]) -> Re
     }
     if !subtasks().any(|task| task.has_ids) && options.id_field != Options::default().id_field {
         log::warn!("no record has the id field {:?}, so no document has an id", options.id_field);
+    }
+    if !options.exclude.is_empty() && !counts.dropped_by_rule.contains_key(EXCLUDED) {
+        log::warn!(
+            "no document has a name that is to be excluded; `shardmill data cat --origin` shows \
+             how files and ids are spelled"
+        );
     }
     Ok(IngestRecord {
         fingerprint: request.fingerprint,

@@ -2,11 +2,13 @@
 
 use std::sync::Arc;
 
+use serde_json::json;
 use shardmill_shards::{Dataset, Draft, Layout, Shard};
 use shardmill_store::{Hash, Result, unique_id};
 
 use super::{history, request::Request};
 use crate::{
+    dedup::KEYS_VERSION,
     input::{Part, Reader},
     options::distinct,
     plan,
@@ -29,6 +31,7 @@ pub(super) struct Job {
 impl Job {
     pub(super) fn new(request: &Request) -> Result<Self> {
         let &Request { options, ref store, ref files, .. } = request;
+        let datasets = &request.datasets;
         let version = request.version();
         Draft::check_next(store, version)?;
         let mut reader = Reader::new(options);
@@ -47,8 +50,19 @@ impl Job {
         // Work that another release or engine has left unfinished is done again.
         let made_by = (env!("CARGO_PKG_VERSION"), &tokenizer.info.engine);
         let selection_files = request.selection.hash();
+        let stored = base.into_iter().chain(datasets.inputs.iter().map(Dataset::manifest));
         let fields =
-            distinct(base.iter().flat_map(|base| &base.fields).chain(&options.kept_fields()));
+            distinct(stored.flat_map(|manifest| &manifest.fields).chain(&options.kept_fields()));
+        let other_shards = datasets.other_shards.clone();
+        let others = other_shards.last().map_or(0, |shard| shard.documents.end);
+        let meets_stored = options.append || others > 0 || !datasets.inputs.is_empty();
+        if options.copies_sought().is_some() {
+            settings["keys"] = json!((KEYS_VERSION, meets_stored, hash_of(&other_shards)));
+        }
+        settings["columns"] = json!(fields);
+        // Without a tokenizer of its own, the first dataset says how documents start and end.
+        settings["vocabulary"] =
+            json!((tokenizer.info.hash, tokenizer.info.bos, tokenizer.info.eos));
         let context = Context {
             options,
             settings: hash_of(&(settings, tokenizer_files, selection_files, made_by, once)),
@@ -60,7 +74,9 @@ impl Job {
             version,
             frame_tokens: base.map_or(Layout::default().frame_tokens, |base| base.frame_tokens),
             task_bytes,
-            earlier: base.map_or(0, |base| base.documents),
+            earlier: others + base.map_or(0, |base| base.documents),
+            other_shards,
+            meets_stored,
         };
         let workspace = Workspace { context: Arc::new(context), store: Arc::clone(store) };
         let names = tasks.iter().map(|task| tokenize::name(&workspace, task)).collect();

@@ -4,6 +4,7 @@ mod append;
 mod array;
 mod cluster;
 mod commit;
+mod datasets;
 mod history;
 mod job;
 mod request;

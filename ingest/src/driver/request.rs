@@ -5,7 +5,10 @@ use std::{path::Path, sync::Arc};
 use shardmill_shards::{Codec, Dataset, TokenizerInfo};
 use shardmill_store::{Error, ErrorKind, Hash, Optional, Result, Store};
 
-use super::history::{self, IngestRecord};
+use super::{
+    datasets::Datasets,
+    history::{self, IngestRecord},
+};
 use crate::{
     Options, Progress, Step, Summary,
     input::{self, Part, Reader},
@@ -30,6 +33,7 @@ pub(super) struct Request<'a> {
     pub options: &'a Options,
     pub store: Arc<dyn Store>,
     pub files: Vec<Part>,
+    pub datasets: Datasets,
     pub tokenizer: Files,
     pub selection: Arc<Selection>,
     pub fingerprint: Hash,
@@ -62,6 +66,9 @@ impl<'a> Request<'a> {
         let tokenizer = Files::of(options)?;
         let selection = Arc::new(Selection::load(options)?);
         let read = selection.hash().map_or(tokenizer.hash(), |it| hash_of(&(tokenizer.hash(), it)));
+        let datasets = Datasets::open(options, &files)?;
+        let others = &datasets.other_shards;
+        let read = if others.is_empty() { read } else { hash_of(&(read, others)) };
         let fingerprint = history::fingerprint(options, read, &files);
         let zstd_fingerprint = (base.is_some() && options.codec == Codec::default()).then(|| {
             let options = Options { codec: Codec::Zstd, ..options.clone() };
@@ -71,6 +78,7 @@ impl<'a> Request<'a> {
             options,
             store,
             files,
+            datasets,
             tokenizer,
             selection,
             fingerprint,
@@ -123,15 +131,7 @@ impl<'a> Request<'a> {
     /// The summary, if this very ingest has been done. Otherwise the output must have room for it.
     pub(super) fn already_done(&self, report: Report) -> Result<Option<Summary>> {
         let Some(dataset) = &self.base else { return Ok(None) };
-        let engine = &dataset.manifest().tokenizer.engine;
-        if FAULTY_ENGINES.iter().any(|faulty| engine.starts_with(faulty)) {
-            log::warn!(
-                "{} was tokenized by {engine}, in a release that stored wrong ids or loss masks \
-                 for some inputs, and its documents stay as they are; to make them again, ingest \
-                 into another place",
-                self.options.out
-            );
-        }
+        warn_if_faulty(dataset);
         // A stream that is to be appended is compared once it is tokenized.
         if !(self.is_stream() && self.options.append) {
             let mut found = None;
@@ -170,22 +170,35 @@ impl<'a> Request<'a> {
     }
 
     /// The tokenizer, and the options with which other machines load the same. Without `--bos`, an
-    /// append starts its documents as the dataset does.
+    /// append starts its documents as the dataset does. Without a tokenizer, they start and end as
+    /// those of the input datasets do.
     pub(super) fn load_tokenizer(&self) -> Result<(Tokenizer, Options)> {
         let mut options = self.options.clone();
+        let model = self.datasets.model(&options);
+        let as_option = |id: Option<u32>| Some(id.map_or("none".into(), |id| id.to_string()));
+        let inherited = model.filter(|_| options.given_eos().is_none());
+        if let Some(theirs) = inherited {
+            options.eos = as_option(theirs.eos);
+        }
         let mut tokenizer = Tokenizer::load(&self.tokenizer, &options)?;
-        if let Some(theirs) = self.base.as_ref().map(|base| &base.manifest().tokenizer)
+        if let Some(theirs) = self.base.as_ref().map(|base| &base.manifest().tokenizer).or(model)
             && options.given_bos().is_none()
             && theirs.hash == tokenizer.info.hash
             && theirs.bos != tokenizer.info.bos
         {
-            options.bos = Some(theirs.bos.map_or("none".into(), |id| id.to_string()));
+            options.bos = as_option(theirs.bos);
             tokenizer = Tokenizer::load(&self.tokenizer, &options)?;
             if let Some(bos) = &mut tokenizer.bos {
                 bos.source = "the dataset".into();
             }
         }
+        if let Some(eos) = tokenizer.eos.as_mut().filter(|_| inherited.is_some()) {
+            eos.source = "the dataset".into();
+        }
         self.check_tokenizer(&tokenizer.info)?;
+        self.datasets.check(&tokenizer, self.options, self.selection.reads_text())?;
+        self.datasets.describe(&mut tokenizer.info);
+        self.datasets.inputs.iter().for_each(warn_if_faulty);
         Ok((tokenizer, options))
     }
 
@@ -209,6 +222,18 @@ impl<'a> Request<'a> {
             self.options.out
         ))
         .with_hint(format!("give the same {{{option}}}, or another {{out}}")))
+    }
+}
+
+fn warn_if_faulty(dataset: &Dataset) {
+    let engine = &dataset.manifest().tokenizer.engine;
+    if FAULTY_ENGINES.iter().any(|faulty| engine.contains(faulty)) {
+        log::warn!(
+            "{} was tokenized by {engine}, in a release that stored wrong ids or loss masks for \
+             some inputs, and its documents stay as they are; to make them again, ingest the \
+             original files into another place",
+            dataset.store().location()
+        );
     }
 }
 

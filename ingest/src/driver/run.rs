@@ -1,5 +1,7 @@
 //! One ingest from its first task to its commit, in this process or on a cluster.
 
+use std::sync::Arc;
+
 use shardmill_store::Result;
 
 use super::{
@@ -11,7 +13,7 @@ use super::{
     steps,
 };
 use crate::{
-    Summary,
+    Step, Summary,
     memory::trim_heap,
     plan,
     summary::Report,
@@ -49,12 +51,16 @@ pub(super) fn run(
     append::check(request, &job.workspace, &receipts)?;
     let mut schedule = job.schedule(receipts);
     let workspace = job.workspace.clone();
+    let indexes =
+        Step::later(request.options, request.base.is_some()).next() == Some(Step::Indexing);
+    let mut tokenizer = indexes.then(|| Arc::clone(&job.tokenizer));
     // The tokenizer's tables make room for those of the later steps, and are slow to free.
     Background::start(move || {
         drop(job);
         trim_heap();
     })?;
-    while let Some((step, input, tasks)) = schedule.next(&workspace.context) {
+    while let Some((step, mut input, tasks)) = schedule.next(&workspace.context) {
+        input.tokenizer = tokenizer.take();
         let receipts = steps::run(&workspace, step, input, tasks, cluster.as_deref_mut(), report)?;
         schedule.done.push((step, receipts));
     }

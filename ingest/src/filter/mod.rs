@@ -1,5 +1,6 @@
 //! Filters on a record's fields. `options/condition.rs` says how they are written.
 
+mod exclude;
 mod list;
 
 use std::cmp::Ordering;
@@ -7,6 +8,7 @@ use std::cmp::Ordering;
 use serde_json::Value;
 use shardmill_store::{Hash, Result};
 
+pub(crate) use self::exclude::{EXCLUDED, Excluded};
 use self::list::ValueSet;
 use crate::{
     Condition,

@@ -7,6 +7,7 @@ use shardmill_store::{Error, ErrorKind, Location, Optional, Result, block_on};
 use super::{
     Part, Span, Stores,
     companions::{self, warn},
+    dataset,
     glob::Glob,
     repeats, splits, unpack,
 };
@@ -72,6 +73,12 @@ impl Finder<'_> {
             return Err(Error::new(ErrorKind::NotFound, message).with_path(argument));
         }
         found.retain(self.wanted);
+        if glob.is_none() {
+            found = dataset::in_place_of(found, argument, &self.options.out, &mut self.stores)?;
+            if found.iter().any(Part::is_dataset) {
+                return Ok(found);
+            }
+        }
         let pattern = glob.map(|(_, pattern)| pattern);
         let found = companions::without(found, pattern);
         splits::check(argument, pattern, &found)?;

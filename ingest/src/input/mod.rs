@@ -7,6 +7,7 @@ mod arrow;
 mod cells;
 mod companions;
 mod csv;
+pub(crate) mod dataset;
 mod find;
 mod glob;
 mod json_items;
@@ -29,6 +30,7 @@ use shardmill_store::{Hash, Result};
 use crate::fault::Fault;
 
 pub(crate) use self::{
+    dataset::{StoredBatch, StoredDocument},
     find::{find, find_where, split},
     parquet::{File as ParquetFile, batches as parquet_batches},
     part::{Part, Span},
@@ -83,6 +85,8 @@ pub(crate) enum Content {
         format_is_given: bool,
     },
     Row(Row),
+    /// Documents of a dataset, which have origins of their own.
+    Stored(Box<StoredBatch>),
     /// What is wrong with a record.
     Bad(Fault),
 }

@@ -3,6 +3,7 @@
 use std::{num::NonZero, ops::Range, sync::Arc};
 
 use serde::{Deserialize, Serialize};
+use shardmill_store::Hash;
 
 use crate::Format;
 
@@ -40,6 +41,14 @@ pub(crate) enum Span {
         groups: Range<usize>,
         bytes: u64,
     },
+    /// Shards of one version of a dataset, and their size. The part's format says nothing.
+    Shards {
+        version: u64,
+        /// A hash of all that the version holds.
+        identity: Hash,
+        shards: Range<usize>,
+        bytes: u64,
+    },
 }
 
 impl Part {
@@ -48,8 +57,12 @@ impl Part {
         match &self.span {
             Span::Whole | Span::Stream => self.size,
             Span::Lines { bytes, .. } => bytes.end - bytes.start,
-            Span::Groups { bytes, .. } => *bytes,
+            Span::Groups { bytes, .. } | Span::Shards { bytes, .. } => *bytes,
         }
+    }
+
+    pub(crate) fn is_dataset(&self) -> bool {
+        matches!(self.span, Span::Shards { .. })
     }
 
     pub(crate) fn is_stream(&self) -> bool {

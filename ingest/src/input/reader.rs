@@ -2,11 +2,12 @@
 
 use std::{collections::VecDeque, sync::Arc};
 
+use shardmill_shards::Dataset;
 use shardmill_store::{Hash, Hasher, Result};
 
 use super::{
-    CHUNK_BYTES, Chunk, Content, Emit, Part, Records, Span, Stores, Unit, arrow, csv, lines,
-    parquet, source::Source, unpack,
+    CHUNK_BYTES, Chunk, Content, Emit, Part, Records, Span, Stores, Unit, arrow, csv, dataset,
+    lines, parquet, source::Source, unpack,
 };
 use crate::{Format, Options, fields::WantedFields, options::Stream};
 
@@ -28,6 +29,8 @@ pub(crate) struct Reader {
     files_ahead: usize,
     /// Where the last range of lines ended: the file, the byte, and the number of the next line.
     last: Option<(Arc<str>, u64, u64)>,
+    /// The dataset that was read last, with its name and identity.
+    dataset: Option<(Arc<str>, Hash, Arc<Dataset>)>,
 }
 
 /// What reading some parts has shown.
@@ -48,6 +51,7 @@ impl Reader {
             stores: Stores::new(options.storage_timeout),
             files_ahead: FILES_AHEAD,
             last: None,
+            dataset: None,
         }
     }
 
@@ -59,6 +63,9 @@ impl Reader {
     /// Cuts a file of more than `bytes` into parts of about that size, where its format allows.
     /// That takes one or two reads of such a file, and none of any other.
     pub(crate) fn divide(&mut self, file: &Part, bytes: u64) -> Result<Vec<Part>> {
+        if let Some(dataset) = self.dataset(file)? {
+            return Ok(dataset::divide(file, &dataset));
+        }
         let spans = match file.format {
             _ if file.span != Span::Whole || file.size <= bytes => Vec::new(),
             Format::Parquet => parquet::divide(&self.open(file)?, bytes)?,
@@ -146,7 +153,20 @@ impl Reader {
         })
     }
 
+    /// `None` if `part` is of a file.
+    fn dataset(&mut self, part: &Part) -> Result<Option<Arc<Dataset>>> {
+        let Span::Shards { identity, .. } = part.span else { return Ok(None) };
+        if self.dataset.as_ref().is_none_or(|last| (&last.0, last.1) != (&part.name, identity)) {
+            let dataset = dataset::open(part, &mut self.stores)?;
+            self.dataset = dataset.map(|it| (Arc::clone(&part.name), identity, Arc::new(it)));
+        }
+        Ok(self.dataset.as_ref().map(|(.., dataset)| Arc::clone(dataset)))
+    }
+
     fn read_part(&mut self, source: &Arc<Source>, emit: Emit) -> Result<Option<u64>> {
+        if let Some(dataset) = self.dataset(&source.part)? {
+            return dataset::read(source, &dataset, emit).map(|()| None);
+        }
         if let Span::Lines { bytes, row } = &source.part.span {
             let start = lines::start_from(source, bytes.start)?;
             let end = lines::start_from(source, bytes.end)?;
@@ -186,6 +206,12 @@ fn weigh(content: &Content, hasher: &mut Hasher) -> usize {
         Content::File { data, .. } | Content::Json(data, _) => (data, 1),
         Content::Row(row) => (&row.text, 1),
         Content::Bad(_) => (&[], 1),
+        Content::Stored(stored) => {
+            hasher.update(&stored.identity.0.to_le_bytes());
+            let batch = &stored.batch;
+            let ids = batch.tokens() as usize * stored.dataset.manifest().token_width;
+            return ids + RECORD_BYTES * batch.documents() as usize;
+        }
     };
     hasher.update(&(data.len() as u64).to_le_bytes());
     hasher.update(data);

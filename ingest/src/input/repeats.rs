@@ -38,7 +38,7 @@ pub(super) fn without(inputs: Vec<Part>, stores: &mut Stores) -> Result<Vec<Part
         });
         let named = *names.entry((folder, file)).or_insert(number);
         let mut first = linked.get(&number).copied().or((named < number).then_some(named));
-        if first.is_none() && !input.is_stream() {
+        if first.is_none() && !input.is_stream() && !input.is_dataset() {
             let stem = file.rsplit_once('.').filter(|_| named_as_archive(file)).map(|(it, _)| it);
             let forms = forms.entry((folder, stem.unwrap_or(file))).or_default();
             for &form in forms.iter() {

@@ -65,6 +65,7 @@ impl Source {
         let Part { size, format, span, .. } = &self.part;
         let byte = match span {
             Span::Lines { bytes, .. } => bytes.start,
+            Span::Shards { .. } => return,
             _ if *format == Format::Parquet => size.saturating_sub(1),
             _ => 0,
         };
@@ -100,6 +101,11 @@ impl Source {
     /// How much of the part's share has been read.
     pub(super) fn progress(&self) -> u64 {
         self.progress.load(Relaxed).min(self.part.bytes())
+    }
+
+    /// Counts bytes that were read in another way.
+    pub(super) fn advance(&self, bytes: u64) {
+        self.progress.fetch_add(bytes, Relaxed);
     }
 
     /// The error for a failure to read the file: the store's, if it was to blame.

@@ -28,11 +28,11 @@ use crate::{
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Options {
-    /// Files, folders or quoted globs, local or in a bucket, or - for standard input
+    /// Files, folders, quoted globs or datasets, local or in a bucket, or - for standard input
     #[arg(value_name = "INPUT", required = true)]
     pub inputs: Vec<String>,
-    /// A model's name on the Hugging Face Hub, a tokenizer.json, or a folder with one
-    #[arg(long, value_name = "NAME|FILE")]
+    /// A model's name on the Hugging Face Hub, a tokenizer.json, or a folder with one [default: that of the input datasets]
+    #[arg(long, value_name = "NAME|FILE", default_value = "", hide_default_value = true)]
     pub tokenizer: String,
     /// Where the dataset goes: a path or a bucket URL (s3://, gs://, az://)
     #[arg(long, value_name = "DATASET")]
@@ -100,6 +100,12 @@ pub struct Options {
     /// Leave out copies of earlier documents
     #[arg(long, help_heading = "Curation")]
     pub dedup: Option<Dedup>,
+    /// Leave out exact copies of what these datasets hold, and near ones too with --dedup near
+    #[arg(long, value_name = "DATASET", num_args = 1.., help_heading = "Curation")]
+    pub dedup_against: Vec<String>,
+    /// Leave out the document with this origin (FILE:ROW) or id, or those that @LIST has a line for; * stands for any text; may be repeated
+    #[arg(long, value_name = "NAME|@LIST", help_heading = "Curation")]
+    pub exclude: Vec<String>,
     /// Keep only records that meet this, as in 'score >= 0.5', 'lang in [en, zh] or url == *.edu/*' or 'host not in @FILE'; may be repeated
     #[arg(long, value_name = "CONDITION", help_heading = "Curation")]
     pub filter: Vec<Condition>,
@@ -217,6 +223,11 @@ impl Options {
         WantedFields::new(self.field_names(), self.metadata_fields())
     }
 
+    /// Which copies are looked for, among the inputs or in other datasets.
+    pub(crate) fn copies_sought(&self) -> Option<Dedup> {
+        self.dedup.or((!self.dedup_against.is_empty()).then_some(Dedup::Exact))
+    }
+
     /// The start token that was given, unless the default was asked for.
     pub(crate) fn given_bos(&self) -> Option<&str> {
         self.bos.as_deref().filter(|value| *value != "auto")
@@ -282,6 +293,8 @@ impl Default for Options {
             max_rejected: None,
             append: false,
             dedup: None,
+            dedup_against: Vec::new(),
+            exclude: Vec::new(),
             filter: Vec::new(),
             keep_field: Vec::new(),
             split_by: None,
@@ -336,7 +349,7 @@ pub enum OnError {
 pub enum Dedup {
     /// Those with the same tokens
     Exact,
-    /// Those too that share most of their runs of five tokens
+    /// Those too that share most of their runs of five words
     Near,
 }
 

@@ -132,7 +132,7 @@ fn start(
     let threads = options.thread_count();
     let selection = context.selection()?;
     let workers = Workers::start(threads, move |chunk| {
-        Tokenized::of(chunk, &tokenizer, &fields, &selection, &context.options)
+        Tokenized::of(chunk, &tokenizer, &fields, &selection, &context)
     })?;
 
     let most_readers = pipeline::readers(threads, tasks.iter().flat_map(|task| &task.parts));

@@ -1,13 +1,16 @@
 //! The settings that every task of an ingest is given.
 
-use std::sync::{Arc, OnceLock};
+use std::{
+    ops::Range,
+    sync::{Arc, OnceLock},
+};
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use shardmill_shards::{Codec, Layout, TokenizerInfo};
 use shardmill_store::{Error, Hash, Result};
 
-use crate::{Options, select::Selection};
+use crate::{Options, input::Part, select::Selection};
 
 /// What all tasks of an ingest share.
 #[derive(Clone, Serialize, Deserialize)]
@@ -30,8 +33,20 @@ pub(crate) struct Context {
     pub frame_tokens: u64,
     /// `None` if all input is one task, which cannot be resumed.
     pub task_bytes: Option<u64>,
-    /// The documents of the version before.
+    /// The documents of the other datasets, and then those of the version before.
     pub earlier: u64,
+    /// The shards of the datasets whose documents are left out.
+    pub other_shards: Vec<OtherShard>,
+    /// Whether any stored document is compared with the new ones.
+    pub meets_stored: bool,
+}
+
+/// A shard of a dataset that `dedup_against` names.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct OtherShard {
+    pub part: Part,
+    /// The numbers of its documents, counted through all those datasets.
+    pub documents: Range<u64>,
 }
 
 impl Context {
@@ -56,9 +71,14 @@ impl Context {
         Ok(selection)
     }
 
+    /// The number of documents in the other datasets.
+    pub(crate) fn other_documents(&self) -> u64 {
+        self.other_shards.last().map_or(0, |shard| shard.documents.end)
+    }
+
     /// Whether later tasks write the tokenized documents again.
     pub(crate) fn rewrites(&self) -> bool {
-        self.options.dedup.is_some() || self.options.shuffle
+        self.options.copies_sought().is_some() || self.options.shuffle
     }
 
     pub(super) fn layout(&self) -> Layout {

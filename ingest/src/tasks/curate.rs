@@ -8,16 +8,19 @@ use shardmill_shards::{Dataset, Entry, Origin, Shard};
 use shardmill_store::{Hash, Result, retry_if_damaged};
 
 use super::{
-    Receipt, Workspace,
+    Context, Receipt, Workspace,
     exclusions::{Exclusion, ExclusionLog, FileRow},
+    index::Index,
 };
 use crate::{
-    Counts, Dedup,
-    dedup::{self, Duplicate, Duplicates, Fingerprint, Keys, Numbering},
+    Counts,
+    dedup::{self, Duplicate, Duplicates, Numbering},
+    input::Part,
     memory::trim_heap,
     shuffle::{self, Scatter},
     spill::SortedRun,
     threads::stopped,
+    tokenizer::Tokenizer,
 };
 
 /// What the tasks of one step share: the sorted runs of the step before.
@@ -28,6 +31,9 @@ pub(crate) struct StepInput {
     pub firsts: Vec<u64>,
     /// The number of documents, those of the earlier version included.
     pub documents: u64,
+    /// Only indexing needs it, and each process loads its own.
+    #[serde(skip)]
+    pub tokenizer: Option<Arc<Tokenizer>>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -40,6 +46,8 @@ pub(crate) struct CurationTask {
 pub(crate) enum Work {
     /// A shard of the earlier version to a sorted run of keys.
     Index(Shard),
+    /// The same for a shard of another dataset.
+    IndexOther(Part),
     /// Some partitions of all keys to a sorted run of duplicates.
     Match(Range<usize>),
     /// One task's tokenized documents, numbered from `first`, less their duplicates: to their final
@@ -63,21 +71,22 @@ impl CurationTask {
     fn attempt(&self, workspace: &Workspace, input: &StepInput) -> Result<Receipt> {
         let Workspace { context, store } = workspace;
         let folder = workspace.new_folder();
-        let StepInput { sorted_runs, firsts, documents } = input;
-        let numbering = Numbering { firsts, earlier: context.earlier, documents: *documents };
+        let StepInput { sorted_runs, firsts, documents, .. } = input;
+        let compares_new = context.options.dedup.is_some();
+        let numbering =
+            Numbering { firsts, compares_new, earlier: context.earlier, documents: *documents };
         let mut receipt = Receipt::default();
         match &self.work {
             Work::Index(shard) => {
-                let mut keys = Keys::new();
-                let dedup = context.options.dedup.unwrap_or(Dedup::Exact);
-                open(workspace, context.frame_tokens, std::slice::from_ref(shard))?.scan(
-                    |batch| {
-                        batch.iter().try_for_each(|entry| {
-                            keys.add(entry, &Fingerprint::of(entry, 0, dedup))
-                        })
-                    },
-                )?;
-                receipt.sorted_run = Some(keys.write(&**store, format!("{folder}/keys"))?);
+                let mut index = Index::new(&context.options, input.tokenizer.as_deref())?;
+                let dataset = open(workspace, context.frame_tokens, std::slice::from_ref(shard))?;
+                dataset.scan(|batch| index.add(&batch))?;
+                receipt.sorted_run = Some(index.write(&**store, format!("{folder}/keys"))?);
+            }
+            Work::IndexOther(part) => {
+                let mut index = Index::new(&context.options, input.tokenizer.as_deref())?;
+                index.add_other(part)?;
+                receipt.sorted_run = Some(index.write(&**store, format!("{folder}/keys"))?);
             }
             Work::Match(partitions) => {
                 let duplicates = dedup::find(store, sorted_runs, partitions.clone(), &numbering)?;
@@ -122,7 +131,8 @@ fn rewrite(
     first: u64,
     mut duplicates: Duplicates,
 ) -> Result<Receipt> {
-    let options = &workspace.context.options;
+    let context = &workspace.context;
+    let options = &context.options;
     let mut series = workspace.sink(folder)?;
     let mut scatter = options.shuffle.then(|| Scatter::new(options.seed));
     let mut dropped = ExclusionLog::new(&workspace.store, format!("{folder}/dropped.jsonl"));
@@ -135,8 +145,12 @@ fn rewrite(
             let duplicate = duplicates.on(number)?;
             kept.push(duplicate.is_none());
             match (duplicate, &mut scatter) {
-                (Some(duplicate), _) => explain(document, &duplicate, &mut counts, &mut lines),
-                (None, Some(scatter)) => scatter.add(number, document)?,
+                (Some(duplicate), _) => {
+                    explain(context, document, &duplicate, &mut counts, &mut lines)
+                }
+                (None, Some(scatter)) => {
+                    scatter.add(number - context.other_documents(), document)?
+                }
                 (None, None) => {}
             }
         }
@@ -153,13 +167,22 @@ fn rewrite(
     Ok(Receipt { counts, shards, sorted_run, dropped, ..Receipt::default() })
 }
 
-fn explain(document: Entry, duplicate: &Duplicate, counts: &mut Counts, lines: &mut Vec<u8>) {
+fn explain(
+    context: &Context,
+    document: Entry,
+    duplicate: &Duplicate,
+    counts: &mut Counts,
+    lines: &mut Vec<u8>,
+) {
     let (reason, count) = match duplicate.similarity {
         None => ("duplicate", &mut counts.duplicates),
         Some(_) => ("near_duplicate", &mut counts.near_duplicates),
     };
     *count += 1;
-    *counts.dropped_by_rule.entry(reason.into()).or_default() += 1;
+    let others = &context.other_shards;
+    let other = others.get(others.partition_point(|it| it.documents.end <= duplicate.original));
+    let rule = other.map(|other| format!("dedup_against:{}", other.part.name));
+    *counts.dropped_by_rule.entry(rule.as_deref().unwrap_or(reason).into()).or_default() += 1;
     counts.tokens += (document.ids.len() / document.width) as u64;
     counts.text_bytes += duplicate.text_bytes;
     let Origin { file, row, id, .. } = document.origin;
@@ -170,6 +193,7 @@ fn explain(document: Entry, duplicate: &Duplicate, counts: &mut Counts, lines: &
         row: *row,
         id: id.as_deref(),
         reason,
+        rule: rule.as_deref(),
         of,
         similarity,
         ..Exclusion::default()

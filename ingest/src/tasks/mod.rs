@@ -8,6 +8,7 @@ mod concurrent;
 mod context;
 mod curate;
 pub(crate) mod exclusions;
+mod index;
 mod output;
 mod receipt;
 mod schedule;
@@ -17,7 +18,7 @@ mod workspace;
 
 use self::receipt::{Stamp, unfinished};
 pub(crate) use self::{
-    context::Context,
+    context::{Context, OtherShard},
     curate::{CurationTask, StepInput, Work},
     receipt::{Receipt, hash_of},
     schedule::Schedule,

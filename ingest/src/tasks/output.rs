@@ -6,13 +6,13 @@ use shardmill_shards::{Batch, Origin};
 use shardmill_store::{Hash, Result};
 
 use super::{
-    Receipt, Stamp, Workspace,
+    Context, Receipt, Stamp, Workspace,
     exclusions::{Exclusion, ExclusionLog},
     sink::Sink,
     unfinished,
 };
 use crate::{
-    Counts, Dedup, Options,
+    Counts, Dedup,
     dedup::{Fingerprint, Keys},
     dropped::Dropped,
     encode::Encoder,
@@ -45,8 +45,9 @@ impl Tokenized {
         tokenizer: &Tokenizer,
         wanted: &WantedFields,
         selection: &Selection,
-        options: &Options,
+        context: &Context,
     ) -> Self {
+        let options = &context.options;
         let mut encoder = Encoder::new(tokenizer);
         let mut batch = Batch::new(&tokenizer.info);
         let mut counts = Counts::default();
@@ -57,6 +58,14 @@ impl Tokenized {
         let mut kept = Vec::new();
         let mut has_field = vec![false; wanted.values.len() - wanted.metadata];
         let mut add = |mut record: Record| {
+            if let Body::Stored(document) = &mut record.body
+                && selection.reads_text()
+            {
+                match tokenizer.text_of(document) {
+                    Ok(text) => document.text = Some(text),
+                    Err(fault) => return Err(record.reject(fault)),
+                }
+            }
             let verdict = selection.judge(&mut record);
             has_field.iter_mut().zip(&record.metadata).for_each(|(has, it)| *has |= !it.is_null());
             if let Some(dropped) = verdict? {
@@ -92,11 +101,12 @@ impl Tokenized {
         let mut fingerprints = Vec::new();
         batch.retain(|document| {
             let Some((text_bytes, dialogue)) = kept.next().flatten() else { return false };
-            fingerprints.extend(options.dedup.map(|dedup| match &dialogue {
+            fingerprints.extend(options.copies_sought().map(|dedup| match &dialogue {
                 Some(dialogue) => {
-                    Fingerprint::of_dialogue(document, text_bytes, dialogue, options.append)
+                    let words = context.meets_stored.then_some(&tokenizer.words);
+                    Fingerprint::of_dialogue(document, text_bytes, dialogue, words)
                 }
-                None => Fingerprint::of(document, text_bytes, dedup),
+                None => Fingerprint::of(document, text_bytes, dedup, &tokenizer.words),
             }));
             true
         });
@@ -132,7 +142,7 @@ impl TaskOutput {
         Ok(Self {
             workspace: workspace.clone(),
             series: workspace.first_sink(&folder)?,
-            keys: context.options.dedup.map(|_| Keys::new()),
+            keys: context.options.copies_sought().map(|_| Keys::new()),
             rejects: ExclusionLog::new(store, format!("{folder}/rejects.jsonl")),
             dropped: ExclusionLog::new(store, format!("{folder}/dropped.jsonl")),
             receipt: Receipt {

@@ -52,13 +52,20 @@ impl Schedule {
         let mut input = StepInput { documents, ..StepInput::default() };
         let sorted_runs =
             |tasks: &[Receipt]| tasks.iter().filter_map(|t| t.sorted_run.clone()).collect();
+        let indexed = if context.options.dedup.is_some() { &self.earlier[..] } else { &[] };
         let work: Vec<_> = match step {
-            Step::Indexing => self.earlier.iter().cloned().map(Work::Index).collect(),
+            Step::Indexing => {
+                let others =
+                    context.other_shards.iter().map(|it| Work::IndexOther(it.part.clone()));
+                others.chain(indexed.iter().cloned().map(Work::Index)).collect()
+            }
             Step::Matching => {
                 input.sorted_runs =
                     sorted_runs(&[self.receipts(Step::Indexing), &self.tokenized].concat());
-                let earlier = self.earlier.iter().map(|shard| shard.documents);
-                input.firsts = firsts(0, earlier.chain(new)).collect();
+                let others = context.other_shards.iter().map(|shard| shard.documents.start);
+                let earlier =
+                    firsts(context.other_documents(), indexed.iter().map(|it| it.documents));
+                input.firsts = others.chain(earlier).chain(firsts(context.earlier, new)).collect();
                 self.partitions(&input).map(Work::Match).collect()
             }
             Step::Rewriting => {

@@ -6,11 +6,12 @@ use std::{collections::BTreeMap, path::Path};
 
 use bytes::Bytes;
 use serde_json::Value;
+use shardmill_shards::{Dataset, TokenizerInfo};
 use shardmill_store::{Error, ErrorKind, Hash, Location, Result, Store, block_on, decode_text};
 
 use crate::{
     Options,
-    input::{Stores, split},
+    input::{self, Stores, split},
     json::without_non_finite_numbers,
 };
 
@@ -36,12 +37,17 @@ pub(crate) struct Files {
     /// The tokenizer's name or location, as the user gave it.
     pub(super) name: String,
     files: BTreeMap<String, String>,
+    /// What stands in place of the files, for a dataset that was stored without any.
+    pub(super) of_bare_ids: Option<TokenizerInfo>,
 }
 
 impl Files {
     /// Those of `--tokenizer`, with the file of `--chat-template` in place of its own templates.
     pub(crate) fn of(options: &Options) -> Result<Self> {
-        let mut files = Self::fetch(&options.tokenizer, options.storage_timeout)?;
+        let mut files = match options.tokenizer.is_empty() {
+            true => Self::stored_in(&input::dataset::first(options)?)?,
+            false => Self::fetch(&options.tokenizer, options.storage_timeout)?,
+        };
         if let Some(location) = options.chat_template.as_deref().filter(|given| *given != "none") {
             let (folder, name) = split(location);
             let store = Stores::new(options.storage_timeout).get(folder)?;
@@ -69,7 +75,26 @@ impl Files {
             true => error.context("tokenizer"),
             false => error.context(format!("tokenizer {name}")),
         })?;
-        Ok(Self { name: name.into(), files })
+        Ok(Self { name: name.into(), files, of_bare_ids: None })
+    }
+
+    /// The files that a dataset stores.
+    pub(super) fn stored_in(dataset: &Dataset) -> Result<Self> {
+        let info = &dataset.manifest().tokenizer;
+        let read = |name: &String| {
+            Ok((name.clone(), decode_text(&dataset.tokenizer_file(name)?, name)?.into()))
+        };
+        let files = info.files.keys().map(read).collect::<Result<_>>()?;
+        let of_bare_ids = info.files.is_empty().then(|| info.clone());
+        Ok(Self { name: info.name.clone(), files, of_bare_ids })
+    }
+
+    /// A tokenizer that knows no text.
+    pub(super) fn without_tokens() -> Self {
+        let model = serde_json::json!({"type": "WordLevel", "vocab": {"?": 0}, "unk_token": "?"});
+        let file = serde_json::json!({"version": "1.0", "model": model});
+        let files = [(TOKENIZER.into(), file.to_string())].into();
+        Self { name: String::new(), files, of_bare_ids: None }
     }
 
     pub(crate) fn hash(&self) -> Hash {

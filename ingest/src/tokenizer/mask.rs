@@ -10,14 +10,14 @@ use crate::chat::{Chat, Spelled};
 pub(super) fn loss_mask(
     engine: &Engine,
     unknown: Option<u32>,
-    chat: &Chat,
+    chat: Option<&Chat>,
     spelled: &Spelled,
     ids: &[u32],
 ) -> Result<Vec<bool>, String> {
     // The model itself may give the unknown token.
-    let anchors = |id: u32| chat.is_control(id) && Some(id) != unknown;
+    let anchors = |id: u32| chat.is_some_and(|chat| chat.is_control(id)) && Some(id) != unknown;
     let controls: Vec<_> = spelled.controls.iter().filter(|(_, id)| anchors(*id)).collect();
-    let mut places = chat.control_offsets(ids);
+    let mut places = chat.map(|chat| chat.control_offsets(ids)).unwrap_or_default();
     places.retain(|at| anchors(ids[*at]));
     if !places.iter().map(|at| ids[*at]).eq(controls.iter().map(|(_, id)| *id)) {
         return Err("the tokenizer does not find a special token where the chat template writes \

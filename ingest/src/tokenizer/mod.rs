@@ -15,6 +15,7 @@ mod prepare;
 mod spaces;
 mod special;
 mod split;
+mod stored;
 mod vocabulary;
 mod words;
 
@@ -26,13 +27,13 @@ use shardmill_store::{Error, Result, unique_id};
 
 pub(crate) use self::files::Files;
 use self::{
-    definition::Definition, engine::Engine, mask::loss_mask, special::Specials,
+    definition::Definition, engine::Engine, mask::loss_mask, special::Specials, stored::Decodings,
     vocabulary::Vocabulary,
 };
 use crate::{
-    Options, Special,
+    Dedup, Options, Special,
     chat::{Added, Chat, Conversation},
-    dedup::Dialogue,
+    dedup::{Dialogue, WordStarts},
     fault::Fault,
     fields::Shape,
 };
@@ -58,10 +59,16 @@ pub(crate) struct Tokenizer {
     chat: Option<Chat>,
     /// The id that the model gives to what it does not know.
     unknown: Option<u32>,
+    /// Empty unless near duplicates are to be found.
+    pub words: WordStarts,
+    decodings: Decodings,
 }
 
 impl Tokenizer {
     pub(crate) fn load(files: &Files, options: &Options) -> Result<Self> {
+        if let Some(info) = &files.of_bare_ids {
+            return Self::of_bare_ids(info);
+        }
         let mut file = Definition::read(files)?;
         let vocabulary = Vocabulary::complete(&mut file, files)?;
         let post_processor = file.rules["post_processor"].take();
@@ -97,6 +104,9 @@ impl Tokenizer {
                 ..first.clone()
             });
             let tokens = vocabulary.ids.iter().map(|(token, id)| (*id, &**token));
+            let words =
+                (options.dedup == Some(Dedup::Near)).then(|| WordStarts::of(tokens.clone()));
+            let words = words.unwrap_or_default();
             let info = TokenizerInfo {
                 eos: eos.as_ref().or(stops_at.as_ref()).map(|eos| eos.id),
                 bos: bos.as_ref().map(|bos| bos.id),
@@ -115,7 +125,17 @@ impl Tokenizer {
                 ))
             })?;
             let start = start.iter().map(|special| special.id).collect();
-            Ok(Self { info, eos, bos, start, engine, chat, unknown })
+            Ok(Self {
+                info,
+                eos,
+                bos,
+                start,
+                engine,
+                chat,
+                unknown,
+                words,
+                decodings: Decodings::default(),
+            })
         })
     }
 
@@ -130,7 +150,7 @@ impl Tokenizer {
         let Some(spelled) = chat.render(conversation)? else { return Ok(None) };
         ids.clear();
         self.engine.encode(&spelled.text, ids)?;
-        *mask = loss_mask(&self.engine, self.unknown, chat, &spelled, ids)?;
+        *mask = loss_mask(&self.engine, self.unknown, Some(chat), &spelled, ids)?;
         if chat.has_template() && !mask.contains(&true) {
             return Err(Fault::new(
                 "each token of its answers also holds text of another message",

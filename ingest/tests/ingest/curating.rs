@@ -166,7 +166,7 @@ fn a_shuffle_mixes_the_corpus_by_its_seed_and_masks_and_origins_follow() {
 
 /// Runs each task twice, and the last one first.
 #[derive(Default)]
-struct Wasteful(VecDeque<(usize, String)>);
+pub struct Wasteful(VecDeque<(usize, String)>);
 
 impl Cluster for Wasteful {
     fn start(&mut self, common: &str, tasks: Vec<String>, _: u16) -> Result<()> {

@@ -3,6 +3,7 @@
 
 mod corpus;
 mod curating;
+mod datasets;
 mod desk;
 mod finding;
 mod formats;
