@@ -2,6 +2,7 @@
 
 use std::{net::IpAddr, sync::Arc, time::Duration};
 
+use shardmill_gpu::{Device, Path};
 use shardmill_store::{Error, Result, Store, block_on, check_writable};
 
 use crate::{
@@ -194,6 +195,26 @@ impl Checkpointer {
         self.saver.reserve(bytes);
     }
 
+    /// The same for a state that may be on the GPU of that ordinal, with
+    /// [`pin_buffers`](Self::pin_buffers).
+    pub fn reserve_on(&mut self, gpu: Option<u32>, bytes: u64) {
+        if let Some(gpu) = gpu {
+            self.pin_buffers(gpu, bytes);
+        }
+        self.reserve(bytes);
+    }
+
+    /// Takes the device memory and the pinned buffers that saves of about `bytes` from a GPU need.
+    /// Call it before the first step. What cannot be had now is asked for again by each save. This
+    /// is local.
+    pub fn pin_buffers(&mut self, gpu: u32, bytes: u64) {
+        if let Ok(device) = Device::get(gpu)
+            && device.prepare_checkpoints().path != Path::Plain
+        {
+            self.saver.pin(device, bytes);
+        }
+    }
+
     /// Waits for all saves, and fails if one did that no caller has heard of. This is local.
     /// Dropping a checkpointer does not wait.
     pub fn wait(&mut self) -> Result<()> {
@@ -254,5 +275,14 @@ impl Checkpointer {
             return Err(Error::invalid("this Checkpointer was made before a fork; make a new one"));
         }
         Ok(())
+    }
+}
+
+impl Drop for Checkpointer {
+    fn drop(&mut self) {
+        // The last handle on the buffers may be a background thread's, which must not free them.
+        if !self.is_forked() {
+            self.saver.unpin();
+        }
     }
 }

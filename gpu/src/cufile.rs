@@ -14,9 +14,8 @@ use std::{
 use libloading::Library;
 use shardmill_store::{Error, ErrorKind, Result};
 
-use crate::{Device, Path, driver::leave_before_exit};
+use crate::{Device, driver::leave_before_exit};
 
-const KERNEL_MODULE: &str = "/proc/driver/nvidia-fs";
 /// Of `CUFileBoolConfigParameter_t`.
 const ALLOW_COMPAT: c_int = 1;
 const FORCE_COMPAT: c_int = 2;
@@ -89,16 +88,6 @@ fn checked(function: &str, Status { code, cuda }: Status) -> Result<()> {
 }
 
 impl CuFile {
-    /// Whether it is worth trying. Opening cuFile is slow and leaves a log file, so that is done
-    /// only beside its kernel module, or at the user's wish.
-    pub fn check_wanted() -> Result<()> {
-        crate::route::require_allowed(Path::Direct)?;
-        if Path::chosen()?.is_none() && !std::path::Path::new(KERNEL_MODULE).exists() {
-            return Err(refused("the nvidia-fs driver for GPUDirect Storage is not loaded"));
-        }
-        Ok(())
-    }
-
     /// The library, if it cannot fall back to reading through the host.
     pub fn get(device: Device) -> Result<&'static Self> {
         static OPENED: OnceLock<Result<CuFile>> = OnceLock::new();

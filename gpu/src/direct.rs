@@ -20,10 +20,11 @@ use shardmill_store::{
 use tokio::sync::oneshot;
 
 use crate::{
-    Device, Stream,
+    Device, Path, Stream,
     arena::{Arena, Block},
     cufile::{CuFile, DirectFile},
     kernels::{Input, SHORT_INPUT},
+    route::require_allowed,
     strided::Strided,
 };
 
@@ -85,7 +86,7 @@ struct Shared {
 impl Direct {
     /// Reads that may hold `bytes` of device memory between them, or why there will be none.
     pub fn new(device: Device, bytes: usize) -> Result<Self> {
-        CuFile::check_wanted()?;
+        require_allowed(Path::Direct)?;
         let (arena, files, stopped) = <_>::default();
         let shared = Arc::new(Shared { device, bytes, arena, files, stopped });
         let (jobs, queue) = unbounded::<Job>();

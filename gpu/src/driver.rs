@@ -38,6 +38,7 @@ functions! {
     cuMemAlloc_v2 cuMemFree_v2 cuMemHostRegister_v2 cuMemHostUnregister
     cuMemcpyHtoDAsync_v2 cuMemcpyDtoHAsync_v2
     cuStreamCreateWithPriority cuStreamDestroy_v2 cuStreamSynchronize cuStreamWaitEvent
+    cuStreamIsCapturing
     cuEventCreate cuEventDestroy_v2 cuEventRecord cuEventQuery cuEventSynchronize
 }
 

@@ -23,6 +23,9 @@ const LANES: usize = 4;
 /// A plain copy fetches at most this much at once, gaps included.
 const PLAIN_BYTES: u64 = 32 << 20;
 
+/// What came of the last attempt to set up each device's mover, by its ordinal.
+static MOVERS: Mutex<BTreeMap<u32, Result<&'static Mover>>> = Mutex::new(BTreeMap::new());
+
 /// A device's lanes, which all saves and loads share.
 pub struct Mover {
     streams: Vec<Stream>,
@@ -56,15 +59,17 @@ pub struct Download {
 }
 
 impl Mover {
-    /// The device's mover, which is set up at the first call and then kept.
+    /// The device's mover. It is set up by the first call that has the memory, and then kept.
     pub fn of(device: Device) -> Result<&'static Self> {
-        type Lazy = OnceLock<Result<Mover>>;
-        static MOVERS: Mutex<BTreeMap<u32, &Lazy>> = Mutex::new(BTreeMap::new());
         // This fails in a forked child, before it can take the lock.
         device.enter()?;
-        let mover: &Lazy =
-            MOVERS.lock().entry(device.ordinal()).or_insert_with(|| Box::leak(Box::default()));
-        mover.get_or_init(|| Self::new(device)).as_ref().map_err(Error::clone)
+        let mut movers = MOVERS.lock();
+        if let Some(Ok(mover)) = movers.get(&device.ordinal()) {
+            return Ok(mover);
+        }
+        let mover = Self::new(device).map(|mover| &*Box::leak(Box::new(mover)));
+        movers.insert(device.ordinal(), mover.clone());
+        mover
     }
 
     fn new(device: Device) -> Result<Self> {
@@ -137,10 +142,21 @@ impl Mover {
 
 impl Device {
     /// Sets up the streams and buffers that saves and loads need, and says how they will copy.
-    /// With [`Path::Plain`], the caller does better to lend copies of its tensors on the host.
-    pub fn checkpoint_route(self) -> Route {
-        let mover = require_allowed(Path::Pinned).and_then(|()| Mover::of(self));
+    /// With [`Path::Plain`], the caller does better to lend copies of its tensors on the host, and
+    /// may call this again when more memory is free.
+    pub fn prepare_checkpoints(self) -> Route {
+        let set_up = || Mover::of(self).inspect_err(|_| self.free_idle_memory());
+        let mover = require_allowed(Path::Pinned).and_then(|()| set_up());
         mover.map_or_else(|error| Route::new(Path::Plain, error), Mover::route)
+    }
+
+    /// The same, but a set-up that has failed is not tried again.
+    pub fn checkpoint_route(self) -> Route {
+        let failure = |_current| MOVERS.lock().get(&self.ordinal())?.clone().err();
+        match self.enter().ok().and_then(failure) {
+            Some(error) => Route::new(Path::Plain, error),
+            None => self.prepare_checkpoints(),
+        }
     }
 }
 

@@ -19,14 +19,35 @@ use crate::{
 
 /// The batches by which the consumer's thread may run ahead of its stream before the ring waits.
 const MOST_IDLE: usize = 4;
+/// Those, and as many as the loader has on their way at once.
+const SLOTS: usize = MOST_IDLE + 10;
 /// The uploads of small batches differ severalfold, as when each row is one document.
 const LEAST_SPARE_BYTES: usize = 64 << 10;
 
-/// It grows to as many slots as are on their way at once, and a few more.
+/// Its slots are all made for its first batch, so that later steps allocate and pin nothing unless
+/// the batches outgrow them.
 pub struct Ring {
     stream: Stream,
+    sizes: Mutex<Sizes>,
     /// The longest idle first.
     idle: Mutex<VecDeque<Memory>>,
+}
+
+/// The bytes of a slot.
+#[derive(Clone, Copy, Default)]
+struct Sizes {
+    host: usize,
+    device: usize,
+}
+
+/// The size that replaces `old` if it cannot hold `needed` bytes. It at least doubles, which bounds
+/// the memory that is left idle, and it is rounded so that other loaders can reuse that memory.
+fn grown(old: usize, needed: usize, spare: usize) -> usize {
+    if needed <= old {
+        return old;
+    }
+    let size = (needed + spare).max(2 * old);
+    size.next_multiple_of(size.next_power_of_two() / 8)
 }
 
 struct Memory {
@@ -38,6 +59,19 @@ struct Memory {
 }
 
 impl Memory {
+    fn new(device: Device, sizes: Sizes) -> Result<Self> {
+        Ok(Self {
+            event: Event::new(device)?,
+            host: Pinned::new(device, sizes.host)?,
+            device: Allocation::new(device, sizes.device)?,
+            blocks: Vec::new(),
+        })
+    }
+
+    fn fits(&self, sizes: Sizes) -> bool {
+        self.host.len() >= sizes.host && self.device.size() >= sizes.device
+    }
+
     fn settle(&mut self) -> Result<()> {
         self.event.synchronize()?;
         self.blocks.clear();
@@ -54,31 +88,45 @@ impl Drop for Memory {
 impl Ring {
     /// A ring without slots.
     pub fn new(device: Device) -> Result<Arc<Self>> {
-        Ok(Arc::new(Self { stream: Stream::new(device)?, idle: Mutex::default() }))
+        let stream = Stream::new(device)?;
+        Ok(Arc::new(Self { stream, sizes: Mutex::default(), idle: Mutex::default() }))
     }
 
     /// A slot that can upload `host` bytes to the start of its `device` bytes. This may wait for
     /// the device, so it is for background threads.
     pub fn take(self: &Arc<Self>, host: usize, device: usize) -> Result<Slot> {
-        let oldest = {
-            let mut idle = self.idle.lock();
-            let ready = idle.front().map_or(Ok(false), |memory| memory.event.is_done())?;
-            if ready || idle.len() >= MOST_IDLE { idle.pop_front() } else { None }
-        };
-        let fits = |memory: &Memory| memory.host.len() >= host && memory.device.size() >= device;
-        // Batches differ in size, and replacing a slot waits for the whole device.
-        let spare = (host / 4).max(LEAST_SPARE_BYTES);
-        let mut memory = match oldest.filter(fits) {
-            Some(memory) => memory,
-            None => Memory {
-                event: Event::new(self.stream.device())?,
-                host: Pinned::new(self.stream.device(), host + spare)?,
-                device: Allocation::new(self.stream.device(), device + spare)?,
-                blocks: Vec::new(),
-            },
+        let sizes = self.grow(host, device);
+        let mut memory = loop {
+            match self.oldest()? {
+                Some(memory) if memory.fits(sizes) => break memory,
+                Some(_outgrown) => {}
+                None => break Memory::new(self.stream.device(), sizes)?,
+            }
         };
         memory.settle()?;
         Ok(Slot { ring: Arc::clone(self), memory: Some(memory) })
+    }
+
+    /// The longest idle slot, unless it is still in use and a new one would be better than a wait.
+    fn oldest(&self) -> Result<Option<Memory>> {
+        let mut idle = self.idle.lock();
+        let ready = idle.front().map_or(Ok(false), |memory| memory.event.is_done())?;
+        Ok(if ready || idle.len() >= MOST_IDLE { idle.pop_front() } else { None })
+    }
+
+    /// Makes a new set of slots if those are too small. A failure shows when a slot is lacking.
+    fn grow(&self, host: usize, device: usize) -> Sizes {
+        let mut sizes = self.sizes.lock();
+        if host > sizes.host || device > sizes.device {
+            let spare = (host / 4).max(LEAST_SPARE_BYTES);
+            sizes.host = grown(sizes.host, host, spare);
+            sizes.device = grown(sizes.device, device, spare);
+            let new = (0..SLOTS).map_while(|_| Memory::new(self.stream.device(), *sizes).ok());
+            let new = new.collect();
+            // The drop waits for the old ones, so it must come after the lock's.
+            let _outgrown = std::mem::replace(&mut *self.idle.lock(), new);
+        }
+        *sizes
     }
 }
 
@@ -93,6 +141,11 @@ impl Slot {
     /// Where it is.
     pub fn device(&self) -> Device {
         self.ring.stream.device()
+    }
+
+    /// Another slot of the same ring, with at least `len` bytes on the device.
+    pub fn scratch(&self, len: usize) -> Result<Self> {
+        self.ring.take(0, len)
     }
 
     /// Of its device memory.
@@ -131,6 +184,7 @@ impl Slot {
     /// Each copy reads this slot, and writes memory that `consumer` may write.
     pub unsafe fn deliver(&mut self, consumer: &Stream, copies: &[Strided]) -> Result<()> {
         let Some(memory) = &self.memory else { return Ok(()) };
+        consumer.refuse_capture()?;
         consumer.wait(&memory.event)?;
         // SAFETY: by the contract.
         let queued = unsafe { consumer.copy(copies) };

@@ -50,7 +50,8 @@ impl fmt::Display for Route {
 }
 
 impl Path {
-    /// The path that `SHARDMILL_GPU_PATH` names, if it is set. No faster one is tried.
+    /// The path that `SHARDMILL_GPU_PATH` names, if it is set. No faster one is tried, and by
+    /// default none faster than [`Path::Pinned`].
     pub fn chosen() -> Result<Option<Self>> {
         match std::env::var(VARIABLE).unwrap_or_default().as_str() {
             "" => Ok(None),
@@ -64,10 +65,14 @@ impl Path {
     }
 }
 
-/// Fails, with the reason, if the user has ruled `path` out.
+/// Fails, with the reason, if `path` may not be tried. cuFile is opt-in, since it has not run on
+/// hardware, changes settings of the whole process, and can crash it at exit.
 pub fn require_allowed(path: Path) -> Result<()> {
-    if Path::chosen()?.is_some_and(|chosen| chosen < path) {
-        return Err(Error::invalid(format!("{VARIABLE} asks for it")));
+    match Path::chosen()? {
+        Some(chosen) if chosen < path => Err(Error::invalid(format!("{VARIABLE} asks for it"))),
+        None if path == Path::Direct => {
+            Err(Error::invalid(format!("GPUDirect Storage is tried only with {VARIABLE}=direct")))
+        }
+        _ => Ok(()),
     }
-    Ok(())
 }

@@ -2,8 +2,10 @@
 
 use std::ptr::null_mut;
 
-use cudarc::driver::sys::{CUevent, CUevent_flags, CUresult, CUstream, CUstream_flags};
-use shardmill_store::Result;
+use cudarc::driver::sys::{
+    CUevent, CUevent_flags, CUresult, CUstream, CUstream_flags, CUstreamCaptureStatus,
+};
+use shardmill_store::{Error, Result};
 
 use crate::{
     Device,
@@ -55,8 +57,24 @@ impl Stream {
 
     /// An event that stands for all that has been queued so far.
     pub fn mark(&self) -> Result<Event> {
+        self.refuse_capture()?;
         let event = Event::new(self.device)?;
         self.record(&event).map(|()| event)
+    }
+
+    /// Fails if the stream is being captured. An event that is recorded or waited for there would
+    /// draw our side streams into the user's CUDA graph, or invalidate it.
+    pub(crate) fn refuse_capture(&self) -> Result<()> {
+        let none = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+        let (_current, mut status) = (self.device.enter()?, none);
+        // SAFETY: the handle is live, and the call only writes the status.
+        unsafe { call!(cuStreamIsCapturing(self.raw(), &mut status))? };
+        if status != none {
+            return Err(Error::invalid(
+                "a CUDA graph is being captured; take batches, save and load outside the capture",
+            ));
+        }
+        Ok(())
     }
 
     pub(crate) fn record(&self, event: &Event) -> Result<()> {

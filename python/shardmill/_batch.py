@@ -6,9 +6,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ._errors import InvalidError
+from ._host import on_host, remember
 
 if TYPE_CHECKING:
     import torch
+    from numpy.typing import NDArray
     from torch.nn.attention.flex_attention import BlockMask
 
 Batch = dict[str, Any]
@@ -25,6 +27,7 @@ def micro_batches(batch: Mapping[str, Any], rows: int) -> list[Batch]:
     if rows < 1:
         raise InvalidError(f"a micro-batch needs at least one row, not {rows}")
     total = len(batch["input_ids"])
+    bounds = on_host(batch["cu_seqlens"]) if "cu_seqlens" in batch else None
     parts = []
     for start in range(0, total, rows):
         part = {
@@ -32,17 +35,24 @@ def micro_batches(batch: Mapping[str, Any], rows: int) -> list[Batch]:
             for name, array in batch.items()
         }
         part["loss_tokens"] = (part["targets"] != NO_LOSS).sum()
-        if "cu_seqlens" in batch:
-            bounds = batch["cu_seqlens"]
+        if bounds is not None:
             width = int(bounds[-1]) // total
-            first, last = start * width, (start + rows) * width
-            bounds = part["cu_seqlens"] = bounds[(bounds >= first) & (bounds <= last)] - first
-            longest = int((bounds[1:] - bounds[:-1]).max())
-            is_numpy = isinstance(bounds, np.ndarray)
-            new = np.array if is_numpy else batch["max_seqlen"].new_tensor
-            part["max_seqlen"] = new(longest)
+            part |= _boundaries(batch["cu_seqlens"], bounds, start * width, (start + rows) * width)
         parts.append(part)
     return parts
+
+
+def _boundaries(array: Any, bounds: "NDArray[Any]", first: int, last: int) -> Batch:
+    """Those from token `first` to `last`. `bounds` has the values of `array` on the host."""
+    inside = slice(int(bounds.searchsorted(first)), int(bounds.searchsorted(last, "right")))
+    own = bounds[inside] - first
+    longest = np.array(np.diff(own).max(), np.int64)
+    if isinstance(array, np.ndarray):
+        return {"cu_seqlens": own, "max_seqlen": longest}
+    import torch
+
+    remember(tensor := array[inside] - first, own)
+    return {"cu_seqlens": tensor, "max_seqlen": torch.from_numpy(longest)}
 
 
 def attention_mask(batch: Mapping[str, Any], dtype: "torch.dtype | None" = None) -> "torch.Tensor":
@@ -69,7 +79,7 @@ def check_maskable(batch: Mapping[str, Any]) -> None:
     if isinstance(batch["input_ids"], np.ndarray):
         raise InvalidError('masks are made of torch tensors; give the loader framework="torch"')
     if "cu_seqlens" in batch:
-        sliced = int(batch["cu_seqlens"][-1]) != batch["input_ids"].numel()
+        sliced = int(on_host(batch["cu_seqlens"])[-1]) != batch["input_ids"].numel()
     else:
         sliced = "position_ids" in batch and "segment_ids" not in batch
     if sliced:

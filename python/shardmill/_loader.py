@@ -13,6 +13,7 @@ from . import _layout, _native
 from ._batch import Batch
 from ._consumers import Consumer, check_length, is_evaluation
 from ._errors import InvalidError
+from ._host import on_host
 from ._locations import Location, absolute, as_text
 from ._workers import WorkerHandoff, worker_id
 
@@ -383,10 +384,10 @@ class Loader:
         name = None if source is None else as_text(source)
         return name and self._names.get(name, name)
 
-    def _counts_of(self, batch: Mapping[str, Any]) -> tuple[Any, int]:
+    def _counts_of(self, batch: Mapping[str, Any]) -> tuple[int, int]:
         """This rank's targets with loss, and its tokens, in the batch that was delivered last."""
         rows, columns = batch["input_ids"].shape
-        return batch["loss_tokens"], rows * columns
+        return int(on_host(batch["loss_tokens"])), rows * columns
 
     def _datasets(self) -> list[dict[str, Any]]:
         """The sources, as a checkpoint records them."""

@@ -17,15 +17,26 @@ use crate::{
 
 pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(checkpoint_route, module)?)?;
+    module.add_function(wrap_pyfunction!(prepare_checkpoints, module)?)?;
     module.add_class::<Feed>()?;
     module.add_class::<Staged>()
 }
 
-/// Sets a device up for saves and loads, and says how they will copy.
+/// Sets a device up for saves and loads, also after a failure, and says how they will copy.
+#[pyfunction]
+fn prepare_checkpoints(py: Python<'_>, ordinal: u32) -> PyResult<Bound<'_, PyAny>> {
+    route(py, ordinal, Device::prepare_checkpoints)
+}
+
+/// How saves and loads have last copied on a device.
 #[pyfunction]
 fn checkpoint_route(py: Python<'_>, ordinal: u32) -> PyResult<Bound<'_, PyAny>> {
+    route(py, ordinal, Device::checkpoint_route)
+}
+
+fn route(py: Python<'_>, ordinal: u32, find: fn(Device) -> Route) -> PyResult<Bound<'_, PyAny>> {
     let plain = |error| Route::new(Path::Plain, error);
-    let route = call(py, || Ok(Device::get(ordinal).map_or_else(plain, Device::checkpoint_route)))?;
+    let route = call(py, || Ok(Device::get(ordinal).map_or_else(plain, find)))?;
     Ok(pythonize(py, &route)?)
 }
 
@@ -64,11 +75,13 @@ impl Staged {
         self.1.arrays().iter().map(|a| Ok((a.name, a.dtype, PyTuple::new(py, &a.shape)?))).collect()
     }
 
-    /// The counts that stay on the host, as numpy arrays.
+    /// The counts and boundaries that the host knows, as numpy arrays.
     fn counts<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
         let (dict, count) = (PyDict::new(py), |count: u64| aview0(&(count as i64)).to_pyarray(py));
         dict.set_item(intern!(py, "step"), count(self.1.step))?;
-        if let Some(longest) = self.1.max_seqlen {
+        dict.set_item(intern!(py, "loss_tokens"), count(self.1.loss_tokens))?;
+        if let Some((bounds, longest)) = self.1.cu_seqlens.as_ref().zip(self.1.max_seqlen) {
+            dict.set_item(intern!(py, "cu_seqlens"), bounds.to_pyarray(py))?;
             dict.set_item(intern!(py, "max_seqlen"), count(longest))?;
         }
         Ok(dict)

@@ -1,11 +1,14 @@
 // The driver's functions, as cuda.h declares and describes them.
 //
 // Settings: "fail NAME" fails that call once it has succeeded so many times less one, "drop NAME"
-// makes that wait do nothing, and "skip KERNEL" makes that kernel do nothing.
-// Counts: "calls NAME", "faults", "device bytes" and "pinned bytes".
+// makes that wait do nothing, and "skip KERNEL" makes that kernel do nothing. "capturing"
+// says that a graph is being captured on the default stream.
+// Counts: "calls NAME", "faults", "device bytes", "pinned bytes", and "host waits" for the calls
+// that can block a thread of the user's until the device has caught up.
 
 #include "double.h"
 
+#include <pthread.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -105,6 +108,22 @@ static bool is_due(Context &context, const std::string &name) {
     return from > 0 && calls >= from;
 }
 
+static bool in_background() {
+    char name[16] = "";
+    pthread_getname_np(pthread_self(), name, sizeof name);
+    return strncmp(name, "shardmill-", 10) == 0;
+}
+
+static void count_wait(Context &context) { context.numbers["host waits"] += !in_background(); }
+
+// A free may synchronize the device, or may not. So it runs no queued work here, which would hide
+// an early free, and it still counts as a wait. Meanwhile no other thread could launch a kernel.
+static void count_free(Context &context) {
+    count_wait(context);
+    if (in_background()) context.fault("a free in the background could stall the device", 0);
+    if (context.numbers["capturing"]) context.fault("a free could spoil a graph's capture", 0);
+}
+
 #define ENTER                                                                            \
     Guard guard(lock);                                                                   \
     if (!current()) return INVALID_CONTEXT;                                              \
@@ -114,9 +133,11 @@ static bool is_due(Context &context, const std::string &name) {
         return context.fault("this call could spoil a graph's capture", INVALID_VALUE);  \
     if (is_due(context, __func__)) return OUT_OF_MEMORY
 
-#define CHECK_STREAM                                          \
-    if (!stream) stream = &context.legacy;                    \
-    else if (!streams.count(stream) || stream->context != &context) \
+#define CHECK_STREAM                                                         \
+    if (!stream && context.numbers["capturing"])                             \
+        return context.fault("this call would be captured", INVALID_VALUE);  \
+    if (!stream) stream = &context.legacy;                                   \
+    else if (!streams.count(stream) || stream->context != &context)          \
     return context.fault("no stream of this context", INVALID_HANDLE)
 
 #define CHECK_EVENT                                          \
@@ -216,9 +237,9 @@ int cuMemAlloc_v2(uint64_t *address, size_t size) {
     return SUCCESS;
 }
 
-// It "may" wait for the device, so here it does not.
 int cuMemFree_v2(uint64_t address) {
     ENTER;
+    count_free(context);
     auto found = context.memory.find(address);
     if (found == context.memory.end() || found->second.freed || found->second.registered)
         return context.fault("this memory cannot be freed", INVALID_VALUE);
@@ -246,6 +267,7 @@ int cuMemHostRegister_v2(char *address, size_t size, unsigned flags) {
 
 int cuMemHostUnregister(char *address) {
     ENTER;
+    count_free(context);
     auto found = pinned.find(address);
     if (found == pinned.end()) return context.fault("this memory is not pinned", NOT_REGISTERED);
     found->second.second->numbers["pinned bytes"] -= found->second.first;
@@ -270,6 +292,7 @@ int cuMemcpyDtoHAsync_v2(char *to, uint64_t from, size_t len, Stream *stream) {
     CHECK_STREAM;
     if (!context.holds(from, len)) return context.fault("a download is out of range", INVALID_VALUE);
     bool was_pinned = is_pinned(to, len);
+    if (!was_pinned) count_wait(context);
     // Without its wait, such a copy would land in memory that has been freed since.
     if (!was_pinned && context.numbers["drop cuStreamSynchronize"]) return SUCCESS;
     return enqueue(stream, [=, &context] {
@@ -294,7 +317,14 @@ int cuStreamDestroy_v2(Stream *stream) {
 int cuStreamSynchronize(Stream *stream) {
     ENTER;
     CHECK_STREAM;
+    count_wait(context);
     if (!dropped) finish(stream, stream->queued);
+    return SUCCESS;
+}
+
+int cuStreamIsCapturing(Stream *stream, int *status) {
+    ENTER;
+    *status = !stream && context.numbers["capturing"];
     return SUCCESS;
 }
 
@@ -338,6 +368,7 @@ int cuEventQuery(Event *event) {
 int cuEventSynchronize(Event *event) {
     ENTER;
     CHECK_EVENT;
+    count_wait(context);
     if (!dropped) finish(event->stream, event->count);
     return SUCCESS;
 }

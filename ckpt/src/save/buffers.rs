@@ -22,6 +22,11 @@ use crate::{
 const _: () = assert!(CHUNK_BYTES <= LANE_BYTES);
 const MIN_CHUNKS: usize = MIN_MEMORY_BUDGET as usize / CHUNK_BYTES;
 
+/// About how many chunks hold `bytes`. Tiles are not split, so chunks are not quite full.
+fn chunks_for(bytes: u64) -> usize {
+    bytes.saturating_add(bytes / 16) as usize / CHUNK_BYTES
+}
+
 /// The memory for one snapshot, or as much of one as the budget allows. Clones share it.
 #[derive(Clone)]
 pub(super) struct Buffers {
@@ -51,8 +56,7 @@ impl Buffers {
     /// pause training several times as long as later ones. If memory or a thread is lacking, the
     /// save says so.
     pub fn warm(&mut self, bytes: u64) {
-        // Tiles are not split, so chunks are not quite full.
-        let count = self.most.min(bytes.saturating_add(bytes / 16) as usize / CHUNK_BYTES);
+        let count = self.most.min(chunks_for(bytes)).saturating_sub(self.pinned.idle());
         let warmed = Arc::downgrade(self.warmed.insert(Arc::default()));
         let pool = self.pool.clone();
         let touch = move || {
@@ -67,10 +71,24 @@ impl Buffers {
         }
     }
 
+    /// Pins the memory for a snapshot of `bytes` from `device`. The caller waits, because the driver
+    /// can hold up a step's kernels while it pins in the background.
+    pub fn pin(&self, device: Device, bytes: u64) {
+        // What is copied at once and what is overlapped each end in a chunk that is not full.
+        let count = (chunks_for(bytes) + 2).max(MIN_CHUNKS).min(self.most);
+        self.pinned.fill(device, &self.pool, CHUNK_BYTES, count);
+    }
+
+    /// Frees the pinned buffers that are not in use.
+    pub fn unpin(&self) {
+        self.pinned.free();
+    }
+
     /// Allows as many buffers as a snapshot of so many `chunks` needs, and gives a handle for
     /// taking it.
     pub fn for_snapshot(&mut self, chunks: usize) -> Self {
         self.warmed = None;
+        self.pinned.retry();
         let more = chunks.min(self.most).saturating_sub(self.count);
         self.free.add_permits(more);
         self.count += more;

@@ -12,6 +12,7 @@ use futures::{
 };
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
+use shardmill_gpu::Device;
 use shardmill_store::{
     Error, ErrorKind, Race, RaceStage, Result, Verdict, block_on, check_writable, checksum,
     interruptible, judge_across, spawn,
@@ -575,6 +576,18 @@ impl Saver {
 
     fn buffers(&mut self) -> &mut Buffers {
         self.buffers.get_or_insert_with(|| Buffers::new(self.destination.memory_budget()))
+    }
+
+    /// Pins the buffers for a first copy of about `bytes` from `device`.
+    pub fn pin(&mut self, device: Device, bytes: u64) {
+        if self.last.as_ref().is_none_or(Saving::is_recovery) {
+            self.buffers().pin(device, bytes);
+        }
+    }
+
+    /// Frees the pinned buffers that no save is using. That can wait for the device.
+    pub fn unpin(&self) {
+        self.buffers.iter().for_each(Buffers::unpin);
     }
 
     pub fn monitor(&self) -> Monitor {

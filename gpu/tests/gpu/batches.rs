@@ -175,8 +175,9 @@ fn the_ring_stops_growing_follows_a_ramp_and_is_freed() {
     let global_batch_size = shardmill_loader::Schedule::Steps(vec![(1, 2), (20, 90)]);
     drop(compare(&gpu, &LoaderOptions { global_batch_size, ..options }, 120));
     assert!(gpu.get("calls cuMemHostRegister_v2") < 40);
-    gpu.until("pinned bytes", |bytes| bytes == 0);
-    gpu.until("device bytes", |bytes| bytes == 0);
+    assert_eq!(gpu.get("calls cuMemFree_v2") + gpu.get("calls cuMemHostUnregister"), 0);
+    gpu.until_freed("pinned bytes", 0);
+    gpu.until_freed("device bytes", 0);
 }
 
 #[test]

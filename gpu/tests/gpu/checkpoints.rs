@@ -65,7 +65,8 @@ fn a_state_larger_than_the_budget_streams_through_the_buffers() {
     load(&mut checkpoints, vec![last]).unwrap();
     assert!(found == row);
     drop(checkpoints);
-    gpu.until("pinned bytes", |bytes| bytes == 64 << 20);
+    assert!(gpu.get("calls cuMemHostUnregister") > 0);
+    gpu.until_freed("pinned bytes", 64 << 20);
 }
 
 #[test]
@@ -181,10 +182,18 @@ fn a_lack_of_memory_is_a_reason_for_a_slower_path() {
     let route = gpu.device().checkpoint_route();
     assert!(route.path == Path::Plain && route.reason.contains("OUT_OF_MEMORY"), "{route}");
     assert_eq!((gpu.get("device bytes"), gpu.get("pinned bytes")), (0, 0));
-
-    let (gpu, (_folder, mut checkpoints)) = (Gpu::new(), checkpointer(Compression::None));
+    gpu.set("fail cuMemAlloc_v2", 0);
+    assert_eq!(gpu.device().checkpoint_route(), route);
+    assert_eq!(gpu.device().prepare_checkpoints().path, Path::Pinned);
     assert_eq!(gpu.device().checkpoint_route().path, Path::Pinned);
+
+    let (_folder, mut checkpoints) = checkpointer(Compression::None);
     gpu.fail("cuMemHostRegister_v2", 1);
-    checkpoints.save(1, lend(&Tensor::all(&gpu, &layouts, 1), false)).unwrap().wait().unwrap();
-    assert!(stored_is(&mut checkpoints, &layouts, 1));
+    for (step, pinned) in [(1, 64 << 20), (2, 80 << 20)] {
+        let tensors = Tensor::all(&gpu, &layouts, step);
+        checkpoints.save(step, lend(&tensors, false)).unwrap().wait().unwrap();
+        assert!(stored_is(&mut checkpoints, &layouts, step));
+        assert_eq!(gpu.get("pinned bytes"), pinned);
+        gpu.set("fail cuMemHostRegister_v2", 0);
+    }
 }

@@ -61,7 +61,7 @@ fn memory_for_reads_is_used_again_and_its_lack_stops_nothing() {
     drop((first, third, second));
     assert!(read(2 << 20).is_ok());
     drop(direct);
-    gpu.until("device bytes", |bytes| bytes == 0);
+    gpu.until_freed("device bytes", 0);
 }
 
 #[test]
@@ -170,7 +170,7 @@ fn a_read_that_misses_its_deadline_is_left_behind_and_keeps_its_memory() {
     drop(direct);
     assert_eq!(gpu.get("device bytes"), 2 << 20);
     gpu.set("stall", 0);
-    gpu.until("device bytes", |bytes| bytes == 0);
+    gpu.until_freed("device bytes", 0);
     assert_eq!(gpu.get("direct reads"), 1);
 }
 

@@ -101,6 +101,21 @@ impl Gpu {
         function::<extern "C" fn(u32, usize)>("double_finish")(self.0, stream.handle());
     }
 
+    /// Waits until all but `kept` bytes of a kind have been dropped, and frees them.
+    pub fn until_freed(&self, name: &str, kept: i64) {
+        self.until(name, |bytes| {
+            self.device().free_idle_memory();
+            bytes == kept
+        });
+    }
+
+    /// The calls so far that have allocated, pinned or freed memory.
+    pub fn memory_calls(&self) -> i64 {
+        let calls =
+            ["cuMemAlloc_v2", "cuMemFree_v2", "cuMemHostRegister_v2", "cuMemHostUnregister"];
+        calls.iter().map(|name| self.get(&format!("calls {name}"))).sum()
+    }
+
     /// Waits until a count has a value.
     pub fn until(&self, name: &str, reached: impl Fn(i64) -> bool) {
         for _ in 0..12_000 {

@@ -6,5 +6,6 @@ mod batches;
 mod checkpoints;
 mod direct;
 mod double;
+mod steps;
 mod tensors;
 mod waits;

@@ -5,7 +5,7 @@ use std::{fmt, sync::Arc};
 use bytemuck::{bytes_of, cast_slice};
 use shardmill_gpu::{
     Stream,
-    parts::{Allocation, Expansion, Ring, Slot, Span, Strided},
+    parts::{Expansion, Ring, Slot, Span, Strided},
 };
 use shardmill_store::{Error, Result};
 
@@ -20,6 +20,10 @@ const ALIGN: usize = 16;
 pub struct DeviceBatch {
     /// Its place in the order, from 1.
     pub step: u64,
+    /// The host's copy of that array.
+    pub loss_tokens: u64,
+    /// With document masks: the host's copy of that array.
+    pub cu_seqlens: Option<Vec<i32>>,
     /// With document masks: the longest segment.
     pub max_seqlen: Option<u64>,
     arrays: Vec<DeviceArray>,
@@ -140,7 +144,8 @@ impl DeviceBatch {
 
     fn new(batch: &Batch, arrays: Vec<(DeviceArray, &[u8])>, slot: Slot) -> Self {
         let arrays = arrays.into_iter().map(|(array, _)| array).collect();
-        Self { step: batch.step, max_seqlen: batch.max_seqlen, arrays, slot }
+        let &Batch { step, loss_tokens, max_seqlen, .. } = batch;
+        Self { step, loss_tokens, cu_seqlens: batch.cu_seqlens.clone(), max_seqlen, arrays, slot }
     }
 
     /// What it holds. `input_ids` comes first.
@@ -169,8 +174,7 @@ impl DeviceBatch {
     /// The bytes of each array. They are taken as a consumer takes them, and the host waits.
     pub fn read(&mut self) -> Result<Vec<Vec<u8>>> {
         let len = self.arrays.iter().map(|array| array.offset + array.bytes).max().unwrap_or(0);
-        let device = self.slot.device();
-        let (stream, scratch) = (Stream::new(device)?, Allocation::new(device, len)?);
+        let (stream, scratch) = (Stream::new(self.slot.device())?, self.slot.scratch(len)?);
         let addresses: Vec<_> =
             self.arrays.iter().map(|array| scratch.address() + array.offset as u64).collect();
         // SAFETY: the scratch is laid out as the slot is, and each read waits for the copy.

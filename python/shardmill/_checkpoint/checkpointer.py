@@ -266,7 +266,7 @@ class Checkpointer:
             # A job that only reads a checkpoint should not pay for a snapshot's memory.
             estimate = SizeEstimate(state)
             if estimate.is_training or loaded is None:
-                self._open().reserve(estimate.bytes // self._world_size)
+                self._open().reserve(estimate.gpu, estimate.bytes // self._world_size)
         return loaded
 
     def overlap(self, optimizer: Any) -> None:
@@ -282,9 +282,13 @@ class Checkpointer:
         on a GPU it is not caught. Freeing one of the storages with `resize_(0)` can crash the
         process.
         """
-        self._open()
+        native = self._open()
         self._overlap = self._overlap or new_overlap(optimizer)
         self._overlap.add(optimizer)
+        # A job that never loads would otherwise pin its buffers in its first save.
+        estimate = SizeEstimate([optimizer, list(self._overlap.parameters(optimizer))])
+        if estimate.gpu is not None:
+            native.pin_buffers(estimate.gpu, estimate.bytes // self._world_size)
 
     def follow(
         self, timeout: float | None = None, *, into: MutableMapping[Any, Any] | None = None

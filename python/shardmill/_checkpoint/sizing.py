@@ -17,6 +17,8 @@ class SizeEstimate:
         self.bytes = 0
         # Whether the state looks like a trainer's, so that saves are likely to follow a load.
         self.is_training = False
+        # An NVIDIA GPU that some of it is on.
+        self.gpu: int | None = None
         self._queue = deque([state])
         # The values are kept so that no `id` is used twice.
         seen: dict[int, object] = {}

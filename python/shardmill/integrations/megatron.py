@@ -10,6 +10,7 @@ from typing import Any
 from .._batch import NO_LOSS, Batch, attention_mask
 from .._batch import micro_batches as cut
 from .._errors import InvalidError
+from .._host import on_host
 from .._loader import Loader
 from .._locations import Location
 from .._versions import require
@@ -61,7 +62,7 @@ def micro_batches(batch: Batch, micro_batch_size: int) -> Iterator[Batch]:
 def _renamed(batch: Batch) -> Batch:
     tokens, targets = batch["input_ids"], batch["targets"]
     positions = torch.arange(tokens.shape[1], device=tokens.device).expand_as(tokens)
-    has_documents = "cu_seqlens" in batch and int(batch["cu_seqlens"][-1]) == tokens.numel()
+    has_documents = "cu_seqlens" in batch and on_host(batch["cu_seqlens"])[-1] == tokens.numel()
     is_masked = has_documents or "prefix_mask" in batch
     return batch | {
         "tokens": tokens,

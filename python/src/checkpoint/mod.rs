@@ -153,9 +153,16 @@ impl Checkpointer {
         self.with(py, shardmill_ckpt::Checkpointer::close_alone)
     }
 
-    fn reserve(&self, py: Python<'_>, bytes: u64) -> PyResult<()> {
+    fn reserve(&self, py: Python<'_>, gpu: Option<u32>, bytes: u64) -> PyResult<()> {
         self.with(py, |inner| {
-            inner.reserve(bytes);
+            inner.reserve_on(gpu, bytes);
+            Ok(())
+        })
+    }
+
+    fn pin_buffers(&self, py: Python<'_>, gpu: u32, bytes: u64) -> PyResult<()> {
+        self.with(py, |inner| {
+            inner.pin_buffers(gpu, bytes);
             Ok(())
         })
     }

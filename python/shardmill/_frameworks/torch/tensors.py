@@ -70,6 +70,9 @@ class TorchTensorHandler(TensorHandler):
         # FSDP1's ShardedTensor has neither `numel` nor `element_size`.
         if not torch.nn.parameter.is_lazy(value):
             estimate.bytes += math.prod(value.shape) * value.dtype.itemsize
+        local = getattr(value, "_local_tensor", value)
+        if estimate.gpu is None and type(local) in PLAIN:
+            estimate.gpu = _cuda.ordinal_of(local)
 
 
 def dtype_of(key: str, name: str) -> torch.dtype:
