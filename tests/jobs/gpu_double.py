@@ -4,10 +4,7 @@ The double then takes any address and does all work at once, so this tests the P
 addresses, shapes and fallbacks. Ordering is tested in `gpu/tests`.
 """
 
-import contextlib
 import ctypes
-import io
-import json
 import logging
 import os
 import sys
@@ -31,8 +28,8 @@ for real in Path(sysconfig.get_path("platlib")).glob("nvidia/*/lib/libcufile.so.
 import torch  # noqa: E402
 
 from shardmill import _cuda  # noqa: E402
-from shardmill.gpu_check import __main__ as gpu_check  # noqa: E402
-from shardmill.gpu_check import _bench as bench  # noqa: E402
+from shardmill.gpu_check import _bench, _copies, _speed  # noqa: E402
+from support.device_waits import DeviceWaits  # noqa: E402
 
 warnings = []
 handler = logging.Handler(logging.WARNING)
@@ -65,14 +62,22 @@ def routes_of_a_right_run():
     return [route["path"] for route in (loader.stats()["device"], routes["save"], routes["load"])]
 
 
-on_gpu(0)
-with contextlib.redirect_stdout(io.StringIO()) as printed:
-    status = gpu_check.main(["--device", "cpu", "--small", "--json", "--dir", str(folder)])
-print(printed.getvalue() + gpu_check._table(json.loads(printed.getvalue())))
-assert status == 0 and not warnings, warnings
+def on_the_double(part):
+    """What a part of the GPU check finds."""
+    (work := folder / f"{part.__module__}.{part.__name__}").mkdir()
+    return part(_bench.Bench("cpu", folder, work, small=True))["found"]
 
-bench.DATASETS = {"zstd": bench.DATASETS["zstd"]}
-bench.make_datasets(bench.Bench(torch.device("cpu"), folder, small=True))
+
+def count(ordinal, *names):
+    return sum(double.double_get(ordinal, name.encode()) for name in names)
+
+
+on_gpu(0)
+on_the_double(_bench.make_datasets)
+assert "pinned (this objective" in on_the_double(_copies.batches)
+assert "load by direct" in on_the_double(_copies.state)
+for part in _copies.streams, _copies.race, _speed.snapshot:
+    assert "no GPU" not in on_the_double(part)
 assert routes_of_a_right_run() == ["pinned", "pinned", "direct"] and not warnings
 
 on_gpu(1, fail_cuModuleLoadData=1)
@@ -95,14 +100,57 @@ assert routes_of_a_right_run() == ["plain"] * 3 and not warnings
 assert double.double_get(4, b"calls cuLaunchKernel") == 0
 del os.environ["SHARDMILL_GPU_PATH"]
 
-# PyTorch's allocator may have left no memory for the check of the first batch.
+# By default cuFile is not tried, whatever the machine has.
+on_gpu(6)
+assert routes_of_a_right_run() == ["pinned"] * 3 and not warnings
+assert count(6, "direct reads") == 0 < count(0, "direct reads")
+
+# A lack of device memory costs only the saves during which it lasts.
+on_gpu(7, fail_cuMemAlloc_v2=1)
+with shardmill.Checkpointer(folder / "full") as checkpoints:
+    for step, path in enumerate(["plain", "pinned"]):
+        checkpoints.save(step, {"a": torch.ones(9), "b": torch.zeros(9)}).wait()
+        double.double_set(7, b"fail cuMemAlloc_v2", ctypes.c_int64(0))
+        assert checkpoints.stats()["device"]["save"]["path"] == path
+        _cuda._retry_at[7] = _cuda._retry_at[7] and 0.0
+assert len(warnings) == 1 and "OUT_OF_MEMORY" in warnings[0]
+
+# After start-up, steps with overlapped saves neither wait for the device nor allocate or pin.
+COSTS = "host waits", "calls cuMemAlloc_v2", "calls cuMemHostRegister_v2", "calls cuMemFree_v2"
+for ordinal, start_up in (8, "load"), (9, "overlap"):
+    on_gpu(ordinal)
+    model = torch.nn.Embedding(1000, 8)
+    optimizer = torch.optim.SGD(model.parameters())
+    loader = shardmill.Loader(folder / "data/zstd", 32, 4, document_masks=True)
+    with shardmill.Checkpointer(folder / start_up) as checkpoints:
+        state = {"model": model, "optimizer": optimizer, "loader": loader}
+        checkpoints.load(state) if start_up == "load" else checkpoints.overlap(optimizer)
+        assert count(ordinal, "pinned bytes") >= 256 << 20
+        checkpoints.overlap(optimizer)
+        next(loader)
+        before, waits = count(ordinal, *COSTS), DeviceWaits(model.parameters())
+        for step in range(1, 21):
+            with waits:
+                batch = waits.place_batch(next(loader))
+                loader._counts_of(batch)
+                for part in shardmill.micro_batches(batch, 2):
+                    shardmill.attention_mask(part)
+                    model(part["input_ids"]).sum().backward()
+            optimizer.step()
+            if step % 5 == 0:
+                with waits:
+                    checkpoints.save(step, state)
+        assert (waits.seen, count(ordinal, *COSTS)) == ([], before)
+    assert count(ordinal, "pinned bytes") < 128 << 20 and count(ordinal, "faults") == 0
+
+# The driver may fail in the check of the first batch.
 on_gpu(5)
 loader = shardmill.Loader(folder / "data/zstd", 32, 4)
-staged = loader._loader.next_on(loader._feed._native)
-on_gpu(5, fail_cuMemAlloc_v2=1)
-first = loader._feed._first(loader._loader, staged)
+staged = loader._loader.next_on(loader._feed.native)
+on_gpu(5, fail_cuStreamWaitEvent=1)
+first = loader._feed.tensors(staged, loader._loader.batch_at)
 assert torch.equal(first["input_ids"], loader.batch_at(1)["input_ids"])
-assert int(next(loader)["step"]) == 2 and "cuMemAlloc" in loader.stats()["device"]["reason"]
+assert int(next(loader)["step"]) == 2 and "cuStreamWait" in loader.stats()["device"]["reason"]
 
 # A child must neither use the driver nor hang, and the parent exits with batches on their way.
 on_gpu(0)

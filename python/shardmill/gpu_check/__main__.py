@@ -1,82 +1,109 @@
-"""Checks Shardmill's GPU paths on this machine, and measures them beside the peers."""
+"""Checks Shardmill's GPU paths on this machine, and measures them beside the peers.
+
+It uses the first GPU of CUDA_VISIBLE_DEVICES. It exits 1 if a part fails or falls back to plain
+copies. A missed speed target is no failure.
+"""
 
 import argparse
-import json
+import contextlib
+import importlib.util
+import os
+import shutil
+import signal
+import subprocess
 import sys
 import tempfile
 import time
-import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-try:
-    import torch
-except ImportError:
-    sys.exit('torch is missing: pip install "shardmill[train]"')
+from . import _worker
+from ._parts import PARTS, SET_UP, Part
+from ._report import Report, Result
 
-from . import _checks as checks
-from . import _speed as speed
-from . import _training as training
-from ._bench import Bench, make_datasets
+# A launcher's variables would make each part wait for ranks that never come.
+_LAUNCHER = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_", "MASTER_")
+_LOG_LINES = 120
+_EXIT_SECONDS = 20
+
+
+def _parse(arguments: Sequence[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser("python -m shardmill.gpu_check", description=__doc__)
+    add, names = parser.add_argument, [part.name for part in PARTS]
+    add("--dir", type=Path, default=Path(), help="a folder on the disk to measure")
+    add("--out", type=Path, default=Path("gpu-check.json"), help="the report (gpu-check.json)")
+    add("--only", nargs="+", choices=names, metavar="PART", help=f"of: {', '.join(names)}")
+    add("--timeout", type=float, default=540, help="the seconds that one part may take (540)")
+    add("--small", action="store_true", help="tiny sizes, for compute-sanitizer")
+    add("--device", choices=["cuda", "cpu"], default="cuda", help="cpu tries only the check itself")
+    return parser.parse_args(arguments)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser("python -m shardmill.gpu_check", description=__doc__)
-    parser.add_argument("--device", default="cuda", help="cpu tries only the check itself")
-    parser.add_argument("--dir", type=Path, default=Path(), help="a folder on the disk to measure")
-    parser.add_argument("--small", action="store_true", help="tiny sizes, for compute-sanitizer")
-    parser.add_argument("--json", action="store_true", help="print the results as JSON")
-    options = parser.parse_args(arguments)
+    options = _parse(arguments)
+    if importlib.util.find_spec("torch") is None:
+        sys.exit('error: torch is missing: pip install "shardmill[train]"')
     try:
-        device = torch.empty(0, device=options.device).device
         scratch = tempfile.TemporaryDirectory(prefix="gpu-check-", dir=options.dir)
-    except (RuntimeError, AssertionError, OSError) as error:
-        print(f"error: cannot check {options.device} in {options.dir}: {error}", file=sys.stderr)
-        return 1
-    name = "the CPU"
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-        name = torch.cuda.get_device_name(device)
+        report = Report(options.out, on_gpu=options.device == "cuda", small=options.small)
+    except OSError as error:
+        sys.exit(f"error: cannot write to --dir or --out: {error}")
+    chosen = [part for part in PARTS if not options.only or part.name in options.only]
     with scratch as folder:
-        bench = Bench(device, Path(folder).absolute(), options.small)
-        checked = [make_datasets, checks.batches, checks.streams, checks.state, training.resumes]
-        measured = [speed.batches, speed.snapshot, speed.overlap, speed.load]
-        results = {
-            "device": name,
-            "torch": str(torch.__version__),
-            "checks": [_run(part, bench) for part in checked],
-            "figures": [_run(part, bench) for part in measured],
-        }
-    print(json.dumps(results) if options.json else _table(results))
-    return int(any("error" in part for part in [*results["checks"], *results["figures"]]))
+        for part in SET_UP + chosen:
+            report.add(_run(part, Path(folder).absolute(), options))
+            if part in SET_UP and report.named("failed"):
+                break
+    print(f"\n{report.verdict()} The report is in {options.out}.")
+    return int(bool(report.named("failed")))
 
 
-def _run(part: Callable[[Bench], dict[str, Any]], bench: Bench) -> dict[str, Any]:
-    """One part's failure must not hide what the others find."""
-    what, start = str(part.__doc__).splitlines()[0], time.perf_counter()
-    print(what, file=sys.stderr, flush=True)
+def _run(part: Part, folder: Path, options: argparse.Namespace) -> Result:
+    result: Result = {"name": part.name, "what": part.what, "seconds": 0}
+    if part.needs and importlib.util.find_spec(part.needs) is None:
+        return result | {"status": "skipped", "found": f"{part.needs} is not installed"}
+    environment = {name: it for name, it in os.environ.items() if not name.startswith(_LAUNCHER)}
+    environment |= {"HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1", **part.environment}
+    if options.device == "cpu":
+        environment["CUDA_VISIBLE_DEVICES"] = ""
+    work, start = folder / part.name, time.perf_counter()
+    work.mkdir()
+    bench = {"kind": options.device, "folder": folder, "work": work, "small": options.small}
+    command = _worker.command(part.function, bench, work / "result.json")
+    status = _call(command, environment, work / "log", options.timeout)
+    if status is None:
+        result["error"] = f"it took more than {options.timeout:g} s, which --timeout sets"
+    else:
+        result |= _worker.read_result(work / "result.json", status)
+    if "error" in result:
+        lines = (work / "log").read_text(errors="replace").splitlines()[-_LOG_LINES:]
+        result["log"] = "\n".join(lines)
+        print(result["log"], file=sys.stderr, flush=True)
+    shutil.rmtree(work, ignore_errors=True)
+    seconds = round(time.perf_counter() - start, 1)
+    return result | {"status": "failed" if "error" in result else "ok", "seconds": seconds}
+
+
+def _call(command: list[str], environment: dict[str, str], log: Path, limit: float) -> int | None:
+    """The exit status, or None after `limit` seconds. What the command started ends with it."""
+    with log.open("wb") as file:
+        streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": file, "stderr": file}
+        process = subprocess.Popen(command, env=environment, start_new_session=True, **streams)
     try:
-        found = part(bench)
-    except Exception as error:
-        traceback.print_exc()
-        found = {"error": f"{type(error).__name__}: {error}"}
-    bench.clean()
-    return {"what": what, "seconds": round(time.perf_counter() - start, 1), **found}
-
-
-def _table(results: dict[str, Any]) -> str:
-    lines = [f"On {results['device']}, with torch {results['torch']}:", ""]
-    for check in results["checks"]:
-        verdict = "FAILED" if "error" in check else "ok"
-        lines.append(f"{verdict:7}{check['what']} {check.get('error') or check['found']}")
-    lines += ["", "| | Shardmill | Beside it | Target | Met |", "|---|---|---|---|---|"]
-    for row in results["figures"]:
-        cells = [f"FAILED: {row.get('error')}", "", "", ""]
-        if "error" not in row:
-            cells = [row["ours"], row["peers"], row["target"], "yes" if row["met"] else "no"]
-        lines.append(f"| {row['what'].rstrip('.')} | {' | '.join(cells)} |")
-    return "\n".join(lines)
+        return process.wait(limit)
+    except subprocess.TimeoutExpired:
+        return None
+    finally:
+        # SIGTERM comes first, since torchrun must pass it on to workers in sessions of their own.
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGTERM)
+            deadline = time.monotonic() + _EXIT_SECONDS
+            while time.monotonic() < deadline:
+                process.poll()
+                os.killpg(process.pid, 0)
+                time.sleep(0.1)
+            os.killpg(process.pid, signal.SIGKILL)
 
 
 if __name__ == "__main__":

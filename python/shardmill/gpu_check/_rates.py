@@ -20,6 +20,13 @@ WRITE_BYTES = 6 * 10**9
 BLOCK = 8 << 20
 
 
+def matrices(bench: Bench, size: int) -> list[torch.Tensor]:
+    """About `size` bytes of zeros, in matrices about as large as a model's."""
+    rows, columns = (256, 256) if bench.small else (2048, 4096)
+    count = max(1, size // (4 * rows * columns))
+    return [torch.zeros(rows, columns, device=bench.device) for _ in range(count)]
+
+
 def link(bench: Bench, to_device: bool) -> float:
     """Bytes a second, for one long copy between the device and pinned memory."""
     size = SMALL_BYTES if bench.small else 1 << 30

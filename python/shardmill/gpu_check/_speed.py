@@ -1,4 +1,4 @@
-"""The rows of the table. Each figure is a median, measured in the same run as those beside it."""
+"""The speed targets. Each figure is a median, measured in the same run as those beside it."""
 
 import functools
 import itertools
@@ -15,10 +15,9 @@ import torch
 from .. import Checkpointer, Loader
 from .._batch import Batch
 from . import _rates as rates
-from ._bench import Bench, expect
+from ._bench import Bench, Found, expect
 
 ROUNDS = 3
-Row = dict[str, Any]
 
 
 def _peer(measure: Callable[[], float]) -> float | None:
@@ -38,15 +37,7 @@ def _shown(figure: float | None, scale: float, unit: str) -> str:
     return "did not run" if figure is None else f"{figure * scale:.1f} {unit}"
 
 
-def _matrices(bench: Bench, size: int) -> list[torch.Tensor]:
-    """Zeros, in matrices about as large as a model's."""
-    rows, columns = (256, 256) if bench.small else (2048, 4096)
-    count = max(1, size // (4 * rows * columns))
-    return [torch.zeros(rows, columns, device=bench.device) for _ in range(count)]
-
-
-def batches(bench: Bench) -> Row:
-    """Getting a batch."""
+def batches(bench: Bench) -> Found:
     arguments: Any = (bench.data("zstd"), *((128, 4) if bench.small else (4096, 32)))
     steps, busy = 5 if bench.small else 100, bench.busy(0.02)
     loader = Loader(*arguments, device=bench.device)
@@ -83,37 +74,36 @@ def batches(bench: Bench) -> Row:
     extra = {name: median(times[name]) / median(times["resident"]) - 1 for name in sources}
     shown = {name: f"{median(waits[name]) * 1e6:.0f} µs, step {extra[name]:+.2%}" for name in extra}
     return {
-        "ours": shown["ours"],
+        "found": shown["ours"],
         "peers": f".to(device): {shown['plain']}; pinned and non-blocking: {shown['pinned']}",
         "target": "under 30 µs; step within 0.5% of batches already on the device",
         "met": median(waits["ours"]) < 30e-6 and extra["ours"] < 0.005,
     }
 
 
-def snapshot(bench: Bench) -> Row:
-    """Snapshot."""
+def snapshot(bench: Bench) -> Found:
     # Equal tiles are stored once, so zeros spare the disk. The copy takes no notice of values.
-    state = {"tensors": _matrices(bench, rates.room(bench))}
+    state = {"tensors": rates.matrices(bench, rates.room(bench))}
     size, link = sum(tensor.nbytes for tensor in state["tensors"]), rates.link(bench, False)
     with Checkpointer(bench.work / "store", codec="none") as checkpoints:
-        times = []
+        # A job loads as it starts, which pins the buffers.
+        start_up, times = bench.seconds(lambda: checkpoints.load(state)), []
         for step in range(1 + ROUNDS):
             times.append(bench.seconds(functools.partial(checkpoints.save, step, state)))
             checkpoints.wait()
-        bench.path((checkpoints.stats()["device"] or {}).get("save"))
+        bench.path_of(checkpoints, "save")
     rate = size / median(times[1:])
     return {
-        "ours": f"{size / 1e9:.1f} GB at {rate / 1e9:.1f} GB/s, {rate / link:.0%} of the link; "
-        f"{times[0]:.1f} s for the first, which pins its buffers",
+        "found": f"{size / 1e9:.1f} GB at {rate / 1e9:.1f} GB/s, {rate / link:.0%} of the link; "
+        f"{times[0]:.2f} s for the first, after {start_up:.1f} s of pinning at start-up",
         "peers": f"one pinned copy: {link / 1e9:.1f} GB/s",
         "target": "16 GB at 90% of the pinned copy",
         "met": rate >= 0.9 * link and size > 0.99 * rates.FULL_BYTES,
     }
 
 
-def overlap(bench: Bench) -> Row:
-    """Training blocked by an overlapped save."""
-    weights = torch.nn.ParameterList(_matrices(bench, rates.writable(bench) // 3))
+def overlap(bench: Bench) -> Found:
+    weights = torch.nn.ParameterList(rates.matrices(bench, rates.writable(bench) // 3))
     for weight in weights:
         weight.grad = torch.randn_like(weight)
     optimizer = torch.optim.AdamW(weights.parameters(), fused=bench.is_cuda)
@@ -146,7 +136,7 @@ def overlap(bench: Bench) -> Row:
             return lambda: None
 
         ours = blocked(save, checkpoints.wait)
-        bench.path((checkpoints.stats()["device"] or {}).get("save"))
+        bench.path_of(checkpoints, "save")
     shutil.rmtree(bench.work / "ours")
 
     def with_dcp(in_background: bool) -> float:
@@ -175,16 +165,17 @@ def overlap(bench: Bench) -> Row:
     tried = [_peer(functools.partial(with_dcp, choice)) for choice in {False, bench.is_cuda}]
     best = min((seconds for seconds in tried if seconds is not None), default=None)
     return {
-        "ours": f"{ours * 1e3:.1f} ms for {size / 1e9:.1f} GB",
+        "found": f"{ours * 1e3:.1f} ms for {size / 1e9:.1f} GB",
         "peers": f"dcp.async_save with a reused, pinned stager: {_shown(best, 1e3, 'ms')}",
         "target": "under 20 ms, and a tenth of DCP",
         "met": ours < 0.02 and best is not None and ours <= best / 10,
     }
 
 
-def load(bench: Bench) -> Row:
-    """Load into device memory, from a cold cache."""
-    state = {f"w{n}": t.normal_() for n, t in enumerate(_matrices(bench, rates.writable(bench)))}
+def load(bench: Bench) -> Found:
+    state = {
+        f"w{n}": t.normal_() for n, t in enumerate(rates.matrices(bench, rates.writable(bench)))
+    }
     size, last = sum(tensor.nbytes for tensor in state.values()), state[max(state)]
     right, folder = last.clone(), bench.work / "files"
 
@@ -216,12 +207,12 @@ def load(bench: Bench) -> Row:
         checkpoints.save(1, state).wait()
         disk, link = rates.disk(folder), rates.link(bench, True)
         ours = rate(lambda: checkpoints.load(state, 1))
-        path = bench.path((checkpoints.stats()["device"] or {}).get("load"))
+        path = bench.path_of(checkpoints, "load")
     peers = {"safetensors": _peer(with_safetensors), "DCP": _peer(with_dcp)}
     beside = {"disk": disk, "link": link, **peers}
     ahead = all(theirs is not None and ours > theirs for theirs in peers.values())
     return {
-        "ours": f"{size / 1e9:.1f} GB at {ours / 1e9:.1f} GB/s, by {path}",
+        "found": f"{size / 1e9:.1f} GB at {ours / 1e9:.1f} GB/s, by {path}",
         "peers": "; ".join(f"{name}: {_shown(it, 1e-9, 'GB/s')}" for name, it in beside.items()),
         "target": "90% of the slower of disk and link; ahead of safetensors and DCP",
         "met": ours >= 0.9 * min(disk, link) and ahead,

@@ -1,58 +1,54 @@
-"""A small model's training, with overlapped saves. As a program, it kills itself half-way."""
+"""The small model that several parts train, and the comparison of their losses."""
 
-import os
-import signal
-import subprocess
-import sys
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
-from .. import Checkpointer, Loader
+from .. import Loader
+from .._batch import Batch
 from ._bench import VOCABULARY, Bench, expect
 
-STEPS, SAVE_EVERY, KILL_AT = 16, 4, 12
+Losses = dict[int, float]
 
 
-def train(device: torch.device, data: Path, run: Path, kill_at: int = 0) -> dict[int, float]:
-    """The loss at each step that it takes."""
+def new_model(bench: Bench) -> torch.nn.Sequential:
     torch.manual_seed(0)
     layers = torch.nn.Embedding(VOCABULARY, 64), torch.nn.Tanh(), torch.nn.Linear(64, VOCABULARY)
-    model = torch.nn.Sequential(*layers).to(device)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
-    loader = Loader(data, 64, 8, device=device)
-    state, losses = {"model": model, "optimizer": optimizer, "loader": loader}, {}
-    with Checkpointer(run) as checkpoints:
-        checkpoints.overlap(optimizer)
-        for step in range((checkpoints.load(state) or 0) + 1, STEPS + 1):
-            batch = next(loader)
-            logits = model(batch["input_ids"]).flatten(0, 1)
-            loss = torch.nn.functional.cross_entropy(logits, batch["targets"].flatten())
-            loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
-            losses[step] = loss.detach()
-            if step % SAVE_EVERY == 0:
-                checkpoints.wait()
-                checkpoints.save(step, state)
-            if step == kill_at:
-                os.kill(os.getpid(), signal.SIGKILL)
-    return {step: loss.item() for step, loss in losses.items()}
+    return torch.nn.Sequential(*layers).to(bench.device)
 
 
-def resumes(bench: Bench) -> dict[str, Any]:
-    """Training that is killed during a save resumes to the same losses."""
-    data, run = bench.data("zstd"), bench.work / "killed"
-    whole = train(bench.device, data, bench.work / "whole")
-    killed = subprocess.run([sys.executable, "-m", __name__, str(bench.device), data, run])
-    expect(killed.returncode != 0, "the job outlived its kill")
-    resumed = train(bench.device, data, run)
-    expect(min(resumed) > KILL_AT - SAVE_EVERY, f"it resumed at step {min(resumed)}")
-    for step, loss in resumed.items():
-        expect(abs(loss / whole[step] - 1) < 1e-4, f"step {step}: {loss}, not {whole[step]}")
-    return {"found": f"from step {min(resumed)}, and the loss fell to {whole[STEPS]:.3f}"}
+def new_state(bench: Bench, model: torch.nn.Module, *, capturable: bool = False) -> dict[str, Any]:
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01, capturable=capturable)
+    loader = Loader(bench.data("zstd"), 64, 8, document_masks=True, device=bench.device)
+    return {"model": model, "optimizer": optimizer, "loader": loader}
 
 
-if __name__ == "__main__":
-    train(torch.device(sys.argv[1]), Path(sys.argv[2]), Path(sys.argv[3]), KILL_AT)
+def row_losses(model: torch.nn.Module, batch: Batch) -> torch.Tensor:
+    logits, targets = model(batch["input_ids"]).flatten(0, 1), batch["targets"]
+    each = torch.nn.functional.cross_entropy(logits, targets.flatten(), reduction="none")
+    return each.view_as(targets).sum(1)
+
+
+def take_step(state: dict[str, Any], batch: Batch) -> torch.Tensor:
+    """Trains on a batch, and gives its mean loss."""
+    state["optimizer"].zero_grad()
+    loss = row_losses(state["model"], batch).sum() / batch["loss_tokens"]
+    torch.autograd.backward(loss)
+    state["optimizer"].step()
+    return loss.detach()
+
+
+def unbroken(bench: Bench, steps: int) -> Losses:
+    """The losses of a plain loop on one rank, which saves nothing."""
+    state = new_state(bench, new_model(bench))
+    return {step: take_step(state, next(state["loader"])).item() for step in range(1, steps + 1)}
+
+
+def expect_losses(found: Mapping[Any, float], right: Losses, tolerance: float = 1e-3) -> None:
+    """The steps may be text, as JSON has them. Only those before a resume may be missing."""
+    steps = [int(step) for step in found]
+    expect(steps and steps == list(range(steps[0], max(right) + 1)), f"the steps were {steps}")
+    for step, loss in zip(steps, found.values(), strict=True):
+        close = abs(loss / right[step] - 1) < tolerance
+        expect(close, f"step {step} has the loss {loss}, not {right[step]}")

@@ -1,6 +1,7 @@
-"""Whether what the device ends up with is right."""
+"""Whether batches, saves and loads move the right bytes."""
 
 import contextlib
+import functools
 import itertools
 import logging
 from collections.abc import Iterator
@@ -10,7 +11,11 @@ import torch
 
 from .. import Checkpointer, Loader, Shard
 from .._batch import Batch
-from ._bench import DATASETS, Bench, expect
+from . import _rates as rates
+from ._bench import DATASETS, Bench, Found, expect, run_all
+
+# Its copy takes tens of milliseconds on the fastest link, and an optimizer's step far less.
+RACE_BYTES = 3 * 10**9
 
 
 def _modes() -> Iterator[dict[str, Any]]:
@@ -32,8 +37,7 @@ def _compare(bench: Bench, found: Batch, expected: Batch, what: object) -> None:
         expect(alike and torch.equal(tensor.cpu(), right), f"{what}: {name} differs")
 
 
-def batches(bench: Bench) -> dict[str, Any]:
-    """Batches equal the CPU's in every mode."""
+def batches(bench: Bench) -> Found:
     # One of the modes cuts documents on purpose.
     logging.getLogger("shardmill").addFilter(lambda it: "lose their ends" not in it.getMessage())
     steps, modes, paths = 3 if bench.small else 24, list(_modes()), set()
@@ -48,14 +52,12 @@ def batches(bench: Bench) -> dict[str, Any]:
     return {"found": f"{len(modes)} modes, by {'; '.join(sorted(paths))}"}
 
 
-def streams(bench: Bench) -> dict[str, Any]:
-    """Batches stay right behind a busy stream, on several streams, and after their loader."""
+def streams(bench: Bench) -> Found:
     steps, busy = 12 if bench.small else 200, bench.busy(0.005)
     arguments: Any = bench.data("raw"), 512, 16
     loader = Loader(*arguments, document_masks=True, device=bench.device)
     places: list[Any] = [contextlib.nullcontext()]
-    if bench.is_cuda:
-        places += [torch.cuda.stream(torch.cuda.Stream(bench.device)) for _ in range(2)]
+    places += [bench.side_stream() for _ in range(2)]
     held = []
     for place in itertools.islice(itertools.cycle(places), steps):
         with place:
@@ -90,8 +92,7 @@ def _tensors(bench: Bench, seed: int) -> dict[str, torch.Tensor]:
     }
 
 
-def state(bench: Bench) -> dict[str, Any]:
-    """Device state round-trips, strided and resharded too, behind a busy stream."""
+def state(bench: Bench) -> Found:
     busy, paths = bench.busy(0.2), set()
     codec: Any
     for codec in ["none", "float"]:
@@ -120,7 +121,51 @@ def state(bench: Bench) -> dict[str, Any]:
             for name, tensor in right.items():
                 expect(torch.equal(on_host[name], tensor.cpu()), f"{name} was saved wrongly")
                 expect(torch.equal(tensors[name], tensor), f"{name} was loaded wrongly")
-        routes = checkpoints.stats()["device"] or {}
-        paths |= {f"{call} by {bench.path(routes.get(call))}" for call in ("save", "load")}
+        paths |= {f"{call} by {bench.path_of(checkpoints, call)}" for call in ("save", "load")}
         checkpoints.close()
     return {"found": "; ".join(sorted(paths))}
+
+
+def race(bench: Bench) -> Found:
+    """The device is still writing the state when `save` returns, and the next step follows at once.
+
+    So a copy that starts too early and a step that does not wait both give other values.
+    """
+    size = rates.SMALL_BYTES if bench.small else min(RACE_BYTES, rates.writable(bench))
+    weights = torch.nn.ParameterList(rates.matrices(bench, size // 3))
+    for weight in weights:
+        weight.grad = torch.randn_like(weight)
+    optimizer = torch.optim.AdamW(weights.parameters(), fused=bench.is_cuda)
+    state, busy = {"model": weights, "optimizer": optimizer}, bench.busy(1.0)
+
+    def tensors() -> list[torch.Tensor]:
+        return [*weights, *(it for weight in weights for it in optimizer.state[weight].values())]
+
+    with Checkpointer(bench.work / "race", codec="none", keep_last=1) as checkpoints:
+        checkpoints.overlap(optimizer)
+        optimizer.step()
+        right, raced = [tensor.detach().clone() for tensor in tensors()], False
+        # The first round's copies are checked by Shardmill itself, which slows them down.
+        for step in [1, 2, 3]:
+            busy()
+            optimizer.step()
+            for copy, tensor in zip(right, tensors(), strict=True):
+                copy.copy_(tensor.detach())
+            saving = checkpoints.save(step, state)
+            raced |= bench.is_busy()
+            optimizer.step()
+            saving.wait()
+            checkpoints.load(state, step)
+            expect(all(map(torch.equal, right, tensors())), f"save {step} has other values")
+        path = bench.path_of(checkpoints, "save")
+    expect(raced or bench.small or not bench.is_cuda, "each save waited for the device")
+    return {"found": f"3 saves of {sum(it.nbytes for it in right) / 1e9:.2f} GB, by {path}"}
+
+
+def expandable(bench: Bench) -> Found:
+    """Such memory is mapped in pieces by the driver's virtual memory calls."""
+    if bench.is_cuda:
+        held = torch.empty(1 << 20, device=bench.device)
+        segments = torch.cuda.memory_snapshot()  # type: ignore[no-untyped-call]
+        expect(any(it["is_expandable"] for it in segments), f"{held.device} has no such segments")
+    return run_all({it.__name__: functools.partial(it, bench) for it in (streams, state, race)})
