@@ -24,10 +24,18 @@ def on_host(tensor: Any) -> NDArray[Any]:
     """The values of a tensor or an array. Only one that the loader has not made may cost a sync."""
     if not hasattr(tensor, "is_cpu"):
         return np.asarray(tensor)
+    import torch
+
+    # A compiler that traced the look-up would compile again for each tensor's id.
+    look_up = torch.compiler.disable(_look_up) if torch.compiler.is_compiling() else _look_up
+    values: NDArray[Any] = look_up(tensor)
+    return values
+
+
+def _look_up(tensor: Any) -> Any:
     if (copy := _COPIES.get(id(tensor))) and copy[1] == _version(tensor):
         return copy[2]
-    values: NDArray[Any] = tensor.numpy(force=True)
-    return values
+    return tensor.numpy(force=True)
 
 
 def _version(tensor: Any) -> int:

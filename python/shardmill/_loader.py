@@ -311,8 +311,13 @@ class Loader:
         return self._loader.summary(None if steps is None else _count("steps", steps))
 
     def global_loss_tokens(self, batch: Mapping[str, Any]) -> "torch.Tensor":
-        """The step's number of targets with loss. All ranks that share the step must call this."""
+        """The step's number of targets with loss. All ranks that share the step must call this.
+
+        Under NCCL it is on the GPU even if the batch is not, since reading it back would sync.
+        """
         import torch
+
+        from ._cuda import upload
 
         count = torch.as_tensor(batch["loss_tokens"]).clone()
         options, dist = self._options, _layout.distributed()
@@ -326,6 +331,8 @@ class Loader:
             )
         for group in [None] if self._mesh is None else _layout.token_groups(self._mesh):
             kind = _layout.reducing_device(group, count.device.type)
+            if count.is_cpu:
+                count = upload(count, torch.device(kind))
             total = count if kind == count.device.type else count.to(kind)
             dist.all_reduce(total, group=group)
             count = total.to(count.device)

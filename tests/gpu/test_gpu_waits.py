@@ -1,11 +1,13 @@
 """The loader and the batch helpers read nothing back from a device."""
 
+import types
+
 import pytest
 import torch
 import transformers
 
 import shardmill
-from shardmill import _cuda, _host
+from shardmill import _cuda, _host, _layout
 from shardmill._inputs.styles import Style
 from support.device_waits import DeviceWaits
 from support.loader import counting_dataset
@@ -98,6 +100,19 @@ def test_the_hosts_copy_ends_with_a_write_or_with_its_tensor(web, monkeypatch):
     assert set(_host._COPIES) <= known
 
 
+def test_a_count_that_nccl_has_summed_is_not_read_back(web, monkeypatch):
+    """The meta device stands for the GPU, and refuses any copy to the host."""
+    nccl = types.SimpleNamespace(
+        get_backend_config=lambda group: "meta:nccl",
+        get_world_size=lambda: 2,
+        all_reduce=lambda total, group: summed.append(total.device.type),
+    )
+    loader, summed = shardmill.Loader(web, 32, 6, rank=0, world_size=2), []
+    batch = next(loader)
+    monkeypatch.setattr(_layout, "distributed", lambda: nccl)
+    assert loader.global_loss_tokens(batch).is_meta and summed == ["meta"]
+
+
 def test_no_batch_is_taken_during_a_capture(web, monkeypatch):
     loader = on_device(web, DeviceWaits(), monkeypatch)
     with monkeypatch.context() as patch:
@@ -105,3 +120,12 @@ def test_no_batch_is_taken_during_a_capture(web, monkeypatch):
         with pytest.raises(shardmill.InvalidError, match="outside the capture"):
             next(loader)
     assert next(loader)["step"] == 1
+
+
+def test_a_compiled_step_is_not_compiled_again_for_each_batch(web, monkeypatch):
+    loader = on_device(web, DeviceWaits(), monkeypatch, document_masks=True)
+    masked = torch.compile(lambda batch: shardmill.attention_mask(batch), backend="eager")
+    batches = [next(loader) for _ in range(12)]
+    with torch._dynamo.config.patch(recompile_limit=4, fail_on_recompile_limit_hit=True):
+        for batch in batches:
+            assert torch.equal(masked(batch), shardmill.attention_mask(batch))

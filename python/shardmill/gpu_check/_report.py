@@ -30,7 +30,7 @@ class Report:
             result = result | {"met": None}
         self._results.append(result)
         self._write()
-        print(_lines(result), flush=True)
+        print(_lines(result, on_gpu=self._on_gpu), flush=True)
 
     def named(self, status: str) -> list[str]:
         return [result["name"] for result in self._results if result["status"] == status]
@@ -51,6 +51,7 @@ class Report:
         report = {
             "verdict": self.verdict(),
             "gpu_passed": self.has_gpu_passed(),
+            "device": "cuda" if self._on_gpu else "cpu",
             "small": self._small,
             "parts": [
                 {name: redacted(it) if isinstance(it, str) else it for name, it in result.items()}
@@ -75,8 +76,9 @@ def redacted(text: str) -> str:
     return _URL_PASSWORD.sub("", text)
 
 
-def _lines(result: Result) -> str:
-    status = "FAILED" if result["status"] == "failed" else result["status"]
+def _lines(result: Result, *, on_gpu: bool) -> str:
+    words = {"ok": "ok" if on_gpu else "CPU ok", "failed": "FAILED", "skipped": "skipped"}
+    status = words[result["status"]]
     details = [result[key] for key in ("error", "found") if key in result]
     if "target" in result:
         met = {True: "met", False: "missed", None: "not judged"}[result["met"]]

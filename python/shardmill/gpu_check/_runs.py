@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .. import Checkpointer, Error, Run, attention_mask, micro_batches
+from .. import Checkpointer, Error, Loader, Run, attention_mask, micro_batches
 from ._bench import Bench, Found, WrongError, expect
 from ._training import (
     Losses,
@@ -35,7 +35,7 @@ def _run(
     def note(figures: dict[str, Any]) -> None:
         losses[figures["step"]] = figures["loss"]
 
-    options = {"steps": STEPS, "save_minutes": "never", "overlap": True} | options
+    options = {"steps": STEPS, "overlap": True} | options
     with Run(bench.work / name, state, callback=note, **options) as run:
         yield run, losses
     bench.path(state["loader"].stats()["device"])
@@ -67,7 +67,9 @@ def _train(bench: Bench, name: str, model: torch.nn.Module, **options: Any) -> L
 
 
 def no_syncs(bench: Bench) -> Found:
-    expect_losses(_train(bench, "plain", new_model(bench)), unbroken(bench, STEPS))
+    expect_losses(
+        _train(bench, "plain", new_model(bench), save_minutes="never"), unbroken(bench, STEPS)
+    )
     state = new_state(bench, new_model(bench))
     try:
         with _run(bench, "diverged", state, save_every=4) as (run, _):
@@ -122,6 +124,9 @@ def rank_job(bench: Bench, rank: int, ranks: int, backend: str) -> Found:
     dist.init_process_group(used, init_method=address, world_size=ranks, rank=rank)
     dist.all_reduce(ones := torch.ones(1, device=bench.device))
     expect(ones.item() == ranks, "an all-reduce was wrong")
+    # The count of a batch on the host is summed by the same group.
+    on_host = Loader(bench.data("zstd"), 64, 8)
+    expect(on_host.global_loss_tokens(next(on_host)).item() == 64 * 8, "a step's count was wrong")
     losses: Losses = {}
     for steps in STEPS // 2, STEPS:
         layers = new_model(bench)
