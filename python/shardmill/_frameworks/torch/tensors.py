@@ -26,6 +26,10 @@ _NAMES = {
 }
 DTYPES = {name: dtype for dtype, name in _NAMES.items()}
 
+# What `_share` has given, beside the objects whose ids its key holds, which must stay alive.
+_SHARES: dict[tuple[int, int, torch.Size], tuple[tuple[int, Placement | None], object]] = {}
+_MOST_SHARES = 1 << 15
+
 
 class TorchTensorHandler(TensorHandler):
     counts_writes = True
@@ -33,9 +37,16 @@ class TorchTensorHandler(TensorHandler):
     def visit(self, walk: Walk, key: str, value: torch.Tensor, hint: Hint) -> Finish:
         replicas, later = hint.replicas, hint.later or walk.is_later(value)
         is_plain = type(value) in PLAIN
-        if not is_plain and is_wrapper(value):
+        local = None if is_plain else getattr(value, "_local_tensor", None)
+        tensors: Iterable[LocalTensor] | None = None
+        if type(local) in PLAIN and hasattr(value, "_spec"):
+            # Training waits for this walk, and nearly all tensors of a large model come this way.
+            replicas, placement = _share(key, value)
+            tensors = (_checked(key, local, placement),) if placement else ()
+        elif not is_plain and is_wrapper(value):
             visit_wrapper(walk, key, value)
-        if not is_plain and is_distributed(value):
+            replicas = replica_group(value) if is_distributed(value) else replicas
+        elif not is_plain and is_distributed(value):
             replicas = replica_group(value)
         elif value.is_quantized:
             parts, make = _quantized_parts(value)
@@ -43,8 +54,8 @@ class TorchTensorHandler(TensorHandler):
             return lambda: make(finish())
         hint = Hint(replicas, hint.placement, later, hint.in_place)
         walk.name(value, key, hint)
-        for local in local_tensors(key, value, hint.placement):
-            walk.add(local, hint)
+        for tensor in local_tensors(key, value, hint.placement) if tensors is None else tensors:
+            walk.add(tensor, hint)
         return lambda: value
 
     def memory(self, key: str, tensor: torch.Tensor, *, loading: bool) -> Memory:
@@ -131,8 +142,8 @@ def local_tensors(key: str, tensor: Any, placement: Placement | None) -> Iterato
         if torch.nn.parameter.is_lazy(tensor):
             raise InvalidError(f"{key} is not initialised; run its lazy module once first")
         if hasattr(tensor, "placements"):
-            if (coordinate := tensor.device_mesh.get_coordinate()) is not None:
-                yield from local_tensors(key, tensor._local_tensor, _place(key, tensor, coordinate))
+            if placement := _share(key, tensor)[1]:
+                yield from local_tensors(key, tensor._local_tensor, placement)
             return
         if hasattr(tensor, "local_shards"):
             for shard in tensor.local_shards():
@@ -152,11 +163,15 @@ def local_tensors(key: str, tensor: Any, placement: Placement | None) -> Iterato
                 f"{key} is a {type(tensor).__name__}, which has no memory of its own and no "
                 "`__tensor_flatten__`; give it that method, or save the tensors that it wraps"
             )
+    yield _checked(key, tensor, placement)
+
+
+def _checked(key: str, tensor: Any, placement: Placement | None) -> LocalTensor:
     if tensor.is_meta:
         raise InvalidError(f"{key} is on the meta device; call `to_empty` on its module first")
     if tensor.is_nested:
         raise InvalidError(f"{key} is a nested tensor; save the list that `unbind()` gives")
-    yield LocalTensor(key, tensor, placement)
+    return LocalTensor(key, tensor, placement)
 
 
 def _has_no_memory(tensor: torch.Tensor) -> bool:
@@ -164,21 +179,29 @@ def _has_no_memory(tensor: torch.Tensor) -> bool:
     return dispatches and tensor.numel() > 0 and not tensor.is_meta and not tensor.data_ptr()
 
 
-def _place(key: str, tensor: Any, coordinate: list[int]) -> Placement:
-    placements = tuple(tensor.placements)
-    if placement := _placement(tensor.shape, placements, tensor.device_mesh, tuple(coordinate)):
-        return placement
-    raise InvalidError(f"{key} is a partial sum, {placements}; `redistribute` it first")
+def _share(key: str, tensor: Any) -> tuple[int, Placement | None]:
+    """A DTensor's replica group, and this rank's place in it, unless the rank is off its mesh."""
+    spec = tensor._spec
+    # Hashing a mesh and placements takes longer than all else that a save does with a tensor.
+    identity = id(spec.placements), id(spec.mesh), tensor.shape
+    if (known := _SHARES.get(identity)) is None:
+        if len(_SHARES) >= _MOST_SHARES:
+            _SHARES.clear()
+        placements, mesh = spec.placements, spec.mesh
+        placement = _placement(key, tensor.shape, placements, mesh)
+        known = _SHARES[identity] = (_mesh_number(mesh), placement), (placements, mesh)
+    return known[0]
 
 
-@functools.lru_cache(4096)
 def _placement(
-    shape: torch.Size, placements: tuple[Any, ...], mesh: Any, coordinate: tuple[int, ...]
+    key: str, shape: torch.Size, placements: tuple[Any, ...], mesh: Any
 ) -> Placement | None:
     """Each mesh dimension cuts what the earlier ones left. A strided shard first cuts that into
-    `split_factor` sections, and takes its chunk of each. A partial sum has no place."""
-    if any(placement.is_partial() for placement in placements):
+    `split_factor` sections, and takes its chunk of each."""
+    if (coordinate := mesh.get_coordinate()) is None:
         return None
+    if any(placement.is_partial() for placement in placements):
+        raise InvalidError(f"{key} is a partial sum, {placements}; `redistribute` it first")
     runs = whole(shape)
     for placement, index, count in zip(placements, coordinate, mesh.shape, strict=True):
         if not placement.is_replicate():
