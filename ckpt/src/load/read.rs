@@ -16,7 +16,7 @@ use shardmill_store::{
     Bytes, Error, ErrorKind, FileRef, Hash, Result, Store, block_on, cpu_pool, read_exact,
     sealed::Sealed,
 };
-use tokio::sync::oneshot;
+use tokio::sync::{Semaphore, SemaphorePermit, oneshot};
 
 use super::sources::TileSource;
 use crate::{
@@ -279,12 +279,15 @@ impl Reader {
     ) -> Result<()> {
         let reads = self.pack_reads(tiles);
         let in_flight = if self.is_wide { WIDE_READS_IN_FLIGHT } else { READS_IN_FLIGHT };
+        // A disk answers in bursts. It gets its next reads while the last burst is being unpacked.
+        let slots = &Semaphore::new(in_flight);
         cpu_pool().in_place_scope(|scope| {
             let read = |read: Read<'t, Needed>| async move {
-                (read.1[0].1.place.pack, self.read_tiles(scope, source, read, take).await.map(drop))
+                let (pack, slot) = (read.1[0].1.place.pack, slots.acquire().await.ok());
+                (pack, self.read_tiles(scope, source, read, take, slot).await.map(drop))
             };
             block_on(async {
-                let mut results = stream::iter(reads).map(read).buffer_unordered(in_flight);
+                let mut results = stream::iter(reads).map(read).buffer_unordered(2 * in_flight);
                 while let Some((pack, result)) = results.next().await {
                     result.or_else(|error| failed(pack as usize, error))?;
                 }
@@ -299,16 +302,20 @@ impl Reader {
     }
 
     /// Makes one read, and runs `take` in `scope` with each tile's verified bytes. Gives what it read.
+    /// The `slot` is given up as soon as bytes arrive.
     pub(super) async fn read_tiles<'s>(
         &'s self,
         scope: &Scope<'s>,
         source: TileSource<'_>,
         (range, tiles): Read<'s, Needed>,
         take: Take<'s>,
+        slot: Option<SemaphorePermit<'_>>,
     ) -> Result<Vec<Block>> {
+        let slot = Mutex::new(slot);
         let (file, blocks) = (tiles[0].1.place.pack, Mutex::new(Vec::new()));
         let fetch = async |range: Range<u64>, tiles: &'s [Needed]| {
             let unpack = |data: Bytes, url: String| {
+                drop(slot.lock().take());
                 let (block, (done, result)) =
                     (Block { file, offset: range.start, data }, oneshot::channel());
                 scope.spawn(move |_| {

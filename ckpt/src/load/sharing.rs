@@ -185,7 +185,7 @@ impl<'g> Sharing<'g> {
         };
         let shared = self.share(
             &shelf,
-            async |scope, read| reader.read_tiles(scope, reader.stores(), read, take).await,
+            async |scope, read| reader.read_tiles(scope, reader.stores(), read, take, None).await,
             receive,
         )?;
         let packs = reader.description.packs.iter().enumerate();
