@@ -10,7 +10,7 @@ use shardmill_shards::{Dataset, Origin};
 use shardmill_store::{Error, ErrorKind, Result};
 
 use crate::{
-    exchange, info,
+    dropped, exchange, info,
     output::{Output, bytes, count, note, printable},
     progress::Meter,
 };
@@ -38,7 +38,9 @@ impl Line {
         }
         let id = self.origin.id.as_ref().map(|id| format!(", id {id:?}")).unwrap_or_default();
         let origin = printable(&self.origin.to_string());
-        format!("==> document {}, from {origin}{id} <==\n{body}", self.document)
+        let field = |(name, value): &(_, _)| printable(&format!(", {name} {value}"));
+        let fields: String = self.origin.fields.iter().map(field).collect();
+        format!("==> document {}, from {origin}{id}{fields} <==\n{body}", self.document)
     }
 }
 
@@ -57,8 +59,10 @@ pub(crate) enum Command {
         /// A path or a URL
         dataset: String,
     },
-    /// Print documents as text; with --json, also their ids and where they came from
+    /// Print documents as text; with --json, also their ids, origins and kept fields
     Cat(Cat),
+    /// Print the documents that an ingest left out, with the reason and the text from its input
+    Dropped(dropped::Arguments),
     /// Make a dataset of another tool's tokens
     Import(ImportOptions),
     /// Write a dataset's tokens for another tool
@@ -78,7 +82,7 @@ pub(crate) struct Cat {
     /// Print token ids in place of text
     #[arg(long)]
     ids: bool,
-    /// Before each document, print its number, file, row and id
+    /// Before each document, print its number, file, row, id and kept fields
     #[arg(long)]
     origin: bool,
 }
@@ -88,6 +92,7 @@ pub(crate) fn run(command: Command, output: &Output) -> Result<()> {
         Command::Info { dataset, exact } => info::run(&Dataset::open(&dataset)?, exact, output),
         Command::Verify { dataset } => verify(&Dataset::open(&dataset)?, output),
         Command::Cat(options) => cat(&options, output),
+        Command::Dropped(arguments) => dropped::run(&arguments, output),
         Command::Import(options) => exchange::import(&options, output),
         Command::Export(options) => exchange::export(&options, output),
     }

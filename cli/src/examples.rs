@@ -10,6 +10,7 @@ const EXAMPLES: &[&str] = &[
     "data info data/web",
     "data verify s3://bucket/web",
     "data cat data/web --start 1000 --limit 3 --origin",
+    "data dropped data/web --rule near_duplicate --limit 5",
     "data import megatron/web_text_document data/web --format megatron --tokenizer tokenizer.json",
     "data export data/web train.bin --format bin",
     "ckpt ls runs/first/checkpoints",

@@ -1,6 +1,10 @@
 //! `shardmill data info`: what a dataset holds, and what its ingest left out.
 
+use std::{cmp::Reverse, collections::BTreeMap};
+
+use serde::Deserialize;
 use serde_json::{Map, Value, json};
+use shardmill_ingest::Counts;
 use shardmill_shards::{Dataset, Manifest, Survey};
 use shardmill_store::{ErrorKind, Result};
 
@@ -25,6 +29,8 @@ pub(crate) fn run(dataset: &Dataset, exact: bool, output: &Output) -> Result<()>
         .iter()
         .map(|name| ((*name).into(), counts[name].as_u64().unwrap_or(0).into()))
         .collect();
+    let rules = Counts::deserialize(counts).unwrap_or_default();
+    let (rules, records) = (rules.dropped_by_rule, rules.records);
     let shard_bytes = manifest.shards.iter().fold(0, |sum, it| it.file.size.saturating_add(sum));
     let each = shard_bytes as f64 / manifest.tokens as f64;
     let text = counts["text_bytes"].as_f64().zip(counts["tokens"].as_f64());
@@ -44,6 +50,8 @@ pub(crate) fn run(dataset: &Dataset, exact: bool, output: &Output) -> Result<()>
         "stored_bytes_per_token": each,
         "text_bytes_per_token": text,
         "dropped": dropped,
+        "dropped_by_rule": rules,
+        "fields": manifest.fields,
         "survey": survey,
         "tokenizer": tokenizer,
         "ingest": manifest.ingest,
@@ -60,6 +68,7 @@ pub(crate) fn run(dataset: &Dataset, exact: bool, output: &Output) -> Result<()>
             ("tokens", Some(format!("{}, as {width}-byte ids", count(manifest.tokens)))),
             ("with loss", masked.map(|n| format!("{} ({})", count(n), share(n, manifest.tokens)))),
             ("dropped", Some(describe_dropped(&dropped))),
+            ("kept fields", Some(manifest.fields.join(", ")).filter(|names| !names.is_empty())),
             ("shards", Some(format!("{shards}, {each:.2} bytes a token"))),
             ("stored", Some(format!("{}, with origins and tokenizer", bytes(stored)))),
             ("text", text.map(|each| format!("{each:.2} bytes a token"))),
@@ -74,11 +83,25 @@ pub(crate) fn run(dataset: &Dataset, exact: bool, output: &Output) -> Result<()>
         let rows: Vec<_> =
             rows.into_iter().filter_map(|(name, value)| Some([name.into(), value?])).collect();
         let survey = survey.as_ref().map(|survey| describe_survey(survey, manifest));
-        [table(&rows)].into_iter().chain(survey).collect::<Vec<_>>().join("\n\n")
+        [table(&rows)]
+            .into_iter()
+            .chain(describe_rules(&rules, records))
+            .chain(survey)
+            .collect::<Vec<_>>()
+            .join("\n\n")
     })
 }
 
-fn share(part: u64, all: u64) -> String {
+/// The table of drops by rule, with the commonest first, if there are any.
+pub(crate) fn describe_rules(rules: &BTreeMap<String, u64>, records: u64) -> Option<String> {
+    let mut rules: Vec<_> = rules.iter().collect();
+    rules.sort_by_key(|(_, number)| Reverse(**number));
+    let mut rows = vec![["dropped by", "records", ""].map(String::from)];
+    rows.extend(rules.iter().map(|&(rule, &n)| [rule.clone(), count(n), share(n, records)]));
+    (!rules.is_empty()).then(|| table(&rows))
+}
+
+pub(crate) fn share(part: u64, all: u64) -> String {
     format!("{:.1}%", 100.0 * part as f64 / all as f64)
 }
 

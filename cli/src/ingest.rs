@@ -1,17 +1,18 @@
 //! `shardmill ingest`.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use clap::Args;
 use serde::Serialize;
 use shardmill_ingest::{
-    Element, Executor, Options, Progress, Share, Special, Step, Summary, ingest, ingest_on,
-    ingest_share,
+    Element, Estimate, Executor, Options, Progress, Share, Special, Step, Summary, ingest,
+    ingest_on, ingest_share,
 };
 use shardmill_store::Result;
 
 use crate::{
     Host,
+    info::{describe_rules, share},
     output::{Output, bytes, count, table},
     progress::{Measure, Meter},
 };
@@ -22,7 +23,7 @@ pub(crate) struct Arguments {
     options: Options,
     /// Do only this element's share of the tasks in a job array, with I from 0
     #[arg(long, value_name = "I/N", help_heading = "Many machines")]
-    #[arg(conflicts_with_all = ["finish", "executor"])]
+    #[arg(conflicts_with_all = ["finish", "executor", "dry_run"])]
     task: Option<Element>,
 }
 
@@ -60,7 +61,7 @@ pub(crate) fn run(arguments: &Arguments, output: &Output, host: &dyn Host) -> Re
         return output.result(&share, || describe_share(element, &share, options));
     }
     let summary = match options.executor {
-        Executor::Ray => ingest_on(&mut *host.ray()?, options, progress)?,
+        Executor::Ray if !options.dry_run => ingest_on(&mut *host.ray()?, options, progress)?,
         _ => ingest(options, progress)?,
     };
     let report = Report { summary, seconds: start.elapsed().as_secs_f64() };
@@ -92,11 +93,17 @@ fn describe_share(element: Element, share: &Share, options: &Options) -> String 
 
 fn describe(Report { summary, seconds }: &Report) -> String {
     let Summary { dataset, version, counts, engine, .. } = summary;
-    let title = if summary.already_done {
+    let title = if summary.estimate.is_some() {
+        format!("Nothing was written to {dataset}. A sample gave, in {seconds:.1} s:")
+    } else if summary.already_done {
         format!("{dataset} already holds this dataset; there was nothing to do")
     } else {
         let version = if *version > 1 { format!("version {version} of ") } else { String::new() };
         let pace = match summary.resumed_tasks {
+            // Tokens that are copied from a dataset have no text.
+            0 if counts.text_bytes == 0 => {
+                format!("at {} tokens a second", count((counts.tokens as f64 / seconds) as u64))
+            }
             0 => format!(
                 "at {} of text a second",
                 bytes((counts.text_bytes as f64 / seconds) as u64)
@@ -118,10 +125,12 @@ fn describe(Report { summary, seconds }: &Report) -> String {
     ];
     let fates = always.into_iter().chain(curated.into_iter().filter(|(number, _)| *number > 0));
     let fates: Vec<_> = fates.map(|(number, fate)| format!("{} {fate}", count(number))).collect();
+    let text =
+        (counts.text_bytes > 0).then(|| format!(" from {} of text", bytes(counts.text_bytes)));
     let mut rows = vec![
         ("files", format!("{} ({})", count(counts.files), bytes(counts.input_bytes))),
         ("records", format!("{}: {}", count(counts.records), fates.join(", "))),
-        ("tokens", format!("{} from {} of text", count(counts.tokens), bytes(counts.text_bytes))),
+        ("tokens", count(counts.tokens) + &text.unwrap_or_default()),
         (
             "shards",
             format!(
@@ -142,5 +151,35 @@ fn describe(Report { summary, seconds }: &Report) -> String {
     rows.extend(summary.rejects_file.clone().map(|file| ("rejects", file)));
     rows.extend(summary.dropped_file.clone().map(|file| ("dropped", file)));
     let rows: Vec<_> = rows.into_iter().map(|(name, value)| [format!("  {name}"), value]).collect();
-    format!("{title}\n{}", table(&rows))
+    let parts = [
+        Some(format!("{title}\n{}", table(&rows))),
+        describe_rules(&counts.dropped_by_rule, counts.records),
+        describe_splits(summary),
+        summary.estimate.as_ref().map(describe_estimate),
+    ];
+    parts.into_iter().flatten().collect::<Vec<_>>().join("\n\n")
+}
+
+fn describe_splits(Summary { splits, .. }: &Summary) -> Option<String> {
+    let all = splits.iter().map(|split| split.tokens).sum();
+    let mut rows = vec![["value", "documents", "tokens", "", "dataset"].map(String::from)];
+    rows.extend(splits.iter().map(|split| {
+        let value = split.value.clone().unwrap_or_else(|| "(none)".into());
+        let share = share(split.tokens, all);
+        [value, count(split.documents), count(split.tokens), share, split.dataset.clone()]
+    }));
+    (!splits.is_empty()).then(|| table(&rows))
+}
+
+fn describe_estimate(estimate: &Estimate) -> String {
+    let time = indicatif::HumanDuration(Duration::from_secs_f64(estimate.seconds.max(1.0)));
+    let rows = [
+        ("documents", count(estimate.documents)),
+        ("tokens", count(estimate.tokens)),
+        ("size", bytes(estimate.stored_bytes)),
+        ("time", format!("{time} on this machine")),
+    ];
+    let rows = rows.map(|(name, value)| [format!("  {name}"), value]);
+    let (files, size) = (count(estimate.files), bytes(estimate.input_bytes));
+    format!("Expected of the whole input, {size} in {files} file(s):\n{}", table(&rows))
 }

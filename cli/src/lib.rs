@@ -14,6 +14,7 @@ mod config;
 mod copy;
 mod data;
 mod doctor;
+mod dropped;
 mod examples;
 mod exchange;
 mod info;

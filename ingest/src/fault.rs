@@ -17,6 +17,10 @@ impl Fault {
         Self { cause: cause.into(), hint: hint.into() }
     }
 
+    pub(crate) fn cause(&self) -> &str {
+        &self.cause
+    }
+
     pub(crate) fn map_cause(self, change: impl FnOnce(String) -> String) -> Self {
         Self { cause: change(self.cause), ..self }
     }

@@ -60,10 +60,13 @@ mod tokenizer;
 
 pub use crate::{
     chat::TemplateVariables,
-    driver::{Cluster, Element, Share, ingest, ingest_on, ingest_share, run_task},
+    driver::{
+        Cluster, DroppedDocument, Element, Share, dropped, ingest, ingest_on, ingest_share,
+        run_task,
+    },
     exchange::{
         ExportOptions, Exported, IdType, ImportOptions, Imported, TokenFormat, export, import,
     },
     options::{Condition, Dedup, Executor, Format, OnError, Options},
-    summary::{Counts, Progress, Special, Step, Summary},
+    summary::{Counts, Estimate, Progress, Special, Split, Step, Summary},
 };

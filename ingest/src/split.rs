@@ -59,6 +59,10 @@ pub(crate) fn parse_path(path: &str) -> Option<(&str, &str)> {
 pub(crate) struct Values(pub BTreeMap<String, Option<String>>);
 
 impl Values {
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     pub(crate) fn insert(&mut self, json: &str) {
         let value = value(json);
         let shown = || Some(value.as_ref()?.chars().take(CHARACTERS_SHOWN).collect());

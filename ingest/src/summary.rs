@@ -102,9 +102,46 @@ pub struct Summary {
     pub rejects_file: Option<String>,
     /// The file that lists what filters and deduplication left out, if they did.
     pub dropped_file: Option<String>,
+    /// The dataset of each value of `split_by`.
+    pub splits: Vec<Split>,
+    /// After a dry run, what the whole input would give. All else is then about the sample.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub estimate: Option<Estimate>,
     /// What became of this ingest's input.
     #[serde(flatten)]
     pub counts: Counts,
+}
+
+/// The dataset of the documents that share a value of `split_by`.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Split {
+    /// The value as text, up to 200 characters, or `None` for the documents that have none.
+    pub value: Option<String>,
+    /// Its location.
+    pub dataset: String,
+    /// Its documents, of all versions.
+    pub documents: u64,
+    /// Their tokens.
+    pub tokens: u64,
+}
+
+/// What a dry run expects of the whole input.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Estimate {
+    /// All input files.
+    pub files: u64,
+    /// Their size, as they are stored.
+    pub input_bytes: u64,
+    /// The records that would be kept.
+    pub documents: u64,
+    /// Their tokens.
+    pub tokens: u64,
+    /// The size of the dataset.
+    pub stored_bytes: u64,
+    /// How long this machine would take.
+    pub seconds: f64,
 }
 
 /// A token that is added to each document.

@@ -1,8 +1,9 @@
 """Reading a dataset's documents one by one. To train, use `Loader`."""
 
+import json
 import operator
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple, SupportsIndex
+from typing import Any, NamedTuple, SupportsIndex
 
 import numpy as np
 from numpy.typing import NDArray
@@ -69,6 +70,11 @@ class Dataset:
         """The id that ends each document."""
         return self._native.eos_id
 
+    @property
+    def field_names(self) -> list[str]:
+        """The fields that `keep_field` and `split_by` have stored beside the origins."""
+        return self._native.field_names
+
     def __len__(self) -> int:
         return self._native.documents
 
@@ -86,6 +92,11 @@ class Dataset:
     def origin(self, index: SupportsIndex) -> Origin:
         """Where a document came from."""
         return Origin(*self._native.origin(self._number(index))[0])
+
+    def fields(self, index: SupportsIndex) -> dict[str, Any]:
+        """A document's value for each of `field_names`, which is `None` where it has none."""
+        kept = dict(self._native.fields(self._number(index)))
+        return {name: json.loads(kept.get(name, "null")) for name in self.field_names}
 
     def decode(self, ids: Iterable[SupportsIndex]) -> str:
         """The text of `ids` by the dataset's own tokenizer, special tokens included."""

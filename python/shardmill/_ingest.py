@@ -50,10 +50,13 @@ class IngestOptions(TypedDict, total=False):
     dedup_against: Sequence[Location]
     exclude: Sequence[str]
     filter: Sequence[str]
+    keep_field: Sequence[str]
+    split_by: str | None
     min_tokens: int | None
     max_tokens: int | None
     shuffle: bool
     seed: int
+    dry_run: bool
     executor: Literal["local", "ray"]
     finish: bool
     task_bytes: int | str | None

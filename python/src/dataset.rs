@@ -67,6 +67,18 @@ impl Dataset {
         Ok(origins.into_iter().map(|found| (found.file.to_string(), found.row, found.id)).collect())
     }
 
+    #[getter]
+    fn field_names(&self) -> Vec<String> {
+        self.0.manifest().fields.clone()
+    }
+
+    /// The name and the JSON of each kept field that a document has.
+    fn fields(&self, py: Python<'_>, number: u64) -> PyResult<Vec<(String, String)>> {
+        let origins = call(py, || self.0.provenance(number..number.saturating_add(1)))?;
+        let fields = origins.into_iter().flat_map(|origin| origin.fields);
+        Ok(fields.map(|(name, value)| (name.to_string(), value)).collect())
+    }
+
     fn decode(&self, py: Python<'_>, ids: Vec<u32>) -> PyResult<String> {
         call(py, || self.0.decode(&ids))
     }

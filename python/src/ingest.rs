@@ -64,7 +64,9 @@ fn suggest_documents(error: Error, inputs: &[String]) -> Error {
 
 fn run(options: &Options, progress: impl FnMut(Progress)) -> Result<Summary> {
     match options.executor {
-        Executor::Ray => shardmill_ingest::ingest_on(&mut Ray::new()?, options, progress),
+        Executor::Ray if !options.dry_run => {
+            shardmill_ingest::ingest_on(&mut Ray::new()?, options, progress)
+        }
         _ => shardmill_ingest::ingest(options, progress),
     }
 }

@@ -20,7 +20,8 @@ from support.paths import JOBS
 pytestmark = pytest.mark.slow
 
 WORDS = [f"w{number}" for number in range(500)]
-CURATED = ["--on-error", "skip", "--dedup", "near", "--shuffle", "--filter", "score > 0"]
+CURATED = ["--on-error", "skip", "--dedup", "near", "--shuffle", "--split-by", "part"]
+CURATED += ["--keep-field", "score", "--filter", "score > 0"]
 TASKS = ["--task-bytes", "200KB"]
 
 
@@ -39,7 +40,7 @@ def corpus(tmp_path_factory):
             fresh = " ".join(rng.choices(WORDS, k=150))
             texts.append(rng.choice(texts) + " w1" * (number % 2) if number % 9 == 8 else fresh)
             record = {"text": None if number % 500 == 7 else texts[-1], "score": number % 50}
-            lines.append(json.dumps(record) + "\n")
+            lines.append(json.dumps(record | {"part": number % 5}) + "\n")
         (folder / f"in/{name}.jsonl").write_text("".join(lines))
     return ["ingest", folder / "in", "--tokenizer", folder / "tokenizer.json"]
 
@@ -48,7 +49,9 @@ def outcome(summary):
     """All that must not depend on how the work was done."""
     files = [Path(summary[name]).read_text() for name in ("rejects_file", "dropped_file")]
     dataset = Dataset(summary["dataset"])
-    return result(summary), files, [dataset.origin(n) for n in range(0, len(dataset), 97)]
+    origins = [(dataset.origin(n), dataset.fields(n)) for n in range(0, len(dataset), 97)]
+    splits = {it["value"]: Dataset(it["dataset"]).content_hash for it in summary["splits"]}
+    return result(summary), files, origins, splits
 
 
 def result(summary):
@@ -70,7 +73,8 @@ def assert_tidy(out):
     shardmill("data", "verify", out)
     commit = json.loads((out / "log/000000000001.json").read_text())["body"]["action"]["commit"]
     named = {out / file["path"] for file in [commit["root"], *commit["files"]]}
-    assert {path for path in (out / "data").rglob("*") if path.is_file()} == named
+    found = [*out.glob("data/**/*"), *out.glob("*/data/split-*/*")]
+    assert {path for path in found if path.is_file()} == named
 
 
 def start(*arguments):
@@ -125,6 +129,7 @@ def test_a_job_array_and_its_finishing_step(corpus, plain, tmp_path, request, re
     assert shardmill_json(*command, "--task", "1/3")[0]["already_done"]
     if remote:
         shardmill("data", "verify", out)
+        assert Dataset(f"{out}/4").content_hash == plain[3]["4"]
     else:
         assert outcome(summary) == plain
         assert_tidy(out)

@@ -41,6 +41,15 @@ def test_each_kind_of_key_and_value_comes_back(golden):
     assert (keyed["#"].item(), keyed[3][0].shape, keyed[3][1][0].tolist()) == (True, (0, 2), [0, 1])
 
 
+def test_kept_fields_and_the_datasets_of_a_split_come_back():
+    expected = [{f"meta.{k}": meta.get(k) for k in ("tags", "lang")} for meta in golden_files.KEPT]
+    for name, fields in ("", expected), ("_none", expected[:1]), ("en", expected[1:]):
+        folder = ROOT / "tests/golden/2/split" / name
+        dataset = shardmill.Dataset(folder)
+        assert [dataset.fields(number) for number in range(len(dataset))] == fields
+        assert [ids for ids, _ in spec_reader.dataset(folder)[1]] == [d.tolist() for d in dataset]
+
+
 def test_the_specifications_are_enough_to_read_them(golden):
     for name in "text", "answers", "wide", "grown", "lz":
         _, documents = spec_reader.dataset(golden / name)

@@ -20,6 +20,7 @@ from .commands import shardmill_json
 from .training import WORDS, write_texts
 
 DATASETS = ["text", "answers"]
+KEPT = [{"tags": "a"}, {"lang": "en", "tags": [1.5, {"é": None}]}, {"lang": "en"}]
 
 
 def open_loader():
@@ -118,6 +119,18 @@ def write_lz():
     os.remove("lz.bin")
 
 
+def write_split(scratch):
+    """Kept fields, and a dataset for each value of one of them."""
+    Path("tokenizer.json").write_bytes((write_texts(scratch) / "tokenizer.json").read_bytes())
+    records = [{"text": WORDS[n], "meta": meta} for n, meta in enumerate(KEPT)]
+    lines = "\n".join(map(json.dumps, records))
+    Path("split.jsonl").write_text(lines)
+    flags = ["--keep-field", "meta.tags", "--split-by", "meta.lang"]
+    command("ingest", "split.jsonl", "--tokenizer", "tokenizer.json", "--out", "split", *flags)
+    os.remove("split.jsonl")
+    os.remove("tokenizer.json")
+
+
 def packers():
     return {
         packing: shardmill.Loader("text", 64, 2, packing=packing, framework="numpy")
@@ -197,5 +210,6 @@ if __name__ == "__main__":
         write_rarer(Path(folder))
         write_lz()
         write_packed()
+        write_split(Path(folder))
     lines = [f"{json.dumps(name)}: {json.dumps(value)}" for name, value in read().items()]
     Path("expected.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")

@@ -2,18 +2,24 @@
 
 use std::sync::Arc;
 
-use shardmill_shards::Draft;
+use shardmill_shards::{Draft, Shard};
 use shardmill_store::{Error, Result};
 
 use super::{
-    history::{self, IngestRecord},
+    history::{self, IngestRecord, Inputs},
     job::Job,
     request::Request,
+    splits,
 };
 use crate::{
     Counts, Options, Step, Summary,
     filter::EXCLUDED,
+    input::Reader,
+    record,
+    select::DETECTED_LANGUAGE,
+    split::{self, Values},
     tasks::{Receipt, Schedule, Workspace, exclusions, tokenize},
+    threads::stopped,
 };
 
 /// More bad records than this share means a wrong setting or a damaged source, and not dirt.
@@ -30,6 +36,9 @@ pub(super) fn validate(request: &Request, job: &Job, receipts: &[Receipt]) -> Re
     let subtasks = || receipts.iter().flat_map(Receipt::subtasks);
     subtasks().for_each(|receipt| counts.add(&receipt.counts));
     let rejected = subtasks().find_map(|receipt| receipt.first_rejected.as_deref());
+    let values = check_fields(request, receipts, &counts);
+    let values = values.inspect_err(|_| job.workspace.discard(&job.names, receipts))?;
+    splits::check_places(options, request.base.as_ref(), &values)?;
     if counts.documents == 0 {
         job.workspace.discard(&job.names, receipts);
         let filtered = subtasks().find_map(|receipt| receipt.first_filtered.as_deref());
@@ -76,7 +85,48 @@ pub(super) fn validate(request: &Request, job: &Job, receipts: &[Receipt]) -> Re
         counts,
         rejects: None,
         dropped: None,
+        inputs: None,
+        values,
     })
+}
+
+/// Fails if no record has one of the fields, or if a split has too many values. Gives those.
+fn check_fields(request: &Request, receipts: &[Receipt], counts: &Counts) -> Result<Values> {
+    let options = request.options;
+    let subtasks = || receipts.iter().flat_map(Receipt::subtasks);
+    let is_missing = |field: &String| subtasks().all(|it| it.missing_fields.contains(field));
+    let mut fields = options.metadata_fields().into_iter().filter(|it| it != DETECTED_LANGUAGE);
+    if let Some(field) = fields.find(is_missing).filter(|_| counts.records > counts.rejected) {
+        let first = first_lacks(request, &field).map(|cause| format!(": in {cause}"));
+        let message =
+            format!("no record has a value for the field {field:?}{}", first.unwrap_or_default());
+        return Err(Error::invalid(message).with_hint(
+            "check its spelling; a dotted path, such as meta.lang, finds a nested one",
+        ));
+    }
+    let mut values = Values::default();
+    if let Some(field) = &options.split_by {
+        subtasks().try_for_each(|receipt| values.merge(&receipt.values, field))?;
+    }
+    Ok(values)
+}
+
+/// What a reader says of the first record if `field` is to be its text, which names its fields.
+fn first_lacks(request: &Request, field: &str) -> Option<String> {
+    let file = request.files.first().filter(|file| !file.is_stream() && !file.is_dataset())?;
+    let Options { format, no_quotes, storage_timeout, .. } = *request.options;
+    let text_field = field.into();
+    let options = Options { text_field, format, no_quotes, storage_timeout, ..Options::default() };
+    let mut first = None;
+    let read = Reader::new(&options).read(std::slice::from_ref(file), &mut |chunk, _| {
+        record::parse(chunk, &options.wanted_fields(), |record| {
+            first.get_or_insert(
+                record.err().map(|it| format!("{}, {}", it.place(), it.fault.cause())),
+            );
+        });
+        if first.is_some() { Err(stopped(())) } else { Ok(()) }
+    });
+    first.unwrap_or_else(|| Some(read.err()?.message().into()))
 }
 
 pub(super) fn publish(
@@ -109,6 +159,7 @@ pub(super) fn publish(
     made.tasks = all().count() as u64;
     made.rejects = join("rejects", rejects.collect())?;
     made.dropped = join("dropped", dropped.collect())?;
+    made.inputs = made.dropped.as_ref().map(|_| Inputs::of(request.options, &request.files));
 
     let tokenizer = &context.tokenizer;
     let first =
@@ -116,6 +167,9 @@ pub(super) fn publish(
     let mut draft = base.map_or_else(first, Draft::after);
     draft.add_turn_ends(&tokenizer.turn_ends);
     draft.shards = schedule.shards().cloned().collect();
+    // A split is stored value by value, so that its order does not depend on where tasks end.
+    let value = |shard: &Shard| split::parse_path(&shard.file.path).map(|it| it.0.to_owned());
+    draft.shards.sort_by_cached_key(value);
     draft.fields.clone_from(&context.fields);
     draft.codec = context.options.codec;
     draft.attached = made.rejects.iter().chain(&made.dropped).cloned().collect();

@@ -3,9 +3,9 @@
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use shardmill_shards::Dataset;
-use shardmill_store::{FileRef, Hash, Hasher};
+use shardmill_store::{FileRef, Hash, Hasher, Location};
 
-use crate::{Counts, Options, Special, Summary, input::Part};
+use crate::{Counts, Options, Special, Summary, input::Part, split::Values, tasks::hash_of};
 
 /// The options that are always among the settings. Any other is there only if it is used, so that
 /// a new option leaves the fingerprints of stored datasets as they are.
@@ -22,7 +22,7 @@ const ALWAYS: [&str; 10] = [
     "shard_tokens",
 ];
 /// The options that say where and how the work is done, and not what it makes.
-const NEVER: [&str; 9] = [
+const NEVER: [&str; 10] = [
     "tokenizer",
     "out",
     "threads",
@@ -32,6 +32,7 @@ const NEVER: [&str; 9] = [
     "task_bytes",
     "executor",
     "finish",
+    "dry_run",
 ];
 
 /// The ingest that made one version.
@@ -49,6 +50,41 @@ pub(super) struct IngestRecord {
     pub counts: Counts,
     pub rejects: Option<FileRef>,
     pub dropped: Option<FileRef>,
+    /// How the dropped documents can be read again, if there are any.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub inputs: Option<Inputs>,
+    /// The values of `split_by` that it met.
+    #[serde(default, skip_serializing_if = "Values::is_empty")]
+    pub values: Values,
+}
+
+/// Where and how an ingest read its records.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Inputs {
+    pub settings: Value,
+    /// The working directory, if an input's path is relative.
+    pub folder: Option<String>,
+    pub stamp: Hash,
+}
+
+impl Inputs {
+    pub(super) fn of(options: &Options, files: &[Part]) -> Self {
+        let folder = working_folder().filter(|_| options.inputs.iter().any(|it| is_relative(it)));
+        Self { settings: settings(options), folder, stamp: stamp(files) }
+    }
+}
+
+/// The hash of the files' sizes and dates.
+pub(super) fn stamp(files: &[Part]) -> Hash {
+    hash_of(&files.iter().map(|file| (file.size, file.date)).collect::<Vec<_>>())
+}
+
+pub(super) fn working_folder() -> Option<String> {
+    std::env::current_dir().ok()?.into_os_string().into_string().ok()
+}
+
+pub(super) fn is_relative(input: &str) -> bool {
+    input != "-" && Location::parse(input).local_path().is_some_and(|path| !path.starts_with('/'))
 }
 
 pub(super) fn settings(options: &Options) -> Value {
@@ -124,6 +160,8 @@ impl IngestRecord {
             resumed_tasks: 0,
             rejects_file: self.rejects.map(|file| store.url(&file.path)),
             dropped_file: self.dropped.map(|file| store.url(&file.path)),
+            splits: Vec::new(),
+            estimate: None,
             counts: self.counts,
         }
     }

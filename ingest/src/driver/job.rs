@@ -6,7 +6,7 @@ use serde_json::json;
 use shardmill_shards::{Dataset, Draft, Layout, Shard};
 use shardmill_store::{Hash, Result, unique_id};
 
-use super::{history, request::Request};
+use super::{history, request::Request, splits};
 use crate::{
     dedup::KEYS_VERSION,
     input::{Part, Reader},
@@ -34,6 +34,7 @@ impl Job {
         let datasets = &request.datasets;
         let version = request.version();
         Draft::check_next(store, version)?;
+        splits::check_append(options, request.base.as_ref())?;
         let mut reader = Reader::new(options);
         let (tokenizer, options) = request.load_tokenizer()?;
         let task_bytes = options.task_bytes.map_or_else(|| plan::task_bytes(files), u64::from);

@@ -5,10 +5,13 @@ mod array;
 mod cluster;
 mod commit;
 mod datasets;
+mod dry_run;
 mod history;
 mod job;
 mod request;
+mod review;
 mod run;
+mod splits;
 mod steps;
 
 use shardmill_shards::Draft;
@@ -17,6 +20,7 @@ use shardmill_store::{Error, ErrorKind, Result};
 pub use self::{
     array::{Element, Share},
     cluster::{Cluster, run_task},
+    review::{DroppedDocument, dropped},
 };
 use self::{
     job::Job,
@@ -29,7 +33,7 @@ use crate::{Executor, Options, Progress, Summary, tasks::remove_work_files};
 /// It goes on from what an earlier run of the same ingest has finished. If the output already holds
 /// what these options make of these inputs, it is left as it is.
 pub fn ingest(options: &Options, progress: impl FnMut(Progress)) -> Result<Summary> {
-    if options.executor == Executor::Ray {
+    if options.executor == Executor::Ray && !options.dry_run {
         return Err(Error::invalid("the executor ray needs `ingest_on`, with a cluster"));
     }
     complete(options, None, progress)
@@ -50,6 +54,9 @@ pub fn ingest_share(
     options: &Options,
     progress: impl FnMut(Progress),
 ) -> Result<Share> {
+    if options.dry_run {
+        return Err(Error::option("dry_run", "runs on one machine").with_hint("leave out {task}"));
+    }
     let mut request = Request::open(options, Readers::ManyProcesses)?;
     let report = &mut request.reporter(progress);
     let done = Share { already_done: true, ..Share::default() };
@@ -67,6 +74,19 @@ pub fn ingest_share(
 }
 
 fn complete(
+    options: &Options,
+    cluster: Option<&mut (dyn Cluster + '_)>,
+    progress: impl FnMut(Progress),
+) -> Result<Summary> {
+    if options.dry_run {
+        return dry_run::run(options, progress);
+    }
+    let mut summary = commit_whole(options, cluster, progress)?;
+    splits::publish(options, &mut summary)?;
+    Ok(summary)
+}
+
+fn commit_whole(
     options: &Options,
     cluster: Option<&mut (dyn Cluster + '_)>,
     progress: impl FnMut(Progress),

@@ -88,6 +88,14 @@ pub(super) fn in_place_of(
         file.name.strip_suffix(FIRST_COMMIT).filter(|root| root.ends_with('/')).map(String::from)
     };
     let mut roots: Vec<_> = files.iter().filter_map(root).collect();
+    // The datasets of a split hold the same documents as the one around them.
+    let is_split = |root: &String| {
+        let shards = format!("{root}data/split-");
+        let parent = root.trim_end_matches('/').rsplit_once('/').map_or("", |it| it.0);
+        roots.iter().any(|it| it.trim_end_matches('/') == parent)
+            && files.iter().any(|file| file.name.starts_with(&shards))
+    };
+    roots = roots.iter().filter(|root| !is_split(root)).cloned().collect();
     files.retain(|file| !roots.iter().any(|root| file.name.starts_with(root)));
     let folder = resolve(argument);
     let out = Some(resolve(out)).filter(|out| out.starts_with(&folder));

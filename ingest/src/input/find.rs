@@ -122,8 +122,9 @@ impl Finder<'_> {
         let wants_hidden = pattern.is_some_and(hidden);
         let output = resolve(&self.options.out);
         let output = output.strip_prefix(&resolve(folder));
-        // A dataset's own files are under these two folders.
-        let ours = output.map(|output| ["data", "log"].map(|name| format!("{output}{name}/")));
+        // A dataset's own files are under these two folders, or in one for each value of a split.
+        let names = if self.options.split_by.is_some() { [""; 2] } else { ["data/", "log/"] };
+        let ours = output.map(|output| names.map(|name| format!("{output}{name}")));
         let ours = ours.filter(|_| output != Some(""));
         let descends = pattern.is_some_and(|pattern| pattern.contains('/'));
         let store = self.stores.get(folder)?;

@@ -127,6 +127,9 @@ pub struct Options {
     /// Decides the order of --shuffle
     #[arg(long, value_name = "N", default_value_t = 0, help_heading = "Curation")]
     pub seed: u64,
+    /// Write nothing: try a sample of the input, and estimate the size and the time of the whole
+    #[arg(long, help_heading = "Curation")]
+    pub dry_run: bool,
     /// What runs the tasks
     #[arg(long, default_value = "local", help_heading = "Many machines")]
     pub executor: Executor,
@@ -302,6 +305,7 @@ impl Default for Options {
             max_tokens: None,
             shuffle: false,
             seed: 0,
+            dry_run: false,
             executor: Executor::Local,
             finish: false,
             task_bytes: None,

@@ -28,6 +28,9 @@ use crate::{
 /// The bad records that each get a warning. The rejects file has them all.
 const WARNINGS: usize = 20;
 
+/// A field that none of this many records has is likely misspelled, which only the end can prove.
+const RECORDS_BEFORE_DOUBT: u64 = 100_000;
+
 /// A task that is to be tokenized.
 pub(super) struct Pending {
     pub parts: Vec<Part>,
@@ -58,6 +61,8 @@ struct WriterProgress {
     bytes: u64,
     counts: Counts,
     skipped: Vec<Reject>,
+    /// The kept or tested fields that it has met.
+    fields: Vec<String>,
 }
 
 enum Failure {
@@ -85,6 +90,7 @@ pub(super) fn run(
     let mut counts = Counts::default();
     let mut bytes = 0;
     let mut warnings = 0..WARNINGS;
+    let mut unseen = workspace.context.options.metadata_fields();
     let mut first_failure = None;
     while let Some(message) = block_on(async { Ok(messages.recv().await) })? {
         match message {
@@ -93,6 +99,14 @@ pub(super) fn run(
                     log::warn!("skipped {reject}");
                 }
                 counts.add(&progress.counts);
+                unseen.retain(|field| !progress.fields.contains(field));
+                if counts.records >= RECORDS_BEFORE_DOUBT {
+                    for field in unseen.drain(..) {
+                        log::warn!(
+                            "no record so far has the field {field:?}; is it spelled right?"
+                        );
+                    }
+                }
                 bytes += progress.bytes;
                 report(Step::Tokenizing, bytes, counts.tokens);
             }
@@ -259,6 +273,7 @@ impl TaskWriter {
         progress.chunks += 1;
         progress.bytes += bytes;
         progress.counts.add(&chunk.counts);
+        progress.fields.extend_from_slice(&chunk.fields);
         match chunk.rejected.first() {
             Some(first) if self.workspace.context.options.on_error == OnError::Fail => {
                 return Err(Failure::BadRecord(first.clone()));

@@ -11,6 +11,7 @@ pub(crate) mod exclusions;
 mod index;
 mod output;
 mod receipt;
+pub(crate) mod sample;
 mod schedule;
 mod sink;
 pub(crate) mod tokenize;

@@ -114,7 +114,7 @@ impl StoredDocument {
         &self.dataset.manifest().tokenizer
     }
 
-    fn tokens(&self) -> Tokens {
+    pub(crate) fn tokens(&self) -> Tokens {
         let empty = Tokens::new(self.dataset.manifest().token_width);
         Tokens { ids: self.ids.clone(), flips: self.flips.clone(), ..empty }
     }

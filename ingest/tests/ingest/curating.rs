@@ -77,7 +77,9 @@ fn filters_leave_records_out_and_say_why() {
     assert_tidy(&options);
 
     (options.out, options.filter) = (desk.path("none"), vec!["scroe > 0".parse().unwrap()]);
-    assert!(failure(&options).contains("in.jsonl:1, where scroe > 0 fails: the field is missing"));
+    assert!(failure(&options).contains("no record has a value for the field \"scroe\""));
+    options.filter = vec!["lang == de".parse().unwrap()];
+    assert!(failure(&options).contains("in.jsonl:1, where lang == \"de\" fails: it is \"en\""));
 }
 
 #[test]

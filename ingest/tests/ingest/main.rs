@@ -7,6 +7,7 @@ mod datasets;
 mod desk;
 mod finding;
 mod formats;
+mod metadata;
 mod records;
 mod resuming;
 mod tokenizing;
