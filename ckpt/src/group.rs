@@ -1,6 +1,6 @@
 //! How ranks agree: one collective, and messages between two ranks, all used only on the calling thread.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use serde::{Serialize, de::DeserializeOwned};
 use shardmill_store::{Bytes, Error, ErrorKind, Result};
@@ -13,6 +13,12 @@ pub trait Group: Send + Sync {
     fn size(&self) -> usize;
     /// Every rank's `data`, in rank order.
     fn all_gather(&self, data: Vec<u8>) -> Result<Vec<Vec<u8>>>;
+
+    /// How long the job's own collectives wait for a rank, if that is known. This group's may have to
+    /// wait longer, for another rank's storage.
+    fn timeout(&self) -> Option<Duration> {
+        None
+    }
 
     /// Whether it has [`send_receive`](Self::send_receive), which must be the same on all ranks.
     /// Without that, each rank of a load reads all that it wants itself.
@@ -40,6 +46,10 @@ impl<G: Group + ?Sized> Group for Arc<G> {
 
     fn all_gather(&self, data: Vec<u8>) -> Result<Vec<Vec<u8>>> {
         G::all_gather(self, data)
+    }
+
+    fn timeout(&self) -> Option<Duration> {
+        G::timeout(self)
     }
 
     fn can_send(&self) -> bool {

@@ -12,6 +12,7 @@ mod loader_batch;
 mod location;
 mod ray;
 mod run;
+mod signals;
 mod stacks;
 mod train;
 
@@ -39,5 +40,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<loader::Loader>()?;
     module.add_class::<run::Run>()?;
     module.add_function(wrap_pyfunction!(run::request_stop, module)?)?;
+    module.add_function(wrap_pyfunction!(signals::notice_signal, module)?)?;
+    module.add_function(wrap_pyfunction!(checkpoint::job_interface, module)?)?;
     Ok(())
 }

@@ -1,17 +1,26 @@
 //! What the watchdog can learn of a Python process whose training thread hangs.
 
 use std::{
-    sync::{Arc, mpsc},
+    ffi::{c_int, c_void},
+    ptr,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+        mpsc,
+    },
     thread,
     time::Duration,
 };
 
-use pyo3::prelude::*;
+use pyo3::{ffi, prelude::*};
 use shardmill_trainer::StackProvider;
 
 const MODULE: &str = "shardmill._run.stacks";
 /// A thread that waits in a collective has let go of the GIL.
 const GIL_WAIT: Duration = Duration::from_secs(2);
+
+/// Whether the main thread has yet to answer the last question of `has_run`.
+static IS_ASKED: AtomicBool = AtomicBool::new(false);
 
 struct Process {
     /// On this signal Python's `faulthandler`, which needs no GIL, appends all stacks to `file`.
@@ -39,5 +48,26 @@ impl StackProvider for Process {
         let asking = move || answer.send(Python::try_attach(|py| ask(py).ok()).flatten());
         thread::Builder::new().spawn(asking).ok()?;
         answered.recv_timeout(GIL_WAIT).ok()?
+    }
+
+    fn has_run(&self) -> bool {
+        extern "C" fn answer(_: *mut c_void) -> c_int {
+            IS_ASKED.store(false, Relaxed);
+            0
+        }
+        // Before Python 3.12, the main thread looks for such calls only when it gets the GIL back.
+        let ask = || {
+            // SAFETY: the interpreter is running, and `answer` ignores its argument.
+            let add =
+                |_: Python<'_>| unsafe { ffi::Py_AddPendingCall(Some(answer), ptr::null_mut()) };
+            if Python::try_attach(add) != Some(0) {
+                IS_ASKED.store(false, Relaxed);
+            }
+        };
+        let has_run = !IS_ASKED.swap(true, Relaxed);
+        if has_run && thread::Builder::new().spawn(ask).is_err() {
+            IS_ASKED.store(false, Relaxed);
+        }
+        has_run
     }
 }

@@ -1,16 +1,20 @@
 """Checkpoints across real processes. The scripts in tests/jobs hold the cases."""
 
 import json
+import os
 import random
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch.distributed as dist
 
 from jobs.resume import train
-from shardmill._frameworks.torch.group import TorchGroup
+from shardmill import InvalidError, _native
+from shardmill._frameworks.torch.group import TorchGroup, new_gloo
 from support.commands import run, torchrun
+from support.nodes import Nodes, Unavailable
 from support.paths import JOBS
 
 pytestmark = pytest.mark.slow
@@ -27,7 +31,7 @@ def test_every_rank_gets_all_messages_of_any_lengths(size, monkeypatch):
     rounds = [[draw.randbytes(draw.choice(lengths)) for _ in range(size)] for _ in range(20)]
 
     def talk(rank):
-        ranks = TorchGroup(dist.ProcessGroupGloo(store, rank, size))
+        ranks = TorchGroup(new_gloo(store, rank, size))
         return ranks, [ranks.all_gather(messages[rank]) for messages in rounds]
 
     with ThreadPoolExecutor(size) as threads:
@@ -35,6 +39,36 @@ def test_every_rank_gets_all_messages_of_any_lengths(size, monkeypatch):
             assert heard == rounds
             # The watchdog tells by this count that a rank has come to an exchange.
             assert ranks._group._get_sequence_number_for_group() >= len(rounds)
+
+
+def test_a_group_connects_only_ranks_that_talk():
+    before = len(os.listdir("/proc/self/fd"))
+    # This would wait for the other ranks, if it were to connect to them.
+    group = new_gloo(dist.HashStore(), 5, 16_384)
+    assert group.size() == 16_384 and len(os.listdir("/proc/self/fd")) < before + 10
+
+
+def test_ranks_find_each_other_though_their_host_names_lead_to_loopback(tmp_path):
+    try:
+        nodes = Nodes(2, loopback_names=True)
+    except Unavailable as error:
+        pytest.skip(f"namespaces are unavailable: {error}")
+    with nodes:
+        job = [sys.executable, JOBS / "find_ranks.py", tmp_path, nodes[0].name]
+        ranks = [nodes[rank].popen([*job, rank]) for rank in range(2)]
+        assert [rank.wait() for rank in ranks] == [0, 0]
+
+
+@pytest.mark.parametrize("line", ["NCCL_SOCKET_IFNAME=lo", "\ufeffNCCL_SOCKET_IFNAME==lo\r\n\r\n"])
+def test_the_interface_may_be_named_in_nccls_own_file(line, tmp_path, monkeypatch):
+    monkeypatch.delenv("NCCL_SOCKET_IFNAME", raising=False)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "absent")
+    monkeypatch.setenv("NCCL_CONF_FILE", str(tmp_path / "nccl.conf"))
+    (tmp_path / "nccl.conf").write_bytes(line.encode())
+    assert _native.job_interface() == ("lo", "127.0.0.1")
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "absent")
+    with pytest.raises(InvalidError, match="NCCL_SOCKET_IFNAME=absent"):
+        _native.job_interface()
 
 
 def test_tensors_move_between_layouts_and_ranks_fail_together(tmp_path):

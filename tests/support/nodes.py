@@ -46,6 +46,10 @@ class Node:
         """Ends all its processes with SIGKILL, and keeps its disk."""
         _kill_neighbours(self._holder)
 
+    def unplug(self):
+        """Cuts it off, so that the others hear nothing more of it, not even that it has ended."""
+        _run(_enter(self._holder), "ip link set dev eth0 down")
+
     def lose(self):
         """Ends all its processes and wipes its disk. It can then stand for a spare node."""
         self.kill()
@@ -60,23 +64,28 @@ class Node:
 
 
 class Nodes:
-    """So many nodes. They end with `close`, with their `with` block, or with this process."""
+    """So many nodes. They end with `close`, with their `with` block, or with this process.
 
-    def __init__(self, count, disk_bytes=1 << 30):
+    With `loopback_names`, each node resolves its own name to loopback, as Debian's and Ubuntu's do.
+    """
+
+    def __init__(self, count, disk_bytes=1 << 30, loopback_names=False):
         self._port = FIRST_PORT
         with ExitStack() as stack:
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="nodes-")))
-            disk, hosts = folder / "disk", folder / "hosts"
+            disk = folder / "disk"
             disk.mkdir()
             names = {f"node{number}": f"10.77.0.{number + 1}" for number in range(count)}
-            lines = [f"{address} {name}\n" for name, address in names.items()]
-            # torch's store looks its clients up in this form.
-            lines += [f"::ffff:{line}" for line in lines]
-            hosts.write_text("127.0.0.1 localhost\n" + "".join(lines))
             hub = _hold(stack, ["unshare", "--map-root-user", "--net"])
             _run(_enter(hub), "ip link add name hub up type bridge")
             self._nodes = []
             for name, address in names.items():
+                known = names | {name: "127.0.1.1"} if loopback_names else names
+                lines = [f"{address} {name}\n" for name, address in known.items()]
+                # torch's store looks its clients up in this form.
+                lines += [f"::ffff:{line}" for line in lines]
+                hosts = folder / f"{name}.hosts"
+                hosts.write_text("127.0.0.1 localhost\n" + "".join(lines))
                 own = ["unshare", "--net", "--uts", "--mount", "--propagation", "slave"]
                 holder = _hold(stack, [*_enter(hub), *own])
                 cable = f"type veth peer name eth0 netns {holder}"

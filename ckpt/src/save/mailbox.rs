@@ -174,6 +174,7 @@ impl Mailbox<'_> {
                 }
             }
         }
+        saving.set_awaits_ranks(false);
         Ok(merger)
     }
 
@@ -247,6 +248,7 @@ impl Poll {
         what: impl FnOnce() -> String,
     ) -> Result<()> {
         self.rounds += 1;
+        saving.set_awaits_ranks(true);
         let waited = self.start.elapsed();
         if waited > self.timeout {
             let message =

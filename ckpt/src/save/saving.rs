@@ -119,6 +119,8 @@ struct Shared {
     /// Whether a caller has been given the outcome.
     told: AtomicBool,
     excused: AtomicBool,
+    /// Whether this rank has done its part, and waits for another's.
+    awaits_ranks: AtomicBool,
     /// The caller's memory is no longer read.
     copied: SetOnce<()>,
     /// Whether this rank's part got into the tier.
@@ -152,6 +154,7 @@ impl Saving {
             milestone: false.into(),
             told: false.into(),
             excused: false.into(),
+            awaits_ranks: false.into(),
             copied: SetOnce::new(),
             spooled: SetOnce::new(),
             replicated: SetOnce::new(),
@@ -251,6 +254,17 @@ impl Saving {
 
     pub(super) async fn outcome(&self) -> Result<Saved> {
         self.until(SaveState::outcome).await
+    }
+
+    pub(super) fn set_awaits_ranks(&self, awaits: bool) {
+        self.shared.awaits_ranks.store(awaits, Relaxed);
+    }
+
+    /// Whether it waits for nothing but storage.
+    pub(super) fn is_uploading(&self) -> bool {
+        *self.shared.state.borrow() == SaveState::Uploading
+            && self.shared.copied.initialized()
+            && !self.shared.awaits_ranks.load(Relaxed)
     }
 
     pub(super) fn is_queued(&self) -> bool {

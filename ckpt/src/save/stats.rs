@@ -104,6 +104,11 @@ pub struct Monitor {
 }
 
 impl Monitor {
+    /// Whether this rank is writing its part of a save, or committing one.
+    pub fn is_uploading(&self) -> bool {
+        self.counters.lock().backlog.values().any(Saving::is_uploading)
+    }
+
     /// As of now.
     pub fn stats(&self) -> Stats {
         let mirrors = self.stores.mirror_stats();

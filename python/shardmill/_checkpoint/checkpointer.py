@@ -12,6 +12,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from contextlib import nullcontext
 from pathlib import Path
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, SupportsIndex, TypeVar
@@ -94,6 +95,7 @@ class Checkpointer:
         native = native_options(CheckpointOptions, options) | {"run": run}
         ranks = cpu_group(group) if distributed else None
         self._rank, self._world_size = (ranks.rank, ranks.size) if ranks else (0, 1)
+        self._between_steps = getattr(ranks, "between_steps", nullcontext)
         self._made_early = distributed and find_group(group) is None
         self._native: _native.Checkpointer | None
         self._native = _native.Checkpointer(self.location, native, ranks)
@@ -122,7 +124,9 @@ class Checkpointer:
         """
 
         def save(prepare: Any) -> _native.Saving:
-            return self._open().save(prepare, bool(milestone))
+            native = self._open()
+            with self._between_steps():
+                return native.save(prepare, bool(milestone))
 
         return Saving(*self._start(save, step, state, metadata, files))
 

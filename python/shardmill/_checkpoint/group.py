@@ -11,6 +11,8 @@ class Group(Protocol):
 
     The ranks of a load share their reads if it also has `send_receive(data, to, source)`, which
     sends a bytearray to rank `to`, and returns the bytes that rank `source` sends in its own call.
+    It may also have `timeout`, the `timedelta` for which the job's own collectives wait, and
+    `between_steps()`, a context manager that surrounds each save.
     """
 
     rank: int

@@ -4,6 +4,7 @@ import logging
 import signal
 import threading
 from collections.abc import Callable
+from typing import Any
 
 from .. import _native
 
@@ -18,9 +19,7 @@ def catch() -> Callable[[], None]:
         return lambda: None
     before = {}
     for number in signal.SIGTERM, signal.SIGUSR1:
-        before[number] = signal.signal(number, _request_stop)
-        # Not every library tries again when a signal interrupts its system call.
-        signal.siginterrupt(number, False)
+        before[number] = install(number, _request_stop)
 
     def release() -> None:
         while before:
@@ -28,6 +27,16 @@ def catch() -> Callable[[], None]:
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
     return release
+
+
+def install(number: int, handler: Callable[[int, object], None]) -> Any:
+    """As `signal.signal`, for a handler that requests a stop. The watchdog hears of the signal even
+    if the handler never gets to run."""
+    before = signal.signal(number, handler)
+    # Not every library tries again when a signal interrupts its system call.
+    signal.siginterrupt(number, False)
+    _native.notice_signal(number)
+    return before
 
 
 def _request_stop(number: int, _frame: object) -> None:

@@ -14,6 +14,7 @@ from .. import _native
 from .._checkpoint import Checkpointer
 from .._errors import InvalidError
 from .._loader import Loader
+from .._run import signals
 from ._settings import refusal
 from ._state import FromFirstRank, numbered
 
@@ -57,8 +58,7 @@ class Requeue:
         is_on = isinstance(cluster, SLURMEnvironment) and cluster.auto_requeue
         if is_on and threading.current_thread() is threading.main_thread():
             number = cluster.requeue_signal
-            before = signal.signal(number, self._stop)
-            signal.siginterrupt(number, False)
+            before = signals.install(number, self._stop)
             # The run puts back what it has found for its own signals.
             if number not in (signal.SIGTERM, signal.SIGUSR1):
                 undo.callback(signal.signal, number, before or signal.SIG_DFL)

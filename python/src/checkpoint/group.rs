@@ -1,15 +1,17 @@
 //! The ranks of a `torch.distributed` job, as a checkpointer's group.
 
+use std::time::Duration;
+
 use numpy::{PyArray1, PyArrayMethods};
 use pyo3::{
     prelude::*,
     pybacked::PyBackedBytes,
     types::{PyByteArray, PyBytes},
 };
-use shardmill_ckpt::{Group, Solo};
+use shardmill_ckpt::{Group, Solo, peer};
 use shardmill_store::{Bytes, Pool, Result};
 
-use crate::call::raised;
+use crate::call::{exception, raised};
 
 struct Ranks {
     rank: usize,
@@ -24,6 +26,13 @@ pub(crate) fn group(ranks: Option<Py<PyAny>>) -> PyResult<Box<dyn Group>> {
     let number = |name| Python::attach(|py| ranks.bind(py).getattr(name)?.extract());
     let can_send = Python::attach(|py| ranks.bind(py).hasattr("send_receive"))?;
     Ok(Box::new(Ranks { rank: number("rank")?, size: number("size")?, can_send, ranks }))
+}
+
+/// The name and the address of the interface on which the job's other nodes can reach this one.
+#[pyfunction]
+pub(crate) fn job_interface(py: Python<'_>) -> PyResult<(String, String)> {
+    let interface = peer::job_interface().map_err(|error| exception(py, &error))?;
+    Ok((interface.name, interface.address.to_string()))
 }
 
 impl Group for Ranks {
@@ -41,6 +50,10 @@ impl Group for Ranks {
             Ok(all.extract::<Vec<PyBackedBytes>>()?.iter().map(|data| data.to_vec()).collect())
         };
         Python::attach(gather).map_err(raised)
+    }
+
+    fn timeout(&self) -> Option<Duration> {
+        Python::attach(|py| self.ranks.bind(py).getattr("timeout").ok()?.extract().ok())
     }
 
     fn can_send(&self) -> bool {

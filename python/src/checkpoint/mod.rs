@@ -12,7 +12,7 @@ use shardmill_store::{Bytes, Error, Result, log::Status};
 
 pub(crate) use self::{
     blocks::{Approval, Block, PyState, Stored, wanted},
-    group::group,
+    group::{group, job_interface},
 };
 use crate::call::{call, parse};
 

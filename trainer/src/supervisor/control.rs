@@ -19,10 +19,26 @@ const SAVE: &str = "SAVE";
 const PERIOD: Duration = Duration::from_secs(2);
 
 static REQUEST: Mutex<Option<String>> = Mutex::new(None);
+/// Unlike the request, it stays until the job has ended.
+static IS_TOLD: AtomicBool = AtomicBool::new(false);
 
 /// Asks the run in this process to save on all ranks and stop, for a reason such as `"SIGTERM"`.
 pub fn request_stop(reason: &str) {
     REQUEST.lock().get_or_insert_with(|| reason.into());
+    note_stop_signal();
+}
+
+/// Says that [`request_stop`] will follow, unless the process is stuck. A signal handler may call it.
+pub fn note_stop_signal() {
+    IS_TOLD.store(true, Relaxed);
+}
+
+pub(super) fn is_told_to_stop() -> bool {
+    IS_TOLD.load(Relaxed)
+}
+
+pub(super) fn forget_stop() {
+    clear(&IS_TOLD);
 }
 
 pub(super) fn requested_stop() -> Option<String> {

@@ -7,6 +7,7 @@
 
 mod clock;
 mod control;
+mod cores;
 mod executor;
 mod framing;
 mod options;
@@ -20,11 +21,12 @@ mod run;
 mod saves;
 mod start;
 mod state;
+mod stuck;
 mod trial;
 mod watchdog;
 
 pub use self::{
-    control::request_stop,
+    control::{note_stop_signal, request_stop},
     framing::{data_files, has_loss_masks},
     options::{BestMode, Minutes, Plan, Replay, SnapshotEvery, Supervision},
     recorder::{StepReport, Totals},

@@ -9,11 +9,13 @@ use shardmill_store::{Error, ErrorKind, Location, Result, block_on, spawn};
 
 use super::{
     control::{ControlFiles, Seen},
+    cores,
     executor::{Executor, Loaded},
     options::{Plan, Replay},
     replay::Replayer,
     saves::Saves,
     state::TrainingState,
+    stuck,
     watchdog::{StackProvider, Watchdog},
 };
 use crate::ledger::{
@@ -28,8 +30,8 @@ pub(super) struct Registration {
     pub number: u64,
     /// Only rank 0 watches them.
     pub control_files: Option<ControlFiles>,
-    /// The watchdog ends when this is dropped.
-    pub _watchdog: mpsc::Sender<()>,
+    /// The watchdog's threads end when these are dropped.
+    pub _watchdog: [mpsc::Sender<()>; 2],
 }
 
 /// What a job has found at its start.
@@ -154,6 +156,9 @@ pub(super) fn register(
         let safe = job.saves.checkpointer.check_store();
         job.agree("safe store", safe)?;
     }
+    if let Some(shortage) = cores::shortage(&*job.group).map_err(GroupError::Alone)? {
+        job.warn(shortage);
+    }
     let changes = changed_settings(&loaded.settings, &job.plan);
     if !changes.is_empty() {
         job.warn(format!("the run goes on with other settings: {}", changes.join("; ")));
@@ -215,7 +220,7 @@ pub(super) fn register(
         job.saves.checkpointer.check_store_later().map_err(GroupError::Alone)?;
         job.saves.checkpointer.reserve(share);
     }
-    let watchdog = Watchdog {
+    let watchdog = Arc::new(Watchdog {
         store: Arc::clone(&job.store),
         job: number,
         rank: job.group.rank(),
@@ -223,8 +228,11 @@ pub(super) fn register(
         heartbeat: Arc::clone(&job.clock.heartbeat),
         stacks,
         timeout: job.plan.supervision.hang_timeout,
-    };
-    let _watchdog = watchdog.start().map_err(GroupError::Alone)?;
+        collective_timeout: job.group.timeout(),
+        saves: job.saves.checkpointer.monitor(),
+    });
+    let start = |watch| watchdog.start(watch).map_err(GroupError::Alone);
+    let _watchdog = [start(Watchdog::watch_for_hangs)?, start(stuck::watch)?];
     Ok(Some(Registration { number, control_files, _watchdog }))
 }
 

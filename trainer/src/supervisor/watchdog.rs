@@ -13,6 +13,7 @@ use std::{
 use futures::{StreamExt, stream};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
+use shardmill_ckpt::Monitor;
 use shardmill_store::{Error, Result, Store, block_on, put, sealed::Sealed};
 use tokio::time::{sleep, timeout};
 
@@ -21,7 +22,7 @@ use crate::ledger::{self, FAILURE_TIMEOUT, Phase, fetch, record_failure};
 
 /// Well below NCCL's ten minutes, after which it ends the job and names nobody.
 const DEFAULT_SECONDS: f64 = 300.0;
-const POLL: Duration = Duration::from_millis(250);
+pub(super) const POLL: Duration = Duration::from_millis(250);
 const SHOWN: usize = 8;
 
 /// What a back end can tell of a process whose training thread does not answer. Its methods are
@@ -32,6 +33,12 @@ pub trait StackProvider: Send + Sync {
 
     /// How many collectives it has begun. The rank that others wait for has begun the fewest.
     fn collectives(&self) -> Option<u64>;
+
+    /// Whether the training thread has run any code since the last call, rather than waited in a
+    /// single call. If that is never false, a rank that is told to stop never exits unsaved.
+    fn has_run(&self) -> bool {
+        true
+    }
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -67,28 +74,56 @@ pub(super) struct Watchdog {
     pub stacks: Option<Arc<dyn StackProvider>>,
     /// With this it ends the process. Without, a long step may be no hang, so it only warns.
     pub timeout: Option<f64>,
+    /// How long the job's own collectives wait for a rank. Without a `timeout`, a round does too.
+    pub collective_timeout: Option<Duration>,
+    pub saves: Monitor,
 }
 
 impl Watchdog {
-    /// It watches until the sender is dropped.
-    pub fn start(self) -> Result<mpsc::Sender<()>> {
+    /// Runs `watch` on a thread of its own, which is to end when the sender is dropped.
+    pub fn start(
+        self: &Arc<Self>,
+        watch: fn(&Self, &mpsc::Receiver<()>),
+    ) -> Result<mpsc::Sender<()>> {
         let (keep_alive, released) = mpsc::channel();
-        let watch = move || {
-            let first = Duration::from_secs_f64(self.timeout.unwrap_or(DEFAULT_SECONDS));
-            let (mut limit, mut watched) = (first, None);
-            while released.recv_timeout(POLL) == Err(mpsc::RecvTimeoutError::Timeout) {
-                let heartbeat = *self.heartbeat.lock();
-                if watched.replace(heartbeat.since) != Some(heartbeat.since) {
-                    limit = first;
-                }
-                if !heartbeat.is_unwatched && heartbeat.since.elapsed() > limit {
-                    self.report_hang(heartbeat, limit);
-                    limit *= 2;
-                }
-            }
-        };
-        let thread = thread::Builder::new().name("shardmill-watchdog".into()).spawn(watch);
+        let watchdog = Arc::clone(self);
+        let thread = thread::Builder::new().name("shardmill-watchdog".into());
+        let thread = thread.spawn(move || watch(&watchdog, &released));
         thread.map(|_| keep_alive).map_err(|error| Error::io("start", "the watchdog", &error))
+    }
+
+    pub fn watch_for_hangs(&self, released: &mpsc::Receiver<()>) {
+        let first = Duration::from_secs_f64(self.timeout.unwrap_or(DEFAULT_SECONDS));
+        let round_limit = self.collective_timeout.filter(|_| self.timeout.is_none());
+        let (mut limit, mut watched) = (first, None);
+        while released.recv_timeout(POLL) == Err(mpsc::RecvTimeoutError::Timeout) {
+            let heartbeat = *self.heartbeat.lock();
+            if watched.replace(heartbeat.since) != Some(heartbeat.since) {
+                limit = first;
+            }
+            let waited =
+                if heartbeat.is_unwatched { Duration::ZERO } else { heartbeat.since.elapsed() };
+            let is_in_round = heartbeat.waiting && heartbeat.phase == Phase::Supervision;
+            if let Some(limit) = round_limit.filter(|limit| is_in_round && waited > *limit) {
+                self.give_up(&format!(
+                    "has waited for the other ranks after step {} for over {limit:.0?}, the \
+                     timeout of their process group",
+                    heartbeat.step
+                ));
+            }
+            if waited > limit {
+                self.report_hang(heartbeat, limit);
+                limit *= 2;
+            }
+        }
+    }
+
+    /// Ends the process, and records that this rank has done `what`.
+    pub fn give_up(&self, what: &str) -> ! {
+        let text = format!("{} {what}", self.name(&[self.rank]));
+        print(&format!("error: {text}\n"));
+        drop(block_on(record_failure(&*self.store, self.job, text, FAILURE_TIMEOUT)));
+        exit()
     }
 
     fn report_hang(&self, heartbeat: Heartbeat, limit: Duration) {
@@ -115,9 +150,7 @@ impl Watchdog {
             );
         }
         if self.timeout.is_some() {
-            // SAFETY: the call takes no pointers. Unlike `exit`, it runs no handler that could wait
-            // for the thread that hangs.
-            unsafe { libc::_exit(1) }
+            exit()
         }
     }
 
@@ -183,17 +216,31 @@ impl Watchdog {
         if ranks.len() > 1 { format!("each of {}", names.join(", ")) } else { names.concat() }
     }
 
-    /// Warnings wait for the training thread to log them, so this goes straight to stderr.
     fn say(&self, text: &str, stacks: &str) {
         let level = if self.timeout.is_some() { "error" } else { "warning" };
-        let (text, mut stderr) = (format!("{level}: {text}\n{stacks}"), std::io::stderr());
-        let text = shardmill_store::terminal::for_stream(&text, &stderr);
-        drop(stderr.write_all(text.as_bytes()));
+        print(&format!("{level}: {text}\n{stacks}"));
     }
 }
 
+/// Warnings wait for the training thread to log them, so this goes straight to stderr.
+fn print(text: &str) {
+    let mut stderr = std::io::stderr();
+    let text = shardmill_store::terminal::for_stream(text, &stderr);
+    drop(stderr.write_all(text.as_bytes()));
+}
+
+fn exit() -> ! {
+    // SAFETY: the call takes no pointers. Unlike `exit`, it runs no handler that could wait for the
+    // thread that hangs.
+    unsafe { libc::_exit(1) }
+}
+
+pub(super) fn phase_of(phase: Phase) -> String {
+    format!("{phase:?}").to_lowercase()
+}
+
 fn doing(status: &RankStatus, limit: Duration) -> String {
-    let phase = format!("{:?}", status.phase).to_lowercase();
+    let phase = phase_of(status.phase);
     format!("has hung for over {limit:.0?} in the {phase} phase of step {}", status.step)
 }
 

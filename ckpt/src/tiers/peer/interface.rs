@@ -1,8 +1,8 @@
 //! Which node this is, and the network interface on which the job's other nodes can reach it.
 
-use std::{env, ffi::CStr, io, net::IpAddr, ptr};
+use std::{env, ffi::CStr, fs, io, net::IpAddr, path::PathBuf, ptr};
 
-use shardmill_store::{Error, Result};
+use shardmill_store::{Error, Result, decode_text};
 
 /// The variables that name interfaces. The first that matches one decides.
 const VARIABLES: [&str; 2] = ["NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"];
@@ -32,7 +32,8 @@ pub fn node_name() -> String {
 /// would choose. The host name plays no part, since it often resolves to loopback.
 pub fn job_interface() -> Result<Interface> {
     let all = interfaces().map_err(|error| Error::io("list", "the network interfaces", &error))?;
-    choose(all, variable)
+    let files = nccl_files();
+    choose(all, |name| variable(name).or_else(|| files.iter().find_map(|text| setting(text, name))))
 }
 
 /// The address of [`job_interface`].
@@ -42,6 +43,20 @@ pub fn job_address() -> Result<IpAddr> {
 
 fn variable(name: &str) -> Option<String> {
     env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+/// The texts from which NCCL takes what the environment does not set, the user's first.
+fn nccl_files() -> Vec<String> {
+    let own = variable("NCCL_CONF_FILE").map(PathBuf::from);
+    let own = own.or_else(|| Some(env::home_dir()?.join(".nccl.conf")));
+    let read =
+        |path: PathBuf| Some(decode_text(&fs::read(&path).ok()?, path.display()).ok()?.into());
+    own.into_iter().chain(["/etc/nccl.conf".into()]).filter_map(read).collect()
+}
+
+fn setting(file: &str, name: &str) -> Option<String> {
+    let mut values = file.lines().filter_map(|line| line.strip_prefix(name)?.strip_prefix('='));
+    values.next().filter(|value| !value.is_empty()).map(String::from)
 }
 
 fn choose(mut all: Vec<Interface>, variable: impl Fn(&str) -> Option<String>) -> Result<Interface> {

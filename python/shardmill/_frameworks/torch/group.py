@@ -5,7 +5,8 @@ import os
 import threading
 import weakref
 from collections import Counter, deque
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from ... import _native
 from ..._errors import InvalidError
 
 # Most messages fit in the first round, which also carries the lengths. It is as long as the last
@@ -47,11 +49,45 @@ class TorchGroup:
         self._group = group
         self._tag = tag
         self._lengths = deque([_SLOT], maxlen=4)
+        # The timeout of the next `all_gather`, if it is not the usual one.
+        self._next_timeout: timedelta | None = None
+
+    @property
+    def timeout(self) -> timedelta | None:
+        """How long the process group's own collectives wait, if its backends tell."""
+        with suppress(AttributeError, RuntimeError, ValueError):
+            backends = map(self._group._get_backend, self._group._device_types)
+            longest: timedelta = max(backend.options._timeout for backend in backends)
+            return longest
+        return None
+
+    @contextmanager
+    def between_steps(self) -> Iterator[None]:
+        """Surrounds a call that all ranks make between two steps, and that may wait for storage.
+
+        A rank is waited for as long as the job's own collectives would wait. Under NCCL the ranks
+        also leave together, or the first would start its ten minutes in the next step.
+        """
+        self._next_timeout = self.timeout
+        try:
+            yield
+        except Exception:
+            # It may have failed on this rank alone.
+            with suppress(RuntimeError):
+                self._leave_together()
+            raise
+        self._leave_together()
+
+    def _leave_together(self) -> None:
+        if dist.get_backend(self._group) != "gloo":
+            self.all_gather(b"")
+        self._next_timeout = None
 
     def all_gather(self, data: bytes) -> list[bytes]:
         framed = len(data).to_bytes(_LENGTH, "little") + data
         slot = max(self._lengths)
         heads = self._gather(framed[:slot].ljust(slot, b"\0"), [slot] * self.size)
+        self._next_timeout = None
         ends = [_LENGTH + int.from_bytes(head[:_LENGTH], "little") for head in heads]
         roomy = max(ends) + _SLOT
         self._lengths.append(roomy if roomy <= _LONGEST_SLOT else _SLOT)
@@ -74,7 +110,7 @@ class TorchGroup:
         works = [group.recv([theirs], source, self._tag)] if len(theirs) else []
         works += [group.send([ours], to, self._tag)] if len(ours) else []
         for work in works:
-            work.wait()
+            work.wait(*filter(None, [self._next_timeout]))
 
     def _gather(self, data: bytes, sizes: list[int]) -> list[bytes]:
         """Each hop doubles what a rank knows. gloo's own all-gather would take a hop for every
@@ -104,13 +140,24 @@ class TorchGroup:
             return self._group
         with _CONNECTING:
             if self._group not in _GLOO:
-                before = set(_THREADS.glob("*"))
-                prefixed = dist.PrefixStore  # type: ignore[attr-defined]
-                store = prefixed("shardmill/", self._group.get_group_store())
-                _GLOO[self._group] = dist.ProcessGroupGloo(store, self.rank, self.size, _TIMEOUT)
-                for thread in set(_THREADS.glob("*")) - before:
-                    _stop_preempting(thread)
+                _GLOO[self._group] = new_gloo(self._group.get_group_store(), self.rank, self.size)
         return _GLOO[self._group]
+
+
+def new_gloo(store: Any, rank: int, size: int) -> Any:
+    """A gloo group on the interface that NCCL would choose, in which two ranks connect only when
+    they first talk. By itself gloo listens where the host name leads, and connects all pairs."""
+    gloo: Any = dist.ProcessGroupGloo
+    _, address = _native.job_interface()
+    before = set(_THREADS.glob("*"))
+    options = gloo._Options()
+    options._devices = [gloo.create_device(hostname=address, lazy_init=True)]
+    options._timeout = _TIMEOUT
+    prefixed = dist.PrefixStore("shardmill/", store)  # type: ignore[attr-defined]
+    group = gloo(prefixed, rank, size, options)
+    for thread in set(_THREADS.glob("*")) - before:
+        _stop_preempting(thread)
+    return group
 
 
 def uneven_calls() -> int:
