@@ -19,7 +19,7 @@ export PATH := $(BIN):$(PATH)
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: build wheel dev demo quick test test-full lint bench minio azurite faults soak fuzz gpu-check ptx
-.PHONY: servers test-servers bench-nfs frameworks docs
+.PHONY: servers slurm test-servers test-slurm bench-nfs frameworks docs
 
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -53,7 +53,14 @@ azurite: .cache/azurite/node_modules/.bin/azurite-blob
 	    nfs-kernel-server nfs-common rpcbind s3fs fuse3
 	touch $@
 
-servers: minio azurite .cache/servers/bin/weed .cache/minio-2024/bin/minio .cache/debian/.unpacked
+.cache/slurm/.unpacked:
+	tests/servers/install_debian .cache/slurm slurmctld slurmd slurm-client slurm-wlm-basic-plugins \
+	    munge iproute2
+	touch $@
+
+slurm: .cache/slurm/.unpacked
+
+servers: minio azurite slurm .cache/servers/bin/weed .cache/minio-2024/bin/minio .cache/debian/.unpacked
 
 # The frameworks that .venv cannot hold: each has an environment of its own, with .venv's shardmill.
 .cache/frameworks/%/.installed: tests/integrations/requirements/%.txt | .venv/.installed
@@ -119,6 +126,10 @@ test-full: servers frameworks test
 # `make test-servers ONLY=nfs3 SAVES=20` is a short run on one store.
 test-servers: build faults servers
 	pytest --full --capture no tests/servers -k "$(ONLY)"
+
+# Prints how soon training goes on after each fault.
+test-slurm: build slurm
+	pytest --full --capture no tests/slurm
 
 # Prints how soon a save is acknowledged on NFS, and how long one on SIGTERM takes.
 bench-nfs: build servers

@@ -61,15 +61,14 @@ sbatch() {
         case $1 in --array=*) array=${1#*=} ;; --wrap) shift; wrap=$1 ;; -c) shift ;; esac
         shift
     done
-    [[ $wrap ]] && set -- -c "$wrap"
+    # tests/slurm runs the training script itself, under a real Slurm.
+    [[ $wrap ]] || { [[ -f $1 ]] && shardmill train --config "$2" --run-dir "$3"; return; }
     for ((element = ${array%-*}; element <= ${array#*-}; element++)); do
-        SLURM_ARRAY_TASK_ID=$element SLURM_JOB_ID=7 SLURM_JOB_NUM_NODES=1 bash "$@" >&2 || return
+        SLURM_ARRAY_TASK_ID=$element bash -c "$wrap" >&2 || return
     done
     echo 7
 }
-srun() { "$@"; }
-hostname() { echo localhost; }
-export -f torchrun shardmill srun hostname
+export -f torchrun shardmill
 """
 
 

@@ -1,12 +1,9 @@
 """`shardmill.Run` on several ranks: planted faults are named, and torchrun's signals obeyed."""
 
 import json
-import os
 import signal
 import subprocess
-import sys
 import time
-from pathlib import Path
 
 import pytest
 
@@ -141,28 +138,3 @@ def test_an_example_resumes_exactly(words, tmp_path, example, ranks):
     assert figures(rest) == figures(whole, rest)
     assert whole[saved + 5]["loss"] < whole[1]["loss"]
     assert status(tmp_path / "killed")["state"] == "finished"
-
-
-def test_the_sbatch_example_requeues_only_a_job_that_ran_out_of_time(words, tmp_path):
-    job = f"""#!{sys.executable}
-import os, sys, shardmill
-loader = shardmill.Loader({str(words / "data")!r}, 8, 2, framework="numpy")
-limit = float(os.environ["LIMIT"])
-list(shardmill.Run(sys.argv[-1], {{"loader": loader}}, steps=3, time_limit=limit))
-"""
-    for name, text in ("srun", job), ("scontrol", '#!/bin/sh\necho "scontrol $*"'):
-        (tmp_path / name).write_text(text)
-        (tmp_path / name).chmod(0o755)
-
-    def submit(limit, expected=0):
-        path = os.pathsep.join([str(tmp_path), str(Path(sys.executable).parent), os.defpath])
-        variables = [f"PATH={path}", f"LIMIT={limit}", "SLURM_JOB_ID=7", "SLURM_JOB_NUM_NODES=1"]
-        script = ["bash", EXAMPLES / "train.sbatch", "config", tmp_path / "run"]
-        return "scontrol requeue 7" in run(["env", *variables, *script], expected).stdout
-
-    assert [submit(1e-9), submit(1e-9), submit("wrong", 1), submit(1e6)] == [
-        True,
-        True,
-        False,
-        False,
-    ]

@@ -71,8 +71,7 @@ class ModelCheckpoint(pl.callbacks.ModelCheckpoint):
             best. `save_top_k=-1` keeps all.
         save_last: With `monitor`, a step that is due is saved even if it is not among the best.
         auto_requeue, requeue_signal: Under Slurm, the signal makes the run save and stop, and the
-            job is then requeued. SIGTERM and `time_limit` do not requeue it. This has not run under
-            a real Slurm.
+            job is then requeued. SIGTERM and `time_limit` do not requeue it.
         fast_dev_run: It has no run, and saves nothing.
 
     These are errors: `filename`, `save_weights_only`, `save_on_exception`, a second such
