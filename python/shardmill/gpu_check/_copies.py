@@ -166,6 +166,6 @@ def expandable(bench: Bench) -> Found:
     """Such memory is mapped in pieces by the driver's virtual memory calls."""
     if bench.is_cuda:
         held = torch.empty(1 << 20, device=bench.device)
-        segments = torch.cuda.memory_snapshot()  # type: ignore[no-untyped-call]
+        segments = torch.cuda.memory_snapshot()
         expect(any(it["is_expandable"] for it in segments), f"{held.device} has no such segments")
     return run_all({it.__name__: functools.partial(it, bench) for it in (streams, state, race)})

@@ -58,7 +58,8 @@ def _train(bench: Bench, name: str, model: torch.nn.Module, **options: Any) -> L
             for part in parts:
                 rows.append(row_losses(model, part))
                 torch.autograd.backward(rows[-1].sum() * ranks / tokens)
-            norm = torch.nn.utils.get_total_norm([it.grad for it in model.parameters()])
+            gradients = [it.grad for it in model.parameters() if it.grad is not None]
+            norm = torch.nn.utils.get_total_norm(gradients)
             state["optimizer"].step()
             state["optimizer"].zero_grad()
             with guard():

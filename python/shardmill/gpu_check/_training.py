@@ -33,7 +33,7 @@ def row_losses(model: torch.nn.Module, batch: Batch) -> torch.Tensor:
 def take_step(state: dict[str, Any], batch: Batch) -> torch.Tensor:
     """Trains on a batch, and gives its mean loss."""
     state["optimizer"].zero_grad()
-    loss = row_losses(state["model"], batch).sum() / batch["loss_tokens"]
+    loss: torch.Tensor = row_losses(state["model"], batch).sum() / batch["loss_tokens"]
     torch.autograd.backward(loss)
     state["optimizer"].step()
     return loss.detach()
