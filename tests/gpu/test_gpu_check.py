@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from shardmill.gpu_check import __main__ as gpu_check
-from shardmill.gpu_check import _bench, _copies, _worker
+from shardmill.gpu_check import _bench, _copies, _models, _worker
 from shardmill.gpu_check._parts import PARTS, SET_UP
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="CUDA is for Linux")
@@ -55,6 +55,17 @@ def test_the_race_notices_a_save_that_copies_after_the_next_step(tmp_path, monke
     monkeypatch.setattr(_copies.Checkpointer, "save", late)
     with pytest.raises(_bench.WrongError, match="save 1 has other values"):
         _copies.race(_bench.Bench("cpu", tmp_path, tmp_path, small=True))
+
+
+@pytest.mark.slow
+def test_the_models_part_notices_attention_across_documents(tmp_path, monkeypatch):
+    bench = _bench.Bench("cpu", tmp_path, tmp_path, small=True)
+    monkeypatch.setattr(_bench, "DATASETS", {"zstd": _bench.DATASETS["zstd"]})
+    _bench.make_datasets(bench)
+    monkeypatch.setattr(_models, "model_inputs", lambda it, model: {"input_ids": it["input_ids"]})
+    with pytest.raises(_bench.WrongError) as failure:
+        _models.inputs(bench)
+    assert str(failure.value).count("logits differ") == 3
 
 
 @pytest.fixture

@@ -67,8 +67,8 @@ class Bench:
     def data(self, name: str) -> Path:
         return self.folder / "data" / name
 
-    def device_name(self) -> str | None:
-        return torch.cuda.get_device_name(self.device) if self.is_cuda else None
+    def device_name(self) -> str:
+        return torch.cuda.get_device_name(self.device) if self.is_cuda else "the CPU"
 
     def spawn(self, function: str, **arguments: Any) -> list[Found]:
         """Calls a function in a new process, or with `ranks` in so many, each with its `rank`."""

@@ -124,7 +124,7 @@ def torchrun(bench: Bench) -> Found:
         port = free.getsockname()[1]
     address = "--master-addr", "127.0.0.1", "--master-port", port
     launcher = "torch.distributed.run", "--nproc-per-node", 1, *address, "-m"
-    flags = "--model", bench.work / "model", "--from-scratch", "--fsdp", "--bf16"
+    flags = "--model", bench.work / "model", "--from-scratch", "--fsdp", "--bf16", "--lr", 0.001
     losses = _train(bench, "run", *flags, launcher=launcher)
     is_sane = abs(losses[1] - math.log(VOCABULARY)) < 1 and losses[STEPS] < losses[1]
     expect(is_sane, f"the losses are not those of a new model: {losses}")

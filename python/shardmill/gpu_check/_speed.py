@@ -102,6 +102,21 @@ def snapshot(bench: Bench) -> Found:
     }
 
 
+def _dcp_stager(bench: Bench, kind: str) -> Any:
+    """Each keeps its pinned buffers. In torch 2.11 only the blocking one can be used twice."""
+    from torch.distributed.checkpoint import staging
+
+    if kind == "blocking":
+        return staging.BlockingAsyncStager(cache_staged_state_dict=bench.is_cuda)
+    options = staging.StagingOptions(
+        use_pinned_memory=bench.is_cuda,
+        use_shared_memory=False,
+        use_async_staging=kind == "background",
+        use_non_blocking_copy=bench.is_cuda,
+    )
+    return staging.DefaultStager(options)
+
+
 def overlap(bench: Bench) -> Found:
     weights = torch.nn.ParameterList(rates.matrices(bench, rates.writable(bench) // 3))
     for weight in weights:
@@ -139,12 +154,10 @@ def overlap(bench: Bench) -> Found:
         bench.path_of(checkpoints, "save")
     shutil.rmtree(bench.work / "ours")
 
-    def with_dcp(in_background: bool) -> float:
+    def with_dcp(kind: str) -> float:
         from torch.distributed.checkpoint import async_save  # type: ignore[attr-defined]
-        from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
-        stager = DefaultStager(StagingOptions(bench.is_cuda, False, in_background, bench.is_cuda))
-        uploads, folder = [], bench.work / "dcp"
+        stager, uploads, folder = _dcp_stager(bench, kind), [], bench.work / f"dcp-{kind}"
 
         def save() -> Callable[[], object]:
             state = {"model": weights.state_dict(), "optimizer": optimizer.state_dict()}
@@ -162,11 +175,12 @@ def overlap(bench: Bench) -> Found:
         finally:
             stager.close()
 
-    tried = [_peer(functools.partial(with_dcp, choice)) for choice in {False, bench.is_cuda}]
+    kinds = ["blocking", "default", *["background"] * bench.is_cuda]
+    tried = [_peer(functools.partial(with_dcp, kind)) for kind in kinds]
     best = min((seconds for seconds in tried if seconds is not None), default=None)
     return {
         "found": f"{ours * 1e3:.1f} ms for {size / 1e9:.1f} GB",
-        "peers": f"dcp.async_save with a reused, pinned stager: {_shown(best, 1e3, 'ms')}",
+        "peers": f"dcp.async_save with its best pinned stager: {_shown(best, 1e3, 'ms')}",
         "target": "under 20 ms, and a tenth of DCP",
         "met": ours < 0.02 and best is not None and ours <= best / 10,
     }
