@@ -19,6 +19,7 @@ export PATH := $(BIN):$(PATH)
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: build wheel dev demo quick test test-full lint bench minio azurite faults soak fuzz gpu-check ptx
+.PHONY: test-versions test-oldest test-newest
 .PHONY: servers slurm test-servers test-slurm bench-nfs frameworks docs
 
 .venv/.installed: pyproject.toml
@@ -68,6 +69,15 @@ servers: minio azurite slurm .cache/servers/bin/weed .cache/minio-2024/bin/minio
 	touch $@
 
 frameworks: $(foreach name,jax megatron torchtitan,.cache/frameworks/$(name)/.installed)
+
+# The oldest Python that we allow with the oldest torch, transformers and numpy, and the newest of each.
+.cache/versions/oldest/.installed: VERSIONS := 3.10 --resolution lowest-direct
+.cache/versions/newest/.installed: VERSIONS := 3.15 --upgrade
+.cache/versions/%/.installed: pyproject.toml | .venv/.installed
+	python tests/support/install_minio.py $(@D) "python $(firstword $(VERSIONS)).*"
+	uv pip install --quiet --python $(@D)/bin/python $(filter-out 3.%,$(VERSIONS)) -r pyproject.toml --extra train
+	uv pip install --quiet --python $(@D)/bin/python pytest pytest-timeout xxhash zstandard
+	touch $@
 
 # The faulty mount and proxy. `cargo test` builds them too.
 faults: .venv/.installed
@@ -121,7 +131,13 @@ test: lint build minio azurite
 
 # The same, with every case of the sweeps in place of a seeded slice, the real servers and all frameworks.
 test-full: SWEEPS := --full
-test-full: servers frameworks test
+test-full: servers frameworks test test-versions
+
+# The tests that need only torch and transformers, on the oldest and the newest versions.
+test-versions: test-oldest test-newest
+test-oldest test-newest: test-%: build faults .cache/versions/%/.installed
+	uv pip install --quiet --python .cache/versions/$*/bin/python --reinstall-package shardmill dist/*.whl
+	PATH="$(CURDIR)/.cache/versions/$*/bin:$$PATH" python -m pytest -m "not server" @tests/versions.txt
 
 # `make test-servers ONLY=nfs3 SAVES=20` is a short run on one store.
 test-servers: build faults servers

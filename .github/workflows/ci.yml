@@ -15,6 +15,10 @@ concurrency:
 
 jobs:
   test:
+    strategy:
+      fail-fast: false
+      matrix:
+        target: [test, test-oldest, test-newest]
     runs-on: ubuntu-24.04
     timeout-minutes: 90
     steps:
@@ -30,7 +34,7 @@ jobs:
           sudo rm -rf /usr/local/lib/android /usr/share/dotnet
           sudo apt-get update && sudo apt-get install -y fuse3
           sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
-      - run: make test
+      - run: make ${{ matrix.target }}
 
   wheels:
     strategy:
