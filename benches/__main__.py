@@ -16,6 +16,7 @@ PARTS = (
     "ingest_cores",
     "ingest_dedup",
     "ingest_datasets",
+    "curate",
     "loader",
     "checkpoint",
     "frameworks",

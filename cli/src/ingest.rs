@@ -144,6 +144,11 @@ fn describe(Report { summary, seconds }: &Report) -> String {
         ("engine", engine.clone()),
         ("content hash", summary.content_hash.to_string()),
     ];
+    if !counts.contaminated.is_empty() {
+        let sets =
+            counts.contaminated.iter().map(|(set, hits)| format!("{} in {set}", count(*hits)));
+        rows.insert(2, ("evaluation hits", sets.collect::<Vec<_>>().join(", ")));
+    }
     if counts.repaired > 0 {
         let what = "documents in which half a surrogate pair became U+FFFD";
         rows.insert(2, ("repaired", format!("{} {what}", count(counts.repaired))));

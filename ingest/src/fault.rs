@@ -25,6 +25,10 @@ impl Fault {
         Self { cause: change(self.cause), ..self }
     }
 
+    pub(crate) fn without_hint(self) -> Self {
+        self.cause.into()
+    }
+
     /// The error for this fault at `place`, such as a file's name.
     pub(crate) fn at(self, place: impl fmt::Display) -> Error {
         Error::invalid(self.cause).context(place).with_hint(self.hint)

@@ -120,6 +120,19 @@ impl WantedFields {
         }
     }
 
+    /// Reads these columns of a table as JSON, and no text. There must be at least one.
+    pub(crate) fn columns(values: Vec<String>) -> Self {
+        Self {
+            shape: Shape::Messages,
+            text: String::new(),
+            id: "id".into(),
+            metadata: values.len(),
+            values,
+            beside: Vec::new(),
+            parsed_in_scan: 0,
+        }
+    }
+
     /// A record's metadata, from the fields that a dataset has kept.
     pub(crate) fn metadata_of(&self, kept: &[(Arc<str>, String)]) -> Vec<Value> {
         let value = |path: &String| {

@@ -48,6 +48,7 @@ mod packed;
 mod pipeline;
 mod plan;
 mod record;
+mod rules;
 mod select;
 mod shuffle;
 mod spill;
@@ -68,5 +69,6 @@ pub use crate::{
         ExportOptions, Exported, IdType, ImportOptions, Imported, TokenFormat, export, import,
     },
     options::{Condition, Dedup, Executor, Format, OnError, Options},
+    rules::{Language, Quality},
     summary::{Counts, Estimate, Progress, Special, Split, Step, Summary},
 };

@@ -1,6 +1,6 @@
 //! A chunk's bytes to records. Every core runs this.
 
-use std::{fmt, sync::Arc};
+use std::{borrow::Cow, fmt, sync::Arc};
 
 use serde_json::Value;
 use shardmill_shards::{Dataset, Entry, Origin};
@@ -32,6 +32,17 @@ pub(crate) enum Body {
     Stored(StoredDocument),
 }
 
+impl Body {
+    /// What a reader would see of it. A dataset's document must have been decoded.
+    pub(crate) fn text(&self) -> Cow<'_, str> {
+        match self {
+            Self::Text(text) => text.into(),
+            Self::Chat(conversation) => conversation.text().into(),
+            Self::Stored(document) => document.text.as_deref().unwrap_or_default().into(),
+        }
+    }
+}
+
 /// A bad record. It prints as its place and its cause.
 #[derive(Clone, Debug)]
 pub(crate) struct Reject {
@@ -51,13 +62,16 @@ impl Record {
 impl Reject {
     /// Its file, and its line, row or item there.
     pub(crate) fn place(&self) -> String {
-        let Self { file, unit, row, .. } = self;
-        match unit {
-            Unit::File => file.to_string(),
-            Unit::Line => format!("{file}, line {row}"),
-            Unit::Row => format!("{file}, row {row}"),
-            Unit::Item => format!("{file}, item {row}"),
-        }
+        place(&self.file, self.unit, self.row)
+    }
+}
+
+pub(crate) fn place(file: &str, unit: Unit, row: u64) -> String {
+    match unit {
+        Unit::File => file.to_string(),
+        Unit::Line => format!("{file}, line {row}"),
+        Unit::Row => format!("{file}, row {row}"),
+        Unit::Item => format!("{file}, item {row}"),
     }
 }
 
@@ -199,7 +213,7 @@ fn unless_json_lines(found: RawRecord, wanted: &WantedFields) -> Result<RawRecor
 }
 
 /// The lines of `data`, without their ends.
-fn lines(data: &[u8]) -> impl Iterator<Item = &[u8]> {
+pub(crate) fn lines(data: &[u8]) -> impl Iterator<Item = &[u8]> {
     let unended = (!data.ends_with(b"\n")).then_some(data.len());
     let mut start = 0;
     memchr::memchr_iter(b'\n', data).chain(unended).map(move |end| {

@@ -6,10 +6,11 @@ use serde_json::Value;
 use shardmill_store::{Hash, Hasher, Result};
 
 use crate::{
-    Options,
+    Counts, Options,
     dropped::Dropped,
     filter::{Excluded, Filter},
-    record::{Body, Record, Reject},
+    record::{Record, Reject},
+    rules::{Rules, detect_language},
 };
 
 /// The field that holds the language of a record's text, whatever the record itself has there.
@@ -19,6 +20,7 @@ pub(crate) const DETECTED_LANGUAGE: &str = "detected_language";
 pub(crate) struct Selection {
     excluded: Excluded,
     filters: Vec<Filter>,
+    rules: Rules,
     /// The name of each kept field, and its place in a record's metadata.
     kept: Vec<(Arc<str>, usize)>,
     /// The place of [`DETECTED_LANGUAGE`] there, if it is wanted.
@@ -34,6 +36,7 @@ impl Selection {
         Ok(Self {
             excluded: Excluded::load(options)?,
             filters: options.filter.iter().map(filter).collect::<Result<_>>()?,
+            rules: Rules::load(options)?,
             kept: kept.filter_map(|name| Some((name.as_str().into(), place(&name)?))).collect(),
             language: place(DETECTED_LANGUAGE),
         })
@@ -44,6 +47,7 @@ impl Selection {
         let mut hashes = Vec::new();
         hashes.extend(self.excluded.hashes());
         hashes.extend(self.filters.iter().flat_map(Filter::hashes));
+        hashes.extend(self.rules.hash());
         let mut hasher = Hasher::default();
         hashes.iter().for_each(|hash| hasher.update(&hash.0.to_le_bytes()));
         (!hashes.is_empty()).then(|| hasher.finish())
@@ -51,22 +55,35 @@ impl Selection {
 
     /// Whether any stage looks at a record's text.
     pub(crate) fn reads_text(&self) -> bool {
-        self.language.is_some()
+        self.language.is_some() || !self.rules.is_empty()
     }
 
     /// Gives the first rule that a record fails. One that passes gets its kept fields.
-    pub(crate) fn judge(&self, record: &mut Record) -> Result<Option<Dropped>, Reject> {
+    pub(crate) fn judge(
+        &self,
+        record: &mut Record,
+        counts: &mut Counts,
+    ) -> Result<Option<Dropped>, Reject> {
         if let Some(dropped) = self.excluded.judge(&record.origin) {
             return Ok(Some(dropped));
         }
+        let mut language = None;
         if let Some(place) = self.language {
-            record.metadata[place] = detect_language(&record.body).map_or(Value::Null, Value::from);
+            language = detect_language(&record.body.text());
+            record.metadata[place] = language.map_or(Value::Null, Value::from);
         }
         for filter in &self.filters {
             filter.check(&record.metadata).map_err(|cause| record.reject(cause))?;
         }
         if let Some(dropped) = self.filters.iter().find_map(|it| it.judge(&record.metadata)) {
             return Ok(Some(dropped));
+        }
+        if self.language.is_none() && self.rules.needs_language() {
+            language = detect_language(&record.body.text());
+        }
+        let dropped = self.rules.judge(&mut record.body, language, &mut counts.contaminated);
+        if dropped.is_some() {
+            return Ok(dropped);
         }
         let fields = &mut record.origin.fields;
         for (name, place) in &self.kept {
@@ -76,8 +93,4 @@ impl Selection {
         }
         Ok(None)
     }
-}
-
-fn detect_language(_: &Body) -> Option<&'static str> {
-    None
 }

@@ -180,6 +180,9 @@ pub struct Counts {
     pub near_duplicates: u64,
     /// The filtered records and the duplicates, each under the first rule that it failed.
     pub dropped_by_rule: BTreeMap<String, u64>,
+    /// For each evaluation set, the documents that have one of its passages. A document may count
+    /// for several.
+    pub contaminated: BTreeMap<String, u64>,
     /// The documents, duplicates included, in which half a surrogate pair became U+FFFD.
     pub repaired: u64,
     /// The size in UTF-8 of the documents that were tokenized, and not copied from a dataset.
@@ -203,6 +206,9 @@ impl Counts {
         add(&mut self.near_duplicates, other.near_duplicates);
         for (rule, count) in &other.dropped_by_rule {
             add(self.dropped_by_rule.entry(rule.clone()).or_default(), *count);
+        }
+        for (set, count) in &other.contaminated {
+            add(self.contaminated.entry(set.clone()).or_default(), *count);
         }
         add(&mut self.repaired, other.repaired);
         add(&mut self.text_bytes, other.text_bytes);

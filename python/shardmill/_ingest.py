@@ -50,6 +50,10 @@ class IngestOptions(TypedDict, total=False):
     dedup_against: Sequence[Location]
     exclude: Sequence[str]
     filter: Sequence[str]
+    language: str | Sequence[str]
+    quality: Literal["gopher", "c4", "fineweb"] | None
+    decontaminate: Location | Sequence[Location]
+    decontaminate_field: str | Sequence[str]
     keep_field: Sequence[str]
     split_by: str | None
     min_tokens: int | None
@@ -91,7 +95,14 @@ def ingest(
     for name in native.keys() & {"bos", "eos"}:
         if isinstance(native[name], numbers.Integral) and not isinstance(native[name], bool):
             native[name] = str(native[name])
-    for name in native.keys() & {"dedup_against", "exclude"}:
+    if isinstance(native.get("language"), str):
+        native["language"] = native["language"].split(",")
+    for name in native.keys() & {
+        "dedup_against",
+        "exclude",
+        "decontaminate",
+        "decontaminate_field",
+    }:
         several = [native[name]] if isinstance(native[name], str) else _iterate(native[name])
         native[name] = [as_text(item) for item in several]
     native |= {"tokenizer": "" if tokenizer is None else as_text(tokenizer), "out": as_text(out)}

@@ -55,6 +55,26 @@ struct RecordFields<'a> {
 }
 
 impl Conversation {
+    /// The texts of its messages, thoughts and calls included, with a line break after each.
+    pub(crate) fn text(&self) -> String {
+        let mut text = String::new();
+        let mut left: Vec<_> = self.messages.iter().rev().map(|it| it.value.clone()).collect();
+        while let Some(value) = left.pop() {
+            let from = left.len();
+            match (value.as_str(), value.kind()) {
+                (Some(part), _) => text.extend([part, "\n"]),
+                (_, ValueKind::Seq) => left.extend(items(&value)),
+                (_, ValueKind::Map) => {
+                    let is_label = |key: &Value| matches!(key.as_str(), Some("role" | "type"));
+                    left.extend(entries(&value).filter(|(key, _)| !is_label(key)).map(|it| it.1));
+                }
+                _ => {}
+            }
+            left[from..].reverse();
+        }
+        text
+    }
+
     pub(crate) fn parse(
         parsed: &[Value],
         values: &[Option<String>],

@@ -60,6 +60,21 @@ impl Reader {
         Self { files_ahead: FILES_AHEAD.div_ceil(readers), ..self }
     }
 
+    /// Reads other fields than the options name.
+    pub(crate) fn wanting(self, wanted: WantedFields) -> Self {
+        Self { wanted, ..self }
+    }
+
+    /// The names of a table's columns. A file that is no table, or is empty, has none.
+    pub(crate) fn columns(&mut self, file: &Part) -> Result<Vec<String>> {
+        match file.format {
+            Format::Csv | Format::Tsv => csv::columns(&self.open(file)?, self.quotes),
+            Format::Parquet => parquet::columns(&self.open(file)?),
+            Format::Arrow => arrow::columns(&self.open(file)?),
+            _ => Ok(Vec::new()),
+        }
+    }
+
     /// Cuts a file of more than `bytes` into parts of about that size, where its format allows.
     /// That takes one or two reads of such a file, and none of any other.
     pub(crate) fn divide(&mut self, file: &Part, bytes: u64) -> Result<Vec<Part>> {

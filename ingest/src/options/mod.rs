@@ -17,7 +17,7 @@ pub(crate) use self::{
     stream::Stream,
 };
 use crate::{
-    TemplateVariables,
+    Language, Quality, TemplateVariables,
     dropped::Dropped,
     fields::{FieldNames, Shape, WantedFields},
 };
@@ -115,6 +115,19 @@ pub struct Options {
     /// Also make a dataset OUT/VALUE for each value of this field, or of detected_language, up to 256
     #[arg(long, value_name = "NAME", help_heading = "Curation")]
     pub split_by: Option<String>,
+    /// Keep only documents in these languages, as in en,zh
+    #[arg(long, value_name = "CODE", value_delimiter = ',', help_heading = "Curation")]
+    pub language: Vec<Language>,
+    /// Leave out documents that fail these rules for English web pages; other scripts pass
+    #[arg(long, value_name = "RULES", help_heading = "Curation")]
+    pub quality: Option<Quality>,
+    /// Leave out documents that contain a passage of these evaluation sets, each a file, folder or
+    /// quoted glob
+    #[arg(long, value_name = "EVAL", num_args = 1.., help_heading = "Curation")]
+    pub decontaminate: Vec<String>,
+    /// Take passages only from this field; may be repeated [default: every text in a record]
+    #[arg(long, value_name = "NAME", help_heading = "Curation")]
+    pub decontaminate_field: Vec<String>,
     /// Leave out documents of fewer tokens, start and end tokens included
     #[arg(long, value_name = "N", help_heading = "Curation")]
     pub min_tokens: Option<u64>,
@@ -187,6 +200,11 @@ impl Options {
             Error::invalid("a record is read either as messages or as a pair").with_hint(
                 "give {messages_field}, or {prompt_field} and {completion_field}, but not both",
             )
+        } else if !is_text && self.quality.is_some() {
+            Error::option("quality", "has rules for web pages, and cannot judge conversations")
+        } else if self.decontaminate.is_empty() && !self.decontaminate_field.is_empty() {
+            Error::option("decontaminate_field", "has no effect without an evaluation set")
+                .with_hint("add {decontaminate}")
         } else if is_text && self.chat_template.is_some() {
             needs_conversations("chat_template")
         } else if is_text && self.chat_template_kwargs.is_some() {
@@ -301,6 +319,10 @@ impl Default for Options {
             filter: Vec::new(),
             keep_field: Vec::new(),
             split_by: None,
+            language: Vec::new(),
+            quality: None,
+            decontaminate: Vec::new(),
+            decontaminate_field: Vec::new(),
             min_tokens: None,
             max_tokens: None,
             shuffle: false,

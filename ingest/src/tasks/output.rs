@@ -66,7 +66,7 @@ impl Tokenized {
                     Err(fault) => return Err(record.reject(fault)),
                 }
             }
-            let verdict = selection.judge(&mut record);
+            let verdict = selection.judge(&mut record, &mut counts);
             has_field.iter_mut().zip(&record.metadata).for_each(|(has, it)| *has |= !it.is_null());
             if let Some(dropped) = verdict? {
                 filtered.push((record.origin, dropped));
@@ -110,6 +110,9 @@ impl Tokenized {
             }));
             true
         });
+        for set in &options.decontaminate {
+            counts.contaminated.entry(set.clone()).or_default();
+        }
         for (_, Dropped { rule, .. }) in &filtered {
             *counts.dropped_by_rule.entry(rule.clone()).or_default() += 1;
         }

@@ -35,7 +35,7 @@ fn repetitive(desk: &Desk) -> (Vec<String>, Options) {
 }
 
 /// All that a run says of its result, but for locations and the work it took.
-fn outcome(summary: &Summary) -> Value {
+pub fn outcome(summary: &Summary) -> Value {
     let dataset = Dataset::open(&summary.dataset).unwrap();
     let origins = dataset.provenance(0..summary.counts.documents).unwrap();
     json!([summary.content_hash, summary.counts, exclusions(&summary.dropped_file), origins])

@@ -10,4 +10,5 @@ mod formats;
 mod metadata;
 mod records;
 mod resuming;
+mod rules;
 mod tokenizing;

@@ -40,6 +40,25 @@ pub(super) fn read(source: &Arc<Source>, wanted: &WantedFields, emit: Emit) -> R
     cells::guarded(read, |cause| unreadable(source, cause))
 }
 
+/// A file starts with the same schema as a stream, after its signature.
+pub(super) fn columns(source: &Arc<Source>) -> Result<Vec<String>> {
+    let read = || {
+        let mut data = BufReader::new(unpack::bytes(source)?);
+        let decoder = pass_signature(&mut data).and_then(|_| Decoder::of_stream(&mut data));
+        let decoder = decoder.map_err(|error| unreadable(source, error))?;
+        Ok(decoder.schema.fields().iter().map(|column| column.name().clone()).collect())
+    };
+    cells::guarded(read, |cause| unreadable(source, cause))
+}
+
+/// Says whether there was one.
+fn pass_signature(data: &mut impl BufRead) -> io::Result<bool> {
+    let Some(rest) = data.fill_buf()?.strip_prefix(SIGNATURE) else { return Ok(false) };
+    let padding = rest.iter().take_while(|byte| **byte == 0).count();
+    data.consume(SIGNATURE.len() + padding);
+    Ok(true)
+}
+
 fn unreadable(source: &Source, cause: impl Display) -> Error {
     source.failed(format!("it is not a whole Arrow file ({cause}); fetch it again"))
 }
@@ -79,12 +98,7 @@ impl BatchReader<'_> {
 
     /// One stream after another, or the one within a file that can only be read from its start.
     fn streams(&mut self, mut data: impl BufRead) -> Result<()> {
-        let start = data.fill_buf().map_err(|error| self.failed(&error))?;
-        let is_file = start.starts_with(SIGNATURE);
-        if is_file {
-            let padding = start[SIGNATURE.len()..].iter().take_while(|byte| **byte == 0).count();
-            data.consume(SIGNATURE.len() + padding);
-        }
+        let is_file = pass_signature(&mut data).map_err(|error| self.failed(&error))?;
         loop {
             let mut decoder = Decoder::of_stream(&mut data).map_err(|error| self.failed(&error))?;
             self.check(&decoder)?;

@@ -33,14 +33,8 @@ impl Header {
         wanted: &WantedFields,
         quotes: bool,
     ) -> Result<Self, Fault> {
-        // Excel for Mac ends rows in CR, and the lines within a cell in LF.
-        let first_end = memchr::memchr2(b'\r', b'\n', start).unwrap_or(start.len());
-        let after_returns = start[first_end..].iter().find(|byte| **byte != b'\r');
-        let end = if after_returns.is_some_and(|byte| *byte != b'\n') { b'\r' } else { b'\n' };
-        let converted = memchr_iter(b'\n', start).all(|at| start[..at].ends_with(b"\r"));
-        let delimiters = if part.format == Format::Tsv { b"\t,;|" } else { b",;\t|" };
-        let dialects =
-            delimiters.map(|delimiter| Dialect { delimiter, end, quotes, spaced: false });
+        let (dialects, converted) = Self::dialects(start, part, quotes);
+        let end = dialects[0].end;
         let rows = |dialect| Self::rows(start, dialect, converted);
         let lacks = |header: &Self| {
             wanted.required().into_iter().find(|(path, _)| header.column(path).is_none())
@@ -91,6 +85,39 @@ impl Header {
             header.dialect.quotes = false;
         }
         Ok(header)
+    }
+
+    /// The header where no column is known by name. Of the first rows, it is the one that has the
+    /// most rows as wide below it. A row of one cell counts only if the file has no wider table.
+    pub(super) fn guess(start: &[u8], part: &Part, quotes: bool) -> Option<Self> {
+        let (dialects, converted) = Self::dialects(start, part, quotes);
+        let mut candidates = Vec::new();
+        for dialect in dialects {
+            let rows = Self::rows(start, dialect, converted).filter(|row| !row.names.is_empty());
+            let rows: Vec<_> = rows.collect();
+            let widths: Vec<_> = rows.iter().map(|row| row.names.len()).collect();
+            for (at, row) in rows.into_iter().enumerate().take(5) {
+                // A row may leave its last cells empty.
+                let fits = |width: &&usize| (widths[at].min(2)..=widths[at]).contains(width);
+                let fitting = widths[at..].iter().filter(fits).count();
+                let is_table = widths[at] > 1 && 4 * fitting >= 3 * (widths.len() - at);
+                candidates.push(((!is_table, std::cmp::Reverse(fitting)), row));
+            }
+        }
+        candidates.into_iter().min_by_key(|(rank, _)| *rank).map(|(_, header)| header)
+    }
+
+    /// The ways in which the file may be written, likeliest first, and [`Self::converted`].
+    fn dialects(start: &[u8], part: &Part, quotes: bool) -> ([Dialect; 4], bool) {
+        // Excel for Mac ends rows in CR, and the lines within a cell in LF.
+        let first_end = memchr::memchr2(b'\r', b'\n', start).unwrap_or(start.len());
+        let after_returns = start[first_end..].iter().find(|byte| **byte != b'\r');
+        let end = if after_returns.is_some_and(|byte| *byte != b'\n') { b'\r' } else { b'\n' };
+        let converted = memchr_iter(b'\n', start).all(|at| start[..at].ends_with(b"\r"));
+        let delimiters = if part.format == Format::Tsv { b"\t,;|" } else { b",;\t|" };
+        let dialects =
+            delimiters.map(|delimiter| Dialect { delimiter, end, quotes, spaced: false });
+        (dialects, converted)
     }
 
     /// The first rows, each as if it were the header.

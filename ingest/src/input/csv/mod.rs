@@ -95,6 +95,12 @@ pub(super) fn read(
     Ok(())
 }
 
+pub(super) fn columns(source: &Arc<Source>, quotes: bool) -> Result<Vec<String>> {
+    let mut start = Vec::new();
+    unpack::text(source)?.append(&mut start, SAMPLE_BYTES)?;
+    Ok(Header::guess(&start, &source.part, quotes).map(|header| header.names).unwrap_or_default())
+}
+
 /// Removes the oversized record that `data` starts with, and reads the rest of it without keeping
 /// it. Gives the number of its line ends, or `None` if its quotes do not show where it ends.
 fn pass_record(

@@ -80,6 +80,12 @@ fn open(source: &Arc<Source>) -> Result<SerializedFileReader<File>> {
     SerializedFileReader::new(File(Arc::clone(source))).map_err(|error| unreadable(source, error))
 }
 
+pub(super) fn columns(source: &Arc<Source>) -> Result<Vec<String>> {
+    let file = cells::guarded(|| open(source), |cause| unreadable(source, cause))?;
+    let columns = file.metadata().file_metadata().schema().get_fields();
+    Ok(columns.iter().map(|column| column.name().into()).collect())
+}
+
 /// Runs of row groups of about `bytes`.
 pub(super) fn divide(source: &Arc<Source>, bytes: u64) -> Result<Vec<Span>> {
     let file = cells::guarded(|| open(source), |cause| unreadable(source, cause))?;
