@@ -15,6 +15,7 @@ import pyarrow as pa
 import pyarrow.fs
 import pyarrow.parquet as pq
 
+from . import crawl
 from .paths import JOBS, ROOT
 from .train_jobs import Job
 
@@ -26,6 +27,11 @@ INPUTS = {
     "corpus": ["corpus/", "/corpus", "/shared/corpus", "s3://bucket/crawl"],
     "books": ["books/", "s3://bucket/books"],
     "more": ["more/"],
+    "crawl": ["crawl/"],
+    "evals": ["evals/"],
+    "blocked.txt": ["blocked.txt"],
+    "large": ["Qwen/Qwen2.5-0.5B"],
+    "small": ["EleutherAI/pythia-70m"],
     "model": [
         *("openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct", "MODEL", "gpt2/"),
         *("llama/", "/models/gpt2", "/shared/gpt2"),
@@ -99,6 +105,8 @@ def prepare(folder, words):
     template = "{% for turn in messages %}{{ turn.content }}{{ eos_token }}{% endfor %}"
     (folder / "model/chat_template.jinja").write_text(template)
     shutil.copytree(words / "data", folder / "web")
+
+    crawl.write(folder)
 
     (folder / "bin").mkdir()
     for program in PROGRAMS:
