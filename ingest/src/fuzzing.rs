@@ -1,13 +1,14 @@
-//! The readers of records without a tokenizer or a dataset, for the fuzzer. This may change with
-//! any release.
+//! The readers of records and of tokenizers without a dataset, for the fuzzer. This may change
+//! with any release.
 
-use shardmill_store::Result;
+use shardmill_store::{Error, Result};
 
 pub use crate::json::both_readings;
 use crate::{
     Options,
     input::{self, Reader},
     record::{self, Body},
+    tokenizer::{Files, Tokenizer},
 };
 
 /// The text of each record that an ingest would find, or why it would reject the record.
@@ -23,4 +24,12 @@ pub fn texts(options: &Options) -> Result<Vec<Result<String, String>>> {
         Ok(())
     })?;
     Ok(texts)
+}
+
+/// The ids that an ingest would give a text.
+pub fn ids(options: &Options, text: &str) -> Result<Vec<u32>> {
+    let mut ids = Vec::new();
+    let tokenizer = Tokenizer::load(&Files::of(options)?, options)?;
+    tokenizer.encode(text, &mut ids).map_err(Error::invalid)?;
+    Ok(ids)
 }

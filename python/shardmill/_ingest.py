@@ -15,6 +15,7 @@ from . import _native
 from ._checkpoint.options import native_options
 from ._errors import InvalidError
 from ._locations import Location, as_text
+from ._tokenizers import tokenizer_options
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -27,7 +28,9 @@ BATCH_BYTES = 1 << 18
 class IngestOptions(TypedDict, total=False):
     """The keywords of `ingest`. `Options` in `ingest/` has their defaults, ranges and meanings."""
 
-    format: Literal["jsonl", "parquet", "text", "lines", "json", "arrow", "csv", "tsv"] | None
+    format: (
+        Literal["jsonl", "parquet", "text", "lines", "json", "arrow", "csv", "tsv", "wet"] | None
+    )
     text_field: str
     id_field: str
     messages_field: str | None
@@ -41,6 +44,8 @@ class IngestOptions(TypedDict, total=False):
     eos: str | int | None
     bos: str | int | None
     parse_special_tokens: bool
+    split_pattern: str | None
+    special_tokens: Mapping[str, int] | Sequence[str]
     codec: Literal["lz", "zstd", "none"]
     shard_tokens: int
     threads: int | None
@@ -68,7 +73,7 @@ class IngestOptions(TypedDict, total=False):
 
 def ingest(
     inputs: Location | Iterable[Location | Document] | None = None,
-    tokenizer: Location | None = None,
+    tokenizer: Location | object = None,
     out: Location | None = None,
     *,
     documents: Iterable[Document] | None = None,
@@ -84,11 +89,12 @@ def ingest(
     Args:
         inputs: A file, folder, glob, URL or dataset, or a list of them. Or documents: dicts with
             the fields of a JSON record, or an iterator, such as a generator, of those or of texts.
-        tokenizer: A name on the Hugging Face Hub, a `tokenizer.json`, or a folder with one.
+        tokenizer: A name on the Hugging Face Hub, a tokenizer's file or folder, or a tokenizer of
+            transformers, `tokenizers`, tiktoken, SentencePiece or mistral-common.
         documents: In place of `inputs`, any iterable of texts or dicts. Documents are read once,
             on the calling thread.
         options: The command's flags but `--task`, with `_` for `-`, such as `text_field="body"`.
-            `bos` and `eos` also take an id.
+            `bos` and `eos` also take an id, and `special_tokens` a dict of ids.
     """
     given_options = {name: value for name, value in options.items() if value is not None}
     native = native_options(IngestOptions, given_options)
@@ -105,7 +111,9 @@ def ingest(
     }:
         several = [native[name]] if isinstance(native[name], str) else _iterate(native[name])
         native[name] = [as_text(item) for item in several]
-    native |= {"tokenizer": "" if tokenizer is None else as_text(tokenizer), "out": as_text(out)}
+    native = tokenizer_options(tokenizer) | native | {"out": as_text(out)}
+    if isinstance(special := native.get("special_tokens"), Mapping):
+        native["special_tokens"] = [f"{token}={id}" for token, id in special.items()]
     if (inputs is None) == (documents is None):
         raise InvalidError("give ingest either locations as inputs, or documents=")
     if isinstance(documents, str | os.PathLike):

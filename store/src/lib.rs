@@ -32,6 +32,7 @@ mod text;
 mod warnings;
 
 mod backing;
+mod hub_path;
 mod retry;
 
 mod store;
@@ -59,12 +60,13 @@ pub use cache::{CacheStats, DiskCache};
 pub use error::{Error, ErrorKind, Optional, Pending, Result};
 pub use file::{FileRef, FileWriter, create_unique, get, put, read_exact, verify, write_file};
 pub use hash::{Hash, Hasher, checksum, unique_id};
+pub use hub_path::HubPath;
 pub use layers::{
     RateLimit, Retrying, retry_if_damaged, with_part_bytes, with_priority, with_retry, with_timeout,
 };
 pub use local::{Engine, Local};
 pub use location::{Location, check_path};
-pub use open::{open, open_with_timeout};
+pub use open::{hub_commit, open, open_with_timeout};
 #[cfg(any(feature = "s3", feature = "gcs", feature = "azure"))]
 pub use remote::Remote;
 pub use retry::{Backoff, DEFAULT_TIMEOUT, Priority, RequestOptions, Retries, Retry, RetryPolicy};

@@ -90,6 +90,7 @@ fn feature_for(scheme: &str) -> Option<(&'static str, bool)> {
         "s3" => Some(("s3", cfg!(feature = "s3"))),
         "gs" => Some(("gcs", cfg!(feature = "gcs"))),
         "az" | "abfs" | "abfss" => Some(("azure", cfg!(feature = "azure"))),
+        "hf" => Some(("clouds", cfg!(any(feature = "s3", feature = "gcs", feature = "azure")))),
         _ => None,
     }
 }

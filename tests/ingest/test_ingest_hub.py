@@ -202,3 +202,12 @@ def test_named_templates_of_a_bucket_are_stored(hub, bucket):
         "out",
     )
     assert stored("out") == FILES
+
+
+def test_a_model_without_a_tokenizer_json_gives_its_sentencepiece_model(hub, monkeypatch):
+    model = Path(__file__).parents[1].joinpath("fuzz/seeds/bpe.model").read_bytes()
+    monkeypatch.delitem(FILES, "tokenizer.json")
+    monkeypatch.setitem(FILES, "tokenizer_config.json", b"{}")
+    monkeypatch.setitem(FILES, "tokenizer.model", model)
+    assert ingest("in.txt", "some/model", "out")["eos"]["token"] == "</s>"
+    assert stored("out")["tokenizer.model"] == model

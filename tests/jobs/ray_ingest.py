@@ -42,19 +42,28 @@ def fatal_once(out):
     return task
 
 
-def main(*arguments):
+def start_loopback():
     assert [name for _, name in socket.if_nameindex()] == ["lo"]
     with socket.socket() as handle:
         fcntl.ioctl(handle, SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", IFF_UP))
+
+
+def start_ray():
+    start_loopback()
     Path.home().joinpath("ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
     os.environ.update(RAY_USAGE_STATS_ENABLED="0", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
 
     import ray
 
+    ray.init(address="local", include_dashboard=False)
+
+
+def main(*arguments):
+    start_ray()
+
     from shardmill import _ray
     from shardmill.__main__ import main as command
 
-    ray.init(address="local", include_dashboard=False)
     _ray.ingest_task = fatal_once(os.path.abspath(arguments[arguments.index("--out") + 1]))
     command(list(arguments))
 

@@ -2,11 +2,14 @@
 
 use std::{collections::HashSet, sync::Arc};
 
-use shardmill_shards::Dataset;
+use shardmill_shards::{Dataset, Origin};
 use shardmill_store::{Error, Result};
 
 use super::{history, request::Request};
-use crate::tasks::{Receipt, Workspace};
+use crate::{
+    input::unpinned,
+    tasks::{Receipt, Workspace},
+};
 
 /// Each costs a few reads, and a dataset may have had an append a day for years.
 const INGESTS_SAMPLED: usize = 16;
@@ -22,9 +25,10 @@ pub(super) fn check(request: &Request, workspace: &Workspace, tokenized: &[Recei
     if request.options.dedup.is_some() || request.is_stream() {
         return Ok(());
     }
-    let files: HashSet<_> = request.files.iter().map(|file| &file.name).collect();
+    let files: HashSet<_> = request.files.iter().map(|file| unpinned(&file.name)).collect();
     // A dataset's documents keep the names of the files that they came from.
-    let is_input = |file: &Arc<str>| files.contains(file) || !request.datasets.inputs.is_empty();
+    let is_input =
+        |file: &Arc<str>| files.contains(&unpinned(file)) || !request.datasets.inputs.is_empty();
     let mut samples = Vec::new();
     let mut end = base.manifest().documents;
     for (age, made) in history::read(base).iter().rev().take(INGESTS_SAMPLED).enumerate() {
@@ -53,7 +57,11 @@ pub(super) fn check(request: &Request, workspace: &Workspace, tokenized: &[Recei
     for first in (0..documents).step_by(ORIGINS_AT_ONCE as usize) {
         let numbers = first..documents.min(first + ORIGINS_AT_ONCE);
         for (number, origin) in numbers.clone().zip(new.provenance(numbers)?) {
-            for (earlier, _) in samples.iter().filter(|sample| sample.1 == origin) {
+            let is_same = |it: &Origin| {
+                (it.row, &it.id) == (origin.row, &origin.id)
+                    && unpinned(&it.file) == unpinned(&origin.file)
+            };
+            for (earlier, _) in samples.iter().filter(|sample| is_same(&sample.1)) {
                 if new.document(number)?.to_vec() == base.document(*earlier)?.to_vec() {
                     let out = &request.options.out;
                     let message = format!(

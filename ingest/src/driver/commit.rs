@@ -159,7 +159,10 @@ pub(super) fn publish(
     made.tasks = all().count() as u64;
     made.rejects = join("rejects", rejects.collect())?;
     made.dropped = join("dropped", dropped.collect())?;
-    made.inputs = made.dropped.as_ref().map(|_| Inputs::of(request.options, &request.files));
+    made.inputs = made
+        .dropped
+        .as_ref()
+        .map(|_| Inputs::of(&request.pins.held(request.options), &request.files));
 
     let tokenizer = &context.tokenizer;
     let first =

@@ -22,8 +22,9 @@ const ALWAYS: [&str; 10] = [
     "shard_tokens",
 ];
 /// The options that say where and how the work is done, and not what it makes.
-const NEVER: [&str; 10] = [
+const NEVER: [&str; 11] = [
     "tokenizer",
+    "tokenizer_files",
     "out",
     "threads",
     "storage_timeout",

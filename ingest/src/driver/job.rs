@@ -40,6 +40,7 @@ impl Job {
         let task_bytes = options.task_bytes.map_or_else(|| plan::task_bytes(files), u64::from);
         let task_bytes = (!request.is_stream()).then_some(task_bytes);
         let tasks = plan::cut(&mut reader, files, task_bytes)?;
+        request.pins.save(&**store)?;
 
         // Other inputs, or skipping bad records, change nothing in a task that has none.
         let mut settings = history::settings(&options);

@@ -11,11 +11,11 @@ use super::{
 };
 use crate::{
     Options, Progress, Step, Summary,
-    input::{self, Part, Reader},
+    input::{self, Part, Pins, Reader},
     plan,
     select::Selection,
     summary::Report,
-    tasks::{hash_of, tokenize},
+    tasks::{hash_of, tokenize, work_folder},
     tokenizer::{Files, Tokenizer},
 };
 
@@ -31,6 +31,7 @@ pub(super) enum Readers {
 
 pub(super) struct Request<'a> {
     pub options: &'a Options,
+    pub pins: Pins,
     pub store: Arc<dyn Store>,
     pub files: Vec<Part>,
     pub datasets: Datasets,
@@ -54,8 +55,11 @@ impl<'a> Request<'a> {
             let message = format!("{} is a file", options.out);
             return Err(Error::invalid(message).with_hint("give {out} a folder for the dataset"));
         }
-        let files = input::find(options)?;
         let base = latest(&store)?;
+        let folder = work_folder(base.as_ref().map_or(0, Dataset::version) + 1);
+        let pins = Pins::find(options, &*store, &folder)?;
+        let pinned = pins.held(options);
+        let files = input::find(&pinned)?;
         if let Some(Part { name, .. }) =
             files.iter().find(|file| readers == Readers::ManyProcesses && file.is_stream())
         {
@@ -63,10 +67,10 @@ impl<'a> Request<'a> {
                 "{name} can be read only once, by one process; save it in a file to share the work"
             )));
         }
-        let tokenizer = Files::of(options)?;
-        let selection = Arc::new(Selection::load(options)?);
+        let tokenizer = Files::of(&pinned)?;
+        let selection = Arc::new(Selection::load(&pinned)?);
         let read = selection.hash().map_or(tokenizer.hash(), |it| hash_of(&(tokenizer.hash(), it)));
-        let datasets = Datasets::open(options, &files)?;
+        let datasets = Datasets::open(&pinned, &files)?;
         let others = &datasets.other_shards;
         let read = if others.is_empty() { read } else { hash_of(&(read, others)) };
         let fingerprint = history::fingerprint(options, read, &files);
@@ -76,6 +80,7 @@ impl<'a> Request<'a> {
         });
         Ok(Self {
             options,
+            pins,
             store,
             files,
             datasets,
@@ -173,7 +178,7 @@ impl<'a> Request<'a> {
     /// append starts its documents as the dataset does. Without a tokenizer, they start and end as
     /// those of the input datasets do.
     pub(super) fn load_tokenizer(&self) -> Result<(Tokenizer, Options)> {
-        let mut options = self.options.clone();
+        let mut options = self.pins.held(self.options);
         let model = self.datasets.model(&options);
         let as_option = |id: Option<u32>| Some(id.map_or("none".into(), |id| id.to_string()));
         let inherited = model.filter(|_| options.given_eos().is_none());

@@ -5,7 +5,7 @@ use std::{fs, num::NonZero, path::Path, time::SystemTime};
 use shardmill_store::{Error, ErrorKind, Location, Optional, Result, block_on};
 
 use super::{
-    Part, Span, Stores,
+    Part, Pins, Span, Stores,
     companions::{self, warn},
     dataset,
     glob::Glob,
@@ -25,7 +25,9 @@ pub(crate) fn find(options: &Options) -> Result<Vec<Part>> {
 pub(crate) fn find_where(options: &Options, wanted: &dyn Fn(&Part) -> bool) -> Result<Vec<Part>> {
     let mut finder = Finder { options, wanted, stores: Stores::new(options.storage_timeout) };
     let mut inputs = Vec::new();
+    let mut pins = Pins::default();
     for argument in &options.inputs {
+        let argument = &pins.pin(argument, options.storage_timeout)?;
         inputs.extend(finder.expand(Location::parse(argument).local_path().unwrap_or(argument))?);
     }
     if options.inputs.is_empty() {
@@ -208,6 +210,8 @@ pub(super) fn format_of(location: &str) -> Result<Format> {
         Some("arrow" | "arrows" | "feather") => Ok(Format::Arrow),
         Some("csv") => Ok(Format::Csv),
         Some("tsv") => Ok(Format::Tsv),
+        // The records of the last two say what they are, and the reader refuses them.
+        Some("wet" | "warc" | "wat") => Ok(Format::Wet),
         Some(kind @ ("lz4" | "zip" | "tar" | "tgz")) => {
             Err(Error::invalid(format!("{location}: .{kind} files cannot be read"))
                 .with_hint("unpack it first, or give {format=text} to take it as plain text"))

@@ -9,8 +9,9 @@ use super::{
     source::Source,
     too_large,
     unpack::{self, TextReader},
+    wet,
 };
-use crate::Format;
+use crate::{Format, fault::Fault};
 
 /// Read at once in search of a line's end.
 const PEEK_BYTES: u64 = 64 << 10;
@@ -24,7 +25,13 @@ fn convert_bare_returns(file: &mut [u8]) {
 
 pub(super) fn read_whole(source: &Arc<Source>, given: Option<Format>, emit: Emit) -> Result<()> {
     let mut data = Vec::with_capacity(MAX_RECORD_BYTES.min(source.part.size as usize));
-    if !unpack::text(source)?.append(&mut data, MAX_RECORD_BYTES + 1)? {
+    let ended = unpack::text(source)?.append(&mut data, MAX_RECORD_BYTES + 1)?;
+    if given.is_none() && wet::starts_record(&data) {
+        let cause = "its name says text, but it starts like a WET or WARC file";
+        return Err(
+            source.failed(Fault::new(cause, "say which with {format=wet} or {format=text}"))
+        );
+    } else if !ended {
         let remedy = "split this file, or give {format=lines} or {format=jsonl}";
         return emit(Unit::File, 1, too_large(remedy));
     }

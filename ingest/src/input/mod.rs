@@ -15,12 +15,14 @@ mod lines;
 mod oversized;
 mod parquet;
 mod part;
+mod pins;
 mod reader;
 mod repeats;
 mod source;
 mod splits;
 mod stores;
 mod unpack;
+mod wet;
 
 use std::sync::Arc;
 
@@ -34,6 +36,7 @@ pub(crate) use self::{
     find::{find, find_where, split},
     parquet::{File as ParquetFile, batches as parquet_batches},
     part::{Part, Span},
+    pins::{Pins, unpinned},
     reader::Reader,
     source::{Cursor, Source},
     stores::Stores,

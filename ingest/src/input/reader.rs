@@ -7,7 +7,7 @@ use shardmill_store::{Hash, Hasher, Result};
 
 use super::{
     CHUNK_BYTES, Chunk, Content, Emit, Part, Records, Span, Stores, Unit, arrow, csv, dataset,
-    lines, parquet, source::Source, unpack,
+    lines, parquet, source::Source, unpack, wet,
 };
 use crate::{Format, Options, fields::WantedFields, options::Stream};
 
@@ -196,6 +196,7 @@ impl Reader {
             Format::Text => lines::read_whole(source, self.format, emit),
             Format::Csv | Format::Tsv => csv::read(source, &self.wanted, self.quotes, emit),
             Format::Parquet => parquet::read(source, &self.wanted, emit),
+            Format::Wet => wet::read(source, &self.wanted, emit),
             Format::Arrow => arrow::read(source, &self.wanted, emit),
         }?;
         Ok(None)

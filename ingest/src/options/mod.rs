@@ -3,7 +3,12 @@
 mod condition;
 mod stream;
 
-use std::{collections::HashSet, num::NonZero, sync::Arc, thread};
+use std::{
+    collections::{BTreeMap, HashSet},
+    num::NonZero,
+    sync::Arc,
+    thread,
+};
 
 use clap::{Args, ValueEnum};
 use serde::{Deserialize, Deserializer, Serialize, de};
@@ -28,12 +33,15 @@ use crate::{
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Options {
-    /// Files, folders, quoted globs or datasets, local or in a bucket, or - for standard input
+    /// Files, folders, quoted globs or datasets, local, in a bucket or at hf://datasets/OWNER/NAME, or - for standard input
     #[arg(value_name = "INPUT", required = true)]
     pub inputs: Vec<String>,
-    /// A model's name on the Hugging Face Hub, a tokenizer.json, or a folder with one [default: that of the input datasets]
+    /// A model's name on the Hugging Face Hub, a folder, or a tokenizer.json, tiktoken file, SentencePiece model, tekken.json or vocab.json [default: that of the input datasets]
     #[arg(long, value_name = "NAME|FILE", default_value = "", hide_default_value = true)]
     pub tokenizer: String,
+    /// The files of a tokenizer object in Python, by name and in Base64. `tokenizer` only names it.
+    #[arg(skip)]
+    pub(crate) tokenizer_files: Option<Arc<BTreeMap<String, String>>>,
     /// Where the dataset goes: a path or a bucket URL (s3://, gs://, az://)
     #[arg(long, value_name = "DATASET")]
     pub out: String,
@@ -82,6 +90,12 @@ pub struct Options {
     /// Turn text that spells a special token into that token
     #[arg(long)]
     pub parse_special_tokens: bool,
+    /// How a tiktoken file or a vocab.json splits text: a regular expression, or gpt2, cl100k_base, o200k_base, llama3 or qwen2
+    #[arg(long, value_name = "REGEX|NAME")]
+    pub split_pattern: Option<String>,
+    /// A special token of a tiktoken file, as in '<|endoftext|>=50256'; may be repeated
+    #[arg(long, value_name = "TOKEN=ID")]
+    pub special_tokens: Vec<String>,
     /// How shards are compressed
     #[arg(long, value_name = "lz|zstd|none", default_value = "lz")]
     pub codec: Codec,
@@ -264,6 +278,13 @@ impl Options {
         self.threads.map_or_else(cores, usize::from).max(1)
     }
 
+    /// The locations that are read, and so must not change during an ingest.
+    pub(crate) fn locations_mut(&mut self) -> impl Iterator<Item = &mut String> {
+        let lists =
+            [&mut self.inputs, &mut self.dedup_against, &mut self.exclude, &mut self.decontaminate];
+        lists.into_iter().flatten().chain([&mut self.tokenizer]).chain(&mut self.chat_template)
+    }
+
     pub(crate) fn open_output(&self) -> Result<Arc<dyn Store>> {
         open_with_timeout(&self.out, self.storage_timeout)
     }
@@ -291,6 +312,7 @@ impl Default for Options {
         Self {
             inputs: Vec::new(),
             tokenizer: String::new(),
+            tokenizer_files: None,
             out: String::new(),
             format: None,
             text_field: "text".into(),
@@ -306,6 +328,8 @@ impl Default for Options {
             eos: None,
             bos: None,
             parse_special_tokens: false,
+            split_pattern: None,
+            special_tokens: Vec::new(),
             codec: Codec::default(),
             shard_tokens: NonZero::new(Layout::default().shard_tokens)
                 .unwrap_or(NonZero::<u64>::MAX),
@@ -356,6 +380,8 @@ pub enum Format {
     Csv,
     /// The same, with tabs as the likeliest delimiter
     Tsv,
+    /// Common Crawl's extracted text: one record a document
+    Wet,
 }
 
 /// What a bad record does.

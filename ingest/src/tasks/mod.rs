@@ -23,5 +23,5 @@ pub(crate) use self::{
     curate::{CurationTask, StepInput, Work},
     receipt::{Receipt, hash_of},
     schedule::Schedule,
-    workspace::{Workspace, remove_work_files},
+    workspace::{Workspace, remove_work_files, work_folder},
 };

@@ -37,7 +37,7 @@ impl Workspace {
 
     /// The folder of the receipts.
     pub(crate) fn work_folder(&self) -> String {
-        format!("data/v{}-work", self.context.version)
+        work_folder(self.context.version)
     }
 
     fn receipt_path(&self, task: Hash) -> String {
@@ -116,6 +116,11 @@ impl Workspace {
             tasks.map(|task| self.receipt_path(task)).chain(files.map(|(path, _)| path.into()));
         warn_of_leftovers(block_on(delete(&*self.store, paths)));
     }
+}
+
+/// The folder of the receipts for a version.
+pub(crate) fn work_folder(version: u64) -> String {
+    format!("data/v{version}-work")
 }
 
 /// The latest version in the log, or 0.

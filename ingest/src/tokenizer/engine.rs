@@ -19,6 +19,7 @@ use super::{
     matching::{Found, Matching},
     model::{self, WordModel},
     normalize::{AsciiTable, normalize},
+    sentencepiece::{self, SentencePiece},
     spaces::{self, Spaces},
     split::Splitter,
     words::Words,
@@ -42,6 +43,8 @@ pub(super) struct Engine {
     after_normalizing: Matching,
     spaces: Spaces,
     model: WordModel,
+    /// If there is one, it takes the place of the rules and the model.
+    sentencepiece: Option<SentencePiece>,
     /// The added tokens' spellings.
     added: HashMap<u32, String>,
     /// This tells its scratch from that of the process's other tokenizers.
@@ -55,18 +58,23 @@ struct Scratch {
     spaced: String,
     word: String,
     model: model::Scratch,
+    pieces: sentencepiece::Scratch,
 }
 
 impl Engine {
-    pub(super) fn load(mut file: Definition, parse_special_tokens: bool) -> Result<Self, String> {
+    pub(super) fn load(
+        mut file: Definition,
+        sentencepiece: Option<&[u8]>,
+        parse_special_tokens: bool,
+    ) -> Result<Self, String> {
         static LOADED: AtomicU64 = AtomicU64::new(0);
         catching_panics(move || {
             let added = std::mem::replace(&mut file.rules["added_tokens"], serde_json::json!([]));
             let (rules, model) = WordModel::load(file)?;
-            let (mut after, before): (Vec<Added>, Vec<Added>) =
-                serde_json::from_value::<Vec<Added>>(added)?
-                    .into_iter()
-                    .partition(|it| it.normalized);
+            let mut added: Vec<Added> = serde_json::from_value(added)?;
+            let sentencepiece = sentencepiece.map(|it| load_pieces(it, &mut added)).transpose()?;
+            let (mut after, before): (Vec<_>, Vec<_>) =
+                added.into_iter().partition(|it| it.normalized && sentencepiece.is_none());
             for token in &mut after {
                 token.content =
                     normalize_all(rules.get_normalizers(), &token.content)?.into_owned();
@@ -83,6 +91,7 @@ impl Engine {
                 number: LOADED.fetch_add(1, Relaxed),
                 rules,
                 model,
+                sentencepiece,
             })
         })
     }
@@ -104,7 +113,7 @@ impl Engine {
                 };
                 let result = self.run(scratch, text, ids);
                 if claim.is_some() {
-                    (scratch.splitter, scratch.spaced) = Default::default();
+                    (scratch.splitter, scratch.spaced, scratch.pieces) = Default::default();
                 }
                 result
             })
@@ -118,6 +127,7 @@ impl Engine {
             spaced: String::new(),
             word: String::new(),
             model: self.model.scratch()?,
+            pieces: sentencepiece::Scratch::default(),
         })
     }
 
@@ -129,10 +139,36 @@ impl Engine {
                 Ok(())
             }
             Found::Text { text, offset } => {
+                if let Some(model) = &self.sentencepiece {
+                    return self.encode_pieces(model, scratch, text, ids);
+                }
                 let text = normalize(self.rules.get_normalizers(), self.ascii.as_ref(), text)?;
                 self.encode_normalized(scratch, &text, offset == 0, ids)
             }
         })
+    }
+
+    fn encode_pieces(
+        &self,
+        model: &SentencePiece,
+        scratch: &mut Scratch,
+        text: &str,
+        ids: &mut Ids,
+    ) -> tokenizers::Result<()> {
+        let Scratch { words, splitter, spaced, pieces, .. } = scratch;
+        let first = ids.len();
+        model.normalize(text, spaced);
+        if !model.is_bpe() {
+            model.encode(spaced, pieces, ids);
+        } else if !spaced.is_empty() {
+            let boundaries = self.model.document_boundaries();
+            let spans = splitter.words(&PreTokenizer::None, boundaries, spaced)?;
+            words.encode(spaced, spans, ids, |word, ids| {
+                model::check_length(word).map(|()| model.encode(word, pieces, ids))
+            })?;
+        }
+        model.fuse_unknown(ids, first);
+        Ok(())
     }
 
     fn encode_normalized(
@@ -160,7 +196,7 @@ impl Engine {
         starts_document: bool,
         ids: &mut Ids,
     ) -> tokenizers::Result<()> {
-        let Scratch { words, splitter, spaced, word: marked, model } = scratch;
+        let Scratch { words, splitter, spaced, word: marked, model, .. } = scratch;
         let text = match self.rules.get_piece_normalizer() {
             Some(rule) => spaces::mark(rule, text, starts_document, self.spaces, spaced)?,
             None => text,
@@ -176,6 +212,18 @@ impl Engine {
             self.model.encode(marked, model, ids)
         })
     }
+}
+
+/// Leaves in `added` the tokens that the model does not find by itself.
+fn load_pieces(data: &[u8], added: &mut Vec<Added>) -> Result<SentencePiece, String> {
+    let model = sentencepiece::Model::parse(data)?;
+    added.retain(|token| {
+        let piece = model.pieces.get(token.id as usize);
+        token.special || piece.is_none_or(|piece| piece.text != token.content)
+    });
+    // A single character stands for ordinary text, even if it is called special.
+    let special = added.iter().filter(|token| token.content.chars().count() > 1);
+    SentencePiece::new(&model, &special.map(|token| token.id).collect())
 }
 
 /// The library meets some odd files and texts with a panic.

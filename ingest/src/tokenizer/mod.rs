@@ -4,14 +4,17 @@ mod added;
 mod boundaries;
 mod bpe;
 mod chat;
+mod convert;
 mod definition;
 mod engine;
 mod files;
 mod mask;
 mod matching;
+mod merge;
 mod model;
 mod normalize;
 mod prepare;
+mod sentencepiece;
 mod spaces;
 mod special;
 mod split;
@@ -84,7 +87,8 @@ impl Tokenizer {
         // In a conversation the engine looks for special tokens, under their hidden names.
         let parse = options.parse_special_tokens || is_chat;
         thread::scope(|scope| {
-            let engine = scope.spawn(move || Engine::load(file, parse));
+            let pieces = files.sentencepiece().map(|data| &**data);
+            let engine = scope.spawn(move || Engine::load(file, pieces, parse));
             let chat = is_chat.then(|| chat::load(added, files, options)).transpose()?;
             let templated = chat.as_ref().is_some_and(Chat::has_template);
             let specials = Specials::new(files, &vocabulary)?;

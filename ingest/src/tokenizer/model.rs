@@ -94,14 +94,8 @@ impl WordModel {
     ) -> tokenizers::Result<()> {
         let Scratch { cache, pieces, guarded, model: model_scratch, tokens } = scratch;
         let model = self.vocabulary.get_model();
-        if word.len() > MAX_WORD_BYTES && matches!(model, Model::BPE(_) | Model::Unigram(_)) {
-            return Err(format!(
-                "it has {} bytes in a row that the tokenizer takes as one word, and the limit is \
-                 {} MiB; break them up with spaces or line ends",
-                word.len(),
-                MAX_WORD_BYTES >> 20
-            )
-            .into());
+        if matches!(model, Model::BPE(_) | Model::Unigram(_)) {
+            check_length(word)?;
         }
         let mut tokenize = |word: &str, ids: &mut Ids| {
             tokens.clear();
@@ -128,6 +122,19 @@ impl WordModel {
             Ok(())
         })
     }
+}
+
+pub(super) fn check_length(word: &str) -> tokenizers::Result<()> {
+    if word.len() <= MAX_WORD_BYTES {
+        return Ok(());
+    }
+    Err(format!(
+        "it has {} bytes in a row that the tokenizer takes as one word, and the limit is {} MiB; \
+         break them up with spaces or line ends",
+        word.len(),
+        MAX_WORD_BYTES >> 20
+    )
+    .into())
 }
 
 /// The engine takes `Digits` after `ByteLevel`, as in Falcon's, only once it has seen the

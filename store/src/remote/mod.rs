@@ -5,6 +5,7 @@ mod azure;
 #[cfg(feature = "gcs")]
 mod gcs;
 mod http;
+mod hub;
 mod multipart;
 mod object;
 #[cfg(any(feature = "s3", feature = "gcs"))]
@@ -22,6 +23,7 @@ use bytes::Bytes;
 use futures::TryStreamExt;
 use object_store::{ObjectMeta, ObjectStoreExt, PutMode, list::PaginatedListOptions, path::Path};
 
+pub(crate) use self::hub::Hub;
 use self::{
     http::Connector,
     multipart::Upload,

@@ -41,7 +41,6 @@ impl Variables {
     }
 
     /// Whether a switch is on, in any spelling that `object_store` takes.
-    #[cfg(any(feature = "s3", feature = "gcs"))]
     pub fn is_on(&self, name: &str) -> bool {
         let value = self.get(name).unwrap_or_default().to_ascii_lowercase();
         ["1", "true", "on", "yes", "y"].contains(&&*value)
@@ -56,7 +55,6 @@ impl Variables {
     }
 
     /// A path, with the user's home in place of a `~` at its start.
-    #[cfg(any(feature = "s3", feature = "gcs"))]
     pub fn expand_home(&self, path: &str) -> String {
         match path.strip_prefix("~/").zip(self.get("HOME")) {
             Some((rest, home)) => format!("{home}/{rest}"),

@@ -26,7 +26,7 @@ use shardmill_store::{Error, Result};
 use self::targets::{catalog, checkpoint, dataset, imports, ingest, ledger, loader, peer, saves};
 
 /// Each target's name, its maker, and how many inputs the tests give it.
-pub const TARGETS: [(&str, Maker, usize); 22] = [
+pub const TARGETS: [(&str, Maker, usize); 24] = [
     ("log", checkpoint::log, 60),
     ("description", checkpoint::description, 60),
     ("catalog", catalog::catalog, 100),
@@ -45,6 +45,8 @@ pub const TARGETS: [(&str, Maker, usize); 22] = [
     ("receipts", ingest::receipts, 10),
     ("json", ingest::json, 1000),
     ("csv", ingest::csv, 300),
+    ("wet", ingest::wet, 300),
+    ("tokenizer", ingest::tokenizer, 60),
     ("tokens", ingest::tokens, 50),
     ("safetensors", imports::safetensors, 60),
     ("dcp", imports::dcp, 100),

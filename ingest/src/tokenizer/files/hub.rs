@@ -14,10 +14,10 @@ use std::{
 
 use bytes::Bytes;
 use hf_hub::{HFClient, HFError, HFRepositorySync, RepoTypeModel, repository::RepoTreeEntry};
-use shardmill_store::{DEFAULT_TIMEOUT, Error, ErrorKind, Result, block_on, decode_text};
+use shardmill_store::{DEFAULT_TIMEOUT, Error, ErrorKind, Result, block_on};
 use tokio::sync::oneshot;
 
-use super::{OPTIONAL, TEMPLATES, TOKENIZER, template_name};
+use super::{Found, MAIN_FILES, MERGES, OPTIONAL, TEMPLATES, VOCAB, as_text, template_name};
 
 /// Splits `MODEL` or `MODEL@REVISION`, where a revision is a branch, a tag or a commit.
 fn split_revision(name: &str) -> (&str, &str) {
@@ -29,12 +29,12 @@ pub(super) fn is_name(name: &str) -> bool {
     let word = |part: &str| part.starts_with(char::is_alphanumeric) && part.chars().all(plain);
     let (model, revision) = split_revision(name);
     let is_plain = model.split('/').chain(revision.split('/')).all(word);
-    is_plain && model.matches('/').count() < 2 && !name.ends_with(".json")
+    is_plain && model.matches('/').count() < 2
 }
 
 /// hf-hub has no timeouts, and its cache may be on a mount that hangs. So it runs on a thread that
 /// can be abandoned.
-pub(super) fn fetch(name: &str, timeout: Option<f64>) -> Result<BTreeMap<String, String>> {
+pub(super) fn fetch(name: &str, timeout: Option<f64>) -> Result<Found> {
     let (send, fetched) = oneshot::channel();
     let name = name.to_owned();
     thread::spawn(move || send.send(fetch_with_any_cache(&name)));
@@ -54,7 +54,7 @@ pub(super) fn fetch(name: &str, timeout: Option<f64>) -> Result<BTreeMap<String,
 
 /// hf-hub writes to its cache even for a file that is there. If it cannot, it gets a temporary
 /// cache that links to the first one's blobs.
-fn fetch_with_any_cache(name: &str) -> Result<BTreeMap<String, String>> {
+fn fetch_with_any_cache(name: &str) -> Result<Found> {
     let cache = hf_hub::resolve_cache_dir();
     match fetch_through(&cache, name) {
         Err(error) if error.kind() == ErrorKind::Refused => {
@@ -78,26 +78,28 @@ fn fetch_with_any_cache(name: &str) -> Result<BTreeMap<String, String>> {
     }
 }
 
-fn fetch_through(cache: &Path, name: &str) -> Result<BTreeMap<String, String>> {
+fn fetch_through(cache: &Path, name: &str) -> Result<Found> {
     let offline = std::env::var("HF_HUB_OFFLINE")
         .is_ok_and(|value| ["1", "on", "yes", "true"].contains(&&*value.to_lowercase()));
     let (name, revision) = split_revision(name);
     let (owner, model) = hf_hub::split_id(name);
     let client = HFClient::builder().cache_dir(cache).build_sync().map_err(failed)?;
     let hub = &Hub { model: client.model(owner, model), revision: revision.into(), offline };
-    let path = hub.download(TOKENIZER).map_err(failed)?;
-    let mut files = BTreeMap::from([(TOKENIZER.into(), hub.read(TOKENIZER, &path)?)]);
+    let (file, path) = hub.download_main().map_err(failed)?;
+    let main = (file.into(), hub.read(file, &path)?);
+    let mut others = BTreeMap::new();
     let snapshot = path.parent().unwrap_or(&path);
     thread::scope(|scope| {
         let start =
             |file: String| (file.clone(), scope.spawn(move || hub.optional(&file, snapshot)));
         let mut running = Vec::from(OPTIONAL.map(String::from).map(start));
+        running.extend((file == VOCAB).then(|| start(MERGES.into())));
         running.extend(hub.templates(snapshot).into_iter().map(start));
         for (file, running) in running {
             let data = running.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
-            files.extend(data.map(|data| (file, data)));
+            others.extend(data.map(|data| (file, data)));
         }
-        Ok(files)
+        Ok(Found { main, others })
     })
 }
 
@@ -114,9 +116,21 @@ impl Hub {
         download.local_files_only(self.offline).send()
     }
 
-    fn optional(&self, file: &str, snapshot: &Path) -> Result<Option<String>> {
+    /// The first of the files that can hold a vocabulary, and its link.
+    fn download_main(&self) -> Result<(&'static str, PathBuf), HFError> {
+        let [first, others @ ..] = MAIN_FILES;
+        let mut found = self.download(first).map(|link| (first, link));
+        for file in others {
+            if let Err(HFError::EntryNotFound { .. } | HFError::LocalEntryNotFound { .. }) = found {
+                found = self.download(file).map(|link| (file, link));
+            }
+        }
+        found
+    }
+
+    fn optional(&self, file: &str, snapshot: &Path) -> Result<Option<Bytes>> {
         match self.download(file) {
-            Ok(link) => self.read(file, &link).map(Some),
+            Ok(link) => as_text(&self.read(file, &link)?, file).map(Some),
             // A link without a blob is what a failed check leaves, so the model has that file.
             Err(HFError::LocalEntryNotFound { .. }) if snapshot.join(file).is_symlink() => {
                 Err(self.mismatch(file))
@@ -151,13 +165,13 @@ impl Hub {
     }
 
     /// A blob that fails its check may be an earlier run's, so it is fetched once more.
-    fn read(&self, file: &str, link: &Path) -> Result<String> {
+    fn read(&self, file: &str, link: &Path) -> Result<Bytes> {
         let mut data = self.checked(file, link)?;
         if data.is_none() && !self.offline {
             let download = self.model.download_file().filename(file).revision(&self.revision);
             data = self.checked(file, &download.force_download(true).send().map_err(failed)?)?;
         }
-        Ok(decode_text(&data.ok_or_else(|| self.mismatch(file))?, file)?.into())
+        data.ok_or_else(|| self.mismatch(file))
     }
 
     /// The bytes behind a link of the cache, or `None` once a wrong blob has been deleted.
@@ -229,7 +243,7 @@ fn failed(error: HFError) -> Error {
         | HFError::EntryNotFound { .. }
         | HFError::AuthRequired { .. }
         | HFError::Forbidden { .. } => unknown(
-            "the Hugging Face Hub shows no model of that name with a tokenizer.json; check the \
+            "the Hugging Face Hub shows no model of that name with a tokenizer; check the \
              name and any revision, or set HF_TOKEN if the model is gated",
         ),
         HFError::LocalEntryNotFound { .. } => {

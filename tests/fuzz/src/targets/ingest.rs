@@ -1,11 +1,11 @@
-//! What ingest reads: its own work files, JSON, CSV, and other tools' tokens.
+//! What ingest reads: its own work files, JSON, CSV, WET, tokenizers, and other tools' tokens.
 
 use std::{fs, io::Cursor};
 
 use serde_json::{Value, json};
 use shardmill_ingest::{
     Dedup, ExportOptions, Format, ImportOptions, OnError, Options, TokenFormat, export,
-    fuzzing::{both_readings, texts},
+    fuzzing::{both_readings, ids, texts},
     import, ingest, ingest_share,
 };
 use shardmill_shards::Dataset;
@@ -131,6 +131,43 @@ pub(crate) fn csv() -> Target {
         let file = rows.fold("id,text\n".to_owned(), |file, row| file + &row);
         assert_eq!(read(file.as_bytes(), Format::Csv, true), Ok(cells), "{file:?}");
     })
+}
+
+pub(crate) fn wet() -> Target {
+    let record = |kind: &str, text: &str| {
+        let headers = format!("WARC-Type: {kind}\r\nWARC-Target-URI: http://a.example/\r\n b");
+        format!("WARC/1.0\r\n{headers}\r\nContent-Length: {}\r\n\r\n{text}\r\n\r\n", text.len())
+    };
+    let pages = ["a\nb", "", "WARC/1.0\r\n"].map(|text| record("conversion", text));
+    let seeds = literals(&[
+        &(record("warcinfo", "isPartOf: a\r\n") + &pages.concat()),
+        "\u{feff}WARC/1.1\nwarc-type:conversion\ncontent-length:2\n\né",
+    ]);
+    Target::new(seeds, move |sample, _, errors| {
+        errors.note(read(&sample.blobs[0], Format::Wet, true));
+        // The same bytes as pages come back as they were.
+        let text = String::from_utf8_lossy(&sample.blobs[0]);
+        let file: String = text.split('t').map(|page| record("conversion", page)).collect();
+        let pages = Vec::from_iter(text.split('t').map(|page| Ok(page.to_owned())));
+        assert_eq!(read(file.as_bytes(), Format::Wet, true), Ok(pages), "{file:?}");
+    })
+}
+
+/// SentencePiece's two kinds of model, and a tiktoken file.
+pub(crate) fn tokenizer() -> Target {
+    let scratch = Scratch::new();
+    let seed = |name| fs::read(in_tests(&format!("fuzz/seeds/{name}"))).unwrap();
+    let seeds = ["bpe.model", "unigram.model", "bytes.tiktoken"].map(seed);
+    let seeds = seeds.map(|data| Sample::of_blobs(vec![data])).into();
+    let target = Target::new(seeds, move |sample, _, errors| {
+        let file = scratch.path("tokenizer.model");
+        fs::write(&file, &sample.blobs[0]).unwrap();
+        let mut options = Options::new(["-"], &file, "");
+        options.eos = Some("none".into());
+        options.split_pattern = (sample.seed == 2).then(|| "gpt2".into());
+        errors.note(ids(&options, "  the <x>mill ﬁ \0é漢 ▁ grinds  "));
+    });
+    Target { catches_panics: true, ..target }
 }
 
 pub(crate) fn tokens() -> Target {
