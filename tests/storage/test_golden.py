@@ -12,6 +12,7 @@ import shardmill
 from shardmill._checkpoint.values import decode
 from support import golden_files, spec_reader
 from support.commands import shardmill as command
+from support.commands import shardmill_json
 from support.paths import ROOT
 
 SETS = sorted((ROOT / "tests/golden").iterdir())
@@ -48,6 +49,22 @@ def test_kept_fields_and_the_datasets_of_a_split_come_back():
         dataset = shardmill.Dataset(folder)
         assert [dataset.fields(number) for number in range(len(dataset))] == fields
         assert [ids for ids, _ in spec_reader.dataset(folder)[1]] == [d.tolist() for d in dataset]
+
+
+def test_a_run_with_the_optional_fields_goes_on(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(ROOT / "tests/golden/2", tmp_path / "golden"))
+    job = json.loads(Path("resumed/ledger/000002/job.json").read_text())["body"]
+    assert job["inherited"] and job["base"]["origin"]
+
+    run, state = golden_files.resumed_run(8, tmp_path / "local")
+    with run:
+        assert (run.step, run.best) == (6, [(2, 1.0)])
+        assert state["optimizer"].state[state["model"][0].weight]["step"] == 6
+        for _ in run:
+            run.record(loss=1.05)
+    # The best step and the pinned one outlast this job's pruning.
+    assert shardmill.Checkpointer(run.checkpoints).steps() == [2, 3, 8]
+    assert shardmill_json("report", "resumed")[0]["steps"] == 8
 
 
 def test_the_specifications_are_enough_to_read_them(golden):

@@ -131,6 +131,27 @@ def write_split(scratch):
     os.remove("tokenizer.json")
 
 
+def resumed_run(steps, local_dir):
+    """A run that takes snapshots and ranks its checkpoints, and the state that it trains."""
+    state = learner() | {"loader": shardmill.Loader("text", 6, 2, framework="numpy")}
+    options = {"save_every": 2, "keep_last": 1, "keep_best": 1, "best_metric": "loss"}
+    options |= {"local_dir": local_dir, "snapshot_every": 1}
+    return shardmill.Run("resumed", state, steps=steps, **options), state
+
+
+def write_resumed(scratch):
+    """Two jobs, which store the optional fields: tails, origins, rankings, pins and annotations."""
+    for steps in 4, 6:
+        run, state = resumed_run(steps, scratch / "local")
+        with run:
+            for _ in run:
+                state["model"](torch.ones(2)).backward()
+                state["optimizer"].step()
+                run.record(loss=1 + abs(run.step - 2) / 100)
+                if run.step == 3:
+                    run.pin()
+
+
 def packers():
     return {
         packing: shardmill.Loader("text", 64, 2, packing=packing, framework="numpy")
@@ -211,5 +232,6 @@ if __name__ == "__main__":
         write_lz()
         write_packed()
         write_split(Path(folder))
+        write_resumed(Path(folder))
     lines = [f"{json.dumps(name)}: {json.dumps(value)}" for name, value in read().items()]
     Path("expected.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
