@@ -70,16 +70,17 @@ def timed_trainer(data: str, run_dir: str) -> None:
 
     edges: list[float] = []
 
-    def step(backend: Backend, arrays: dict[str, Any], _: object) -> dict[str, Any]:
+    def launch(backend: Backend, _: object) -> float:
         edges.append(time.perf_counter())
         time.sleep(STEP_SECONDS)
-        rows = [1.0] * len(arrays["targets"])
+        rows = [1.0] * len(backend._batch["targets"])
         if dist.is_initialized():
             dist.barrier()
         edges.append(time.perf_counter())
-        return {"loss": 1.0, "grad_norm": 1.0, "rows": rows, "own_seconds": STEP_SECONDS}
+        backend._pending.steps.append([rows, 0.0, 1.0, STEP_SECONDS])
+        return 0.0
 
-    Backend.step = step
+    Backend.launch = launch
     flags = ["--data", data, "--model", "tiny", "--run-dir", run_dir, "--steps", STEPS]
     flags += ["--seq-len", 2048, "--global-batch-size", 32, "--save-every", STEPS]
     with suppress(SystemExit):

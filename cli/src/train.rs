@@ -12,6 +12,9 @@ use crate::{
 #[derive(Args)]
 pub(crate) struct Arguments {
     /// A TOML file whose keys are these flags, as in seq_len = 2048; flags given here win
+    ///
+    /// A key may have _ or -, and a schedule is a string. Paths are relative to the working
+    /// directory. The file may have up to 32 MiB.
     #[arg(long, value_name = "FILE")]
     config: Option<std::path::PathBuf>,
     #[command(flatten)]

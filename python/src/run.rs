@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use parking_lot::Mutex;
 use pyo3::{intern, prelude::*, pybacked::PyBackedBytes, types::PyBytes};
-use pythonize::pythonize;
+use pythonize::{depythonize, pythonize};
 use shardmill_ckpt::{Checkpoint, Checkpointer, GroupError, LoadOptions, State};
 use shardmill_store::{Bytes, Error, ErrorKind, Result};
 use shardmill_trainer::{
@@ -67,6 +67,12 @@ impl TrainingState for UserState {
         let loaded = from.load(options, |stored| wanted(&loading, stored))?;
         self.ask(|state| loading.call_method0(state.py(), "finish")).map_err(shared)?;
         Ok(loaded)
+    }
+
+    fn arrived(&mut self, wait: bool) -> Result<Vec<Measured>> {
+        self.ask(|state| {
+            Ok(depythonize(&state.call_method1(intern!(state.py(), "arrived"), (wait,))?)?)
+        })
     }
 
     fn is_finite(&mut self) -> Result<bool> {
@@ -185,8 +191,12 @@ impl Run {
         })
     }
 
+    fn record_pending(&self, py: Python<'_>) -> PyResult<()> {
+        self.quick(py, Supervisor::record_pending)
+    }
+
     fn validating(&self, py: Python<'_>) -> PyResult<()> {
-        self.quick(py, Supervisor::validating)
+        call(py, || self.locked(Supervisor::validating))
     }
 
     fn validated(&self, py: Python<'_>, losses: BTreeMap<String, f64>) -> PyResult<()> {

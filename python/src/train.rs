@@ -6,15 +6,16 @@ use pyo3::{call::PyCallArgs, prelude::*};
 use pythonize::{depythonize, pythonize};
 use serde::de::DeserializeOwned;
 use shardmill_ckpt::{Contents, Group, State, Wanted};
-use shardmill_loader::Batch;
+use shardmill_loader::{Batch, Fed, Loader};
 use shardmill_store::{Error, ErrorKind, Result};
 use shardmill_trainer::{
-    Architecture, Backend, Computed, Model, Options, StackProvider, StateToLoad, StateToSave, Step,
-    Vocabulary,
+    Architecture, Backend, BatchSize, Computed, Model, Options, StackProvider, StateToLoad,
+    StateToSave, Step, StepQueue, Vocabulary,
 };
 
 use crate::{
     checkpoint::{PyState, group, wanted},
+    device::Feed,
     loader_batch::batch_dict,
     stacks::stack_provider,
 };
@@ -37,6 +38,32 @@ impl PyTorch {
     /// This rank, and how many there are.
     fn place(&self) -> Result<(usize, usize)> {
         self.group().map(|group| (group.rank(), group.size()))
+    }
+
+    /// Hands the back end the loader's next batch, which the loader makes on the GPU where it can.
+    fn take_next(&self, loader: &mut Loader) -> Result<Option<BatchSize>> {
+        let feed: Option<Py<Feed>> =
+            python(|py| Ok(self.backend.call_method0(py, "feed")?.extract(py)?))?;
+        let fed = match &feed {
+            Some(feed) => loader.next_on(&feed.get().0),
+            None => loader.next().map(|batch| Ok(Fed::Host(batch?.into()))),
+        };
+        let batch = match (fed.transpose()?, feed) {
+            (Some(Fed::Host(batch)), _) => *batch,
+            (Some(Fed::Device(staged)), Some(feed)) => {
+                let (shape, loss_tokens) = (&staged.arrays()[0].shape, staged.loss_tokens);
+                let (rows, tokens) = (shape[0] as u64, (shape[0] * shape[1]) as u64);
+                let fed = Fed::Device(staged);
+                if python(|py| self.ask(py, "take", (feed.get().object(py, fed)?,)))? {
+                    return Ok(Some(BatchSize { rows, tokens, loss_tokens }));
+                }
+                // The first batch has failed its check on the device.
+                loader.batch_at(loader.step())?
+            }
+            _ => return Ok(None),
+        };
+        let size = BatchSize::from(&batch);
+        python(|py| self.ask::<bool>(py, "take", (batch_dict(py, batch)?,))).map(|_| Some(size))
     }
 
     /// Calls a method that gives plain data.
@@ -63,6 +90,10 @@ impl Backend for PyTorch {
         })
     }
 
+    fn expect_checkpoint(&mut self) -> Result<()> {
+        python(|py| self.ask(py, "expect_checkpoint", ()))
+    }
+
     fn build(&mut self, vocabulary: &Vocabulary) -> Result<Model> {
         python(|py| self.ask(py, "build", (pythonize(py, vocabulary)?,)))
     }
@@ -84,8 +115,8 @@ impl Backend for PyTorch {
         Ok(Box::new(Loading(python(|py| self.backend.call_method1(py, "state_to_load", place))?)))
     }
 
-    fn step(&mut self, batch: Batch, step: &Step) -> Result<Computed> {
-        python(|py| self.ask(py, "step", (batch_dict(py, batch)?, pythonize(py, step)?)))
+    fn queue(&mut self) -> Option<&mut dyn StepQueue> {
+        Some(self)
     }
 
     fn evaluate(&mut self, batch: Batch, micro_batch_size: u64) -> Result<f64> {
@@ -96,6 +127,14 @@ impl Backend for PyTorch {
         python(|py| self.ask(py, "is_finite", ()))
     }
 
+    fn may_hold_infinities(&mut self) -> Result<bool> {
+        python(|py| self.ask(py, "may_hold_infinities", ()))
+    }
+
+    fn overlaps_saves(&self) -> bool {
+        true
+    }
+
     fn state_to_save(&mut self) -> Result<Box<dyn StateToSave + '_>> {
         let place = self.place()?;
         Ok(Box::new(python(|py| {
@@ -104,9 +143,21 @@ impl Backend for PyTorch {
     }
 
     fn close(&mut self) {
-        if self.group.is_some() {
-            drop(python(|py| py.import("shardmill._train")?.call_method0("leave").map(drop)));
-        }
+        drop(python(|py| py.import("shardmill._train")?.call_method0("leave").map(drop)));
+    }
+}
+
+impl StepQueue for PyTorch {
+    fn take(&mut self, loader: &mut Loader) -> Option<Result<BatchSize>> {
+        self.take_next(loader).transpose()
+    }
+
+    fn launch(&mut self, step: &Step) -> Result<f64> {
+        python(|py| self.ask(py, "launch", (pythonize(py, step)?,)))
+    }
+
+    fn finished(&mut self, wait: bool) -> Result<Vec<Computed>> {
+        python(|py| self.ask(py, "finished", (wait,)))
     }
 }
 

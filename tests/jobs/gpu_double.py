@@ -28,6 +28,7 @@ for real in Path(sysconfig.get_path("platlib")).glob("nvidia/*/lib/libcufile.so.
 import torch  # noqa: E402
 
 from shardmill import _cuda  # noqa: E402
+from shardmill.__main__ import main  # noqa: E402
 from shardmill.gpu_check import _bench, _copies, _speed  # noqa: E402
 from support.device_waits import DeviceWaits  # noqa: E402
 
@@ -151,6 +152,41 @@ on_gpu(5, fail_cuStreamWaitEvent=1)
 first = loader._feed.tensors(staged, loader._loader.batch_at)
 assert torch.equal(first["input_ids"], loader.batch_at(1)["input_ids"])
 assert int(next(loader)["step"]) == 2 and "cuStreamWait" in loader.stats()["device"]["reason"]
+
+
+def trained(name, *parts):
+    """The losses and the batches' path of `shardmill train`, with a job for each of `parts`."""
+    from shardmill._train.backend import Backend
+
+    finished, losses, paths = Backend.finished, [], set()
+
+    def note(backend, wait):
+        paths.add(backend._feed.route()["path"])
+        losses.extend(steps := finished(backend, wait))
+        return steps
+
+    flags = ["--data", folder / "data/zstd", "--model", "tiny", "--run-dir", folder / name]
+    flags += ["--seq-len", 16, "--document-masks", "--micro-batch-size", 3, "--save-every", 2]
+    flags += ["--warmup-steps", 1, "--decay", "none"]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Backend, "finished", note)
+        for steps in parts:
+            with pytest.raises(SystemExit, match="0"):
+                main(["train", *map(str, flags), "--steps", str(steps)])
+    return [step["loss"] for step in losses], paths
+
+
+# The trainer makes its batches on the device, and resumes from a save that it has overlapped.
+_cuda.ordinal_of = lambda tensor: None
+expected, _ = trained("on the host", 5)
+on_gpu(10)
+assert trained("on the device", 3, 5) == (expected, {"pinned"})
+assert count(10, "calls cuLaunchKernel") > 0 and count(10, "faults") == 0
+# A first batch that comes out wrong is made again on the host.
+with pytest.MonkeyPatch.context() as patch:
+    filled = _cuda.Feed._filled
+    patch.setattr(_cuda.Feed, "_filled", lambda *it: filled(*it) | {"targets": torch.zeros(1)})
+    assert trained("after a fault", 2) == (expected[:2], {"plain"})
 
 # A child must neither use the driver nor hang, and the parent exits with batches on their way.
 on_gpu(0)

@@ -16,7 +16,7 @@ from torch import nn
 from torch.distributed.fsdp import fully_shard
 
 import shardmill
-from shardmill._train.parallel import start_group
+from shardmill._train.group import start_group
 
 data, location, keywords = sys.argv[1], sys.argv[2], json.loads(sys.argv[3])
 fault, faulty, at = (keywords.pop(name, None) for name in ("fault", "rank", "at"))

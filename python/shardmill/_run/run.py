@@ -2,7 +2,6 @@
 
 import json
 import logging
-import math
 import traceback
 from collections.abc import Iterator, Mapping, MutableMapping
 from contextlib import ExitStack, contextmanager
@@ -17,9 +16,8 @@ from .._checkpoint.options import native_options
 from .._checkpoint.sizing import SizeEstimate
 from .._errors import InvalidError
 from .._locations import Location, as_text
-from . import signals
+from . import readback, signals
 from .options import RunOptions, SupervisionOptions
-from .scaling import skips_overflows
 from .state import Callback, File, UserState
 
 if TYPE_CHECKING:
@@ -54,37 +52,46 @@ class Run:
         steps: The step at which the run ends. By default, where the data does.
         save_every: Save at each multiple of this step.
         save_minutes: Save by the clock instead. "auto", the default, weighs the cost of a save
-            against the rate of failures. "never" saves only on request and at the end.
+            against the rate of failures: those in the ledger, and an assumed one in 24 hours or
+            50,000 device-hours. It leaves twice the time that a save takes to become durable.
+            "never" saves only on request and at the end. A run that saves by the clock and deletes
+            nothing warns of how much it may store a day.
         save_last: False leaves the last step unsaved when the run finishes or the loop is left.
             A signal, a `STOP` file or `time_limit` still saves.
         snapshot_every: Keep the state in `local_dir`, and on `peer_copies` other nodes, after so
-            many steps. "auto", the default with `peer_copies`, goes by the measured cost.
+            many steps. "auto", the default with `peer_copies`, goes by the measured cost. Without
+            `peer_copies`, snapshots outlive only processes, and the default is "never".
         keep_best: Save each step that is among this many best so far, and keep those from being
-            pruned. `best` names them.
+            pruned. `best` names them. A tie goes to the earlier step, and a metric that is not
+            finite is never the best. The ranking holds over restarts and goes back with a rewind,
+            and another metric or mode begins a new one.
         best_metric: What ranks them: "validation", the default, for the mean of the figures put
             into `validation()`; "validation/NAME" for one of those; or "loss", which ranks only
-            steps that are saved anyway.
+            steps that are saved anyway. Ranking by validation takes a collective after each step.
         best_mode: "min", the default, or "max" for a metric such as an accuracy.
         files: Attached to each checkpoint by name: bytes, a `Path`, or a function that gives
             either. Rank 0 reads them at each save.
         time_limit: Save and stop within this long from now: seconds, or text such as "3h50m".
         hang_timeout: End the job when a rank hangs for this long. Without it, a rank is named
-            after five minutes and the job is left alone.
+            after five minutes, and only the process group's own timeout ends the job.
         max_rewinds: On a spike or a NaN, go back and skip data, up to this often in the run.
-            By default, never.
+            By default, never. It goes to the newest checkpoint or snapshot before the skipped
+            steps, or else the oldest, so a new run saves after its first step.
         skip_around: The steps that are skipped on each side of the spike: 100, or 1% of a
             shorter run.
         spike_rise: A spike lies at least this share above the recent loss: 0.1 by default.
-        init_from: `RUN` or `RUN@STEP`, whose whole state a new run begins with.
+        init_from: `RUN` or `RUN@STEP`, whose whole state a new run begins with. It may also name
+            a checkpoint store, and applies only until this run has saved.
         init_weights: The same, but for its modules alone.
         settings: Plain values such as the learning rate. A resume says which have changed.
-        callback: Called on rank 0 with a dict of each step's figures, up to two seconds late.
+        callback: Called on rank 0 with a dict of each step's figures, a little later. The
+            figures of a validation are under "validation/NAME".
         flops_per_token: For MFU. By default from the size of the modules in `state`.
         peak_flops: One device's, for MFU. By default the dense bf16 peak of a known GPU.
         overlap: Promises what `Checkpointer.overlap` does, for the optimizers in `state`.
         replay: Compute this step again from the checkpoint before it, and write nothing.
             `verdict` then tells whether each rank's loss has repeated.
-        mirrors: Other folders or URLs, which get a copy of each checkpoint.
+        mirrors: Other folders or URLs, which get a copy of each checkpoint, but not the ledger.
         options: `keep_last`, `keep_every`, `local_dir`, `peer_copies` and the others that a
             `Checkpointer` takes.
     """
@@ -117,6 +124,7 @@ class Run:
         user_state.files.update(files or {})
         loader = user_state.loader._arguments[0]
         own = {name: loader[name] for name in _COMPARED} | {"steps": steps}
+        size = SizeEstimate(state)
         plan: dict[str, Any] = {
             "run_dir": self.location,
             "steps": steps,
@@ -126,11 +134,12 @@ class Run:
             "checkpoints": given,
             "weights": user_state.weights,
             "settings": own | _settings(settings or {}),
-            "bytes": SizeEstimate(state).bytes,
+            "bytes": size.bytes,
+            "gpu": size.gpu,
             "replay": None if replay is None else {"step": replay},
         }
         self._timer: OwnWorkTimer | None = None
-        self._counts: tuple[Any, int] | None = None
+        self._counts: tuple[int, int] | None = None
         self._is_recorded = False
         with ExitStack() as undo:
             undo.callback(signals.catch())
@@ -193,46 +202,49 @@ class Run:
     ) -> None:
         """Tells what the step has come to, once the optimizer has taken it.
 
-        With a `GradScaler` in the state, a figure that is not finite is that of a step which the
-        scaler has skipped, and is left out.
+        It does not wait for a GPU: tensors are copied behind the step's work, and judged when they
+        arrive. With a `GradScaler` in the state, a figure that is not finite is that of a step
+        which the scaler has skipped. It is left out, as long as the weights are finite and the
+        scale is at least 2**-24.
 
         Args:
             loss: The mean over this rank's targets. A rank that computes none leaves it out.
             grad_norm: Of the whole model's gradient.
             lr: The learning rate.
             row_losses: The sum over each of this rank's rows, by which `blame` sorts them. It
-                makes `loss` needless.
+                makes `loss` needless, and lets a replay use fewer ranks.
         """
         if self._counts is None:
             raise InvalidError("no step is under way; call `record` inside the loop over the run")
-        targets, tokens = int(self._counts[0]), self._counts[1]
-        rows = [] if row_losses is None else _rows(row_losses)
-        mean = _number(loss)
-        # The mean over no targets is NaN, and no sign of trouble.
-        total = (mean * targets if targets else 0.0) if mean is not None else None
-        total = sum(rows) if total is None and rows else total
-        norm, own = _number(grad_norm), self._timer.end() if self._timer else None
-        if self._user_state.scalers:
-            is_finite = [figure is None or math.isfinite(figure) for figure in (total, norm)]
-            # Weights that are not finite show that the scaler has not skipped the step after all.
-            if (
-                not all(is_finite)
-                and skips_overflows(self._user_state.scalers)
-                and self._user_state.is_finite()
-            ):
-                norm = None
-                if not is_finite[0]:
-                    total, rows = None, []
-        self._native.record(total, targets, tokens, norm, _number(lr), own, rows)
+        figures = [
+            readback.number(loss),
+            readback.number(grad_norm),
+            readback.number(lr),
+            readback.rows(row_losses),
+            self._timer.end() if self._timer else None,
+            *self._counts,
+        ]
+        pending = self._user_state.pending.steps
+        if self._is_recorded and pending:
+            pending[-1] = figures
+        elif pending or readback.Later in map(type, figures):
+            pending.append(figures)
+            self._native.record_pending()
+        else:
+            self._native.record(*self._user_state.measured(*figures))
         self._is_recorded = True
 
     @contextmanager
     def validation(self) -> Iterator[dict[str, SupportsFloat]]:
-        """Surrounds validating, after `record`. Rank 0's losses, put into the dict, are kept."""
+        """Surrounds validating, after `record`. Rank 0's losses, put into the dict, are kept.
+
+        It first waits until the device has ended the step, so that each gets its own time.
+        """
         losses: dict[str, SupportsFloat] = {}
         self._native.validating()
         yield losses
-        self._native.validated({str(name): _number(loss) or 0.0 for name, loss in losses.items()})
+        known = {str(name): readback.read_now(loss) or 0.0 for name, loss in losses.items()}
+        self._native.validated(known)
 
     def save(self) -> None:
         """Has the step under way saved when it ends. All ranks call it in the same step."""
@@ -341,15 +353,3 @@ def _settings(settings: Mapping[str, Any]) -> dict[str, Any]:
         json.dumps(dict(settings), default=str), parse_constant=str
     )
     return as_json
-
-
-def _number(value: Any) -> float | None:
-    if hasattr(value, "full_tensor"):
-        value = value.full_tensor()
-    return None if value is None else float(value.item() if hasattr(value, "item") else value)
-
-
-def _rows(losses: Any) -> list[float]:
-    if getattr(losses, "ndim", 1) != 1:
-        raise InvalidError(f"row_losses has one number a row, not the shape {tuple(losses.shape)}")
-    return list(losses.tolist() if hasattr(losses, "tolist") else losses)

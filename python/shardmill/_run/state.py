@@ -5,21 +5,34 @@ import os
 import sys
 from collections.abc import Callable, Mapping, MutableMapping
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._checkpoint import Loading, registry, state_to_save, weights
 from .._checkpoint.checkpointer import _contents
 from .._checkpoint.overlap import Overlap
 from .._errors import InvalidError
 from .._loader import Loader
-from .scaling import scalers
+from .readback import Pending
+from .scaling import scalers, skips_overflows
 
 Callback = Callable[[dict[str, float]], object]
 File = bytes | os.PathLike[str] | Callable[[], bytes | os.PathLike[str]]
 
 
+class Measured(NamedTuple):
+    """As in `trainer/`. The loss is the sum over this rank's targets."""
+
+    loss: float | None
+    loss_tokens: int
+    tokens: int
+    grad_norm: float | None
+    lr: float | None
+    own_seconds: float | None
+    rows: list[float]
+
+
 class UserState:
-    """Its methods but `idle` serve those of `TrainingState` in `trainer/`."""
+    """Most of its methods serve those of `TrainingState` in `trainer/`."""
 
     def __init__(
         self, state: MutableMapping[Any, Any], place: tuple[int, int], callback: Callback | None
@@ -40,6 +53,8 @@ class UserState:
         self.weights = list(weights.checks(state))
         self.overlap: Overlap | None = None
         self.files: dict[str, File] = {}
+        #: The arguments of `measured` for each step that the device may still be computing.
+        self.pending = Pending()
         self._update_checks: list[Callable[[], None]] | None = None
         if sys.modules.get("torch"):
             from .._frameworks.torch.optimizers.kinds import standard
@@ -57,6 +72,32 @@ class UserState:
         if self._update_checks is None:
             checks = (hooks.watch_updates(self._state) for hooks in registry.hooks())
             self._update_checks = list(filter(None, checks))
+
+    def measured(
+        self,
+        mean: float | None,
+        norm: float | None,
+        lr: float | None,
+        rows: list[float],
+        own_seconds: float | None,
+        targets: int,
+        tokens: int,
+    ) -> Measured:
+        # The mean over no targets is NaN, and no sign of trouble.
+        total = (mean * targets if targets else 0.0) if mean is not None else None
+        total = sum(rows) if total is None and rows else total
+        if self.scalers:
+            is_finite = [figure is None or math.isfinite(figure) for figure in (total, norm)]
+            # Weights that are not finite show that the scaler has not skipped the step after all.
+            # They never become finite again, so those of a later step tell as much.
+            if not all(is_finite) and skips_overflows(self.scalers) and self.is_finite():
+                norm = None
+                if not is_finite[0]:
+                    total, rows = None, []
+        return Measured(total, targets, tokens, norm, lr, own_seconds, rows)
+
+    def arrived(self, wait: bool) -> list[dict[str, Any]]:
+        return [self.measured(*figures)._asdict() for figures in self.pending.arrived(wait)]
 
     def state_to_save(self) -> Any:
         while self._update_checks:

@@ -1,52 +1,79 @@
 """One rank's model and optimizer. Each method serves that of `Backend` in `trainer/`."""
 
+import time
+from contextlib import AbstractContextManager, ExitStack
+from functools import partial
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from numpy.typing import NDArray
 
-from .._batch import NO_LOSS, micro_batches
+from .. import _cuda, _native
+from .._batch import NO_LOSS, Batch, micro_batches
 from .._checkpoint import Loading, state_to_save
-from .._frameworks.torch.weights import is_finite
+from .._frameworks.torch.overlap import TorchOverlap
+from .._frameworks.torch.weights import has_infinite_constants, is_finite
 from .._inputs import model_inputs
-from .._run import models, signals
+from .._run import models, readback, signals
 from .._run.timing import OwnWorkTimer
 from . import model
 from .balance import find_balance
-from .parallel import ParallelModel, choose_device, plan_splits
+from .group import choose_device
+from .masks import lean_masks
+from .parallel import ParallelModel, own_boxes, plan_splits
+from .weights import PretrainedWeights, RandomWeights, Weights
+
+
+class _WrongBatchError(Exception):
+    """The first batch that the loader has made on the GPU is not the CPU's."""
 
 
 class Backend:
     def __init__(self, options: dict[str, Any]) -> None:
         self._options = SimpleNamespace(**options)
         self._device = choose_device()
+        self._options.attention = model.find_attention(self._options, self._device)
         self._config = model.find_config(self._options)
+        self._pending = readback.Pending()
 
     def describe(self) -> dict[str, Any]:
         return model.describe(self._options, self._config)
 
+    def expect_checkpoint(self) -> None:
+        # Drawing weights is far quicker than reading them.
+        if model.is_decided_by(self._config):
+            self._options.from_scratch = True
+
     def build(self, vocabulary: dict[str, Any]) -> dict[str, Any]:
-        self._model = model.build(self._options, self._config, vocabulary)
-        self._balance = find_balance(self._options, self._model)
-        if self._device.type == "cpu":
-            model.check_attention(self._options, self._model, self._device)
-        if self._options.activation_checkpointing:
-            model.checkpoint_activations(self._options, self._model)
-        self._splits = plan_splits(self._options, self._model)
-        on_gpu = self._device.type == "cuda"
+        options, device = self._options, self._device
+        self._weights: Weights = (
+            PretrainedWeights(device, partial(own_boxes, options))
+            if model.is_pretrained(options)
+            else RandomWeights(device)
+        )
+        self._model = model.build(options, self._config, vocabulary, self._weights)
+        # Here all ranks share one error. Any other model can run only once it is distributed.
+        self._is_tried = device.type == "cpu" and self._weights.is_whole
+        if self._is_tried:
+            self._try_model()
+        if options.activation_checkpointing:
+            model.checkpoint_activations(options, self._model)
+        plan_splits(options, self._model)
         return {
             "parameters": self._model.num_parameters(),
-            "device": torch.cuda.get_device_name(self._device) if on_gpu else "the CPU",
+            "device": "the CPU" if device.type == "cpu" else torch.cuda.get_device_name(device),
+            "gpu": _cuda.ordinal_of(torch.empty(0, device=device)),
             "config": self._model.config.to_json_string(),
         }
 
     def distribute(self) -> None:
         options = self._options
-        self._parallel = ParallelModel(options, self._model, self._splits, self._device)
-        if self._device.type != "cpu":
-            # A model that is made for a GPU would take minutes over this on the CPU.
-            model.check_attention(options, self._model, self._device)
+        self._parallel = ParallelModel(options, self._model, self._weights, self._device)
+        if not self._is_tried:
+            with self._autocast():
+                self._try_model()
+            self._parallel.reshard()
         parameters = list(self._model.parameters())
         matrices = [parameter for parameter in parameters if parameter.ndim > 1]
         vectors = [parameter for parameter in parameters if parameter.ndim <= 1]
@@ -60,7 +87,13 @@ class Backend:
         )
         # DDP's wrapper tells a save that the replicas are equal, so that it need not compare them.
         self._state = {"model": self._parallel.forward, "optimizer": self._optimizer}
+        self._overlap = TorchOverlap()
+        self._overlap.add(self._optimizer)
+        # Only the optimizer writes weights, so a save need never wait for this thread to be idle.
+        self._always = ExitStack()
+        self._always.enter_context(self._overlap.idle())
         self._timer = OwnWorkTimer([self._parallel.forward], [self._optimizer])
+        self._feed = _cuda.Feed(torch.empty(0, device=self._device))
         signals.catch()
 
     def flops_per_token(self) -> float | None:
@@ -69,15 +102,57 @@ class Backend:
     def is_finite(self) -> bool:
         return is_finite([self._model])
 
+    def may_hold_infinities(self) -> bool:
+        return has_infinite_constants([self._model])
+
     def state_to_load(self, rank: int, world_size: int) -> Any:
+        self._overlap.finish()
         return Loading(self._state, rank, world_size)
 
     def state_to_save(self, rank: int, world_size: int) -> Any:
-        return state_to_save(self._state, rank, world_size)
+        return state_to_save(self._state, rank, world_size, self._overlap)
 
-    def step(self, arrays: dict[str, NDArray[Any]], step: dict[str, Any]) -> dict[str, Any]:
+    def feed(self) -> _native.Feed | None:
+        return self._feed.native
+
+    def take(self, fed: "_native.Staged | Batch") -> bool:
+        """Keeps a batch for the next step. False asks for the same batch from the host."""
+
+        def refuse(_step: int) -> NoReturn:
+            raise _WrongBatchError
+
+        try:
+            self._batch = self._feed.tensors(fed, refuse)
+        except _WrongBatchError:
+            return False
+        return True
+
+    def launch(self, step: dict[str, Any]) -> float:
+        """Queues a step on the device, and gives the seconds that it has waited for a save."""
         self._timer.begin()
-        parts, losses = self._parts(arrays, step["micro_batch_size"]), []
+        with self._lean_masks():
+            rows, balance = self._backward(step)
+        norm = self._parallel.finish_gradients(self._options.clip)
+        for group in self._optimizer.param_groups:
+            group["lr"] = step["lr"]
+        began = time.perf_counter()
+        self._overlap.finish()
+        blocked = time.perf_counter() - began
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+        figures = [readback.rows(rows), readback.number(balance), readback.number(norm)]
+        self._pending.steps.append([*figures, self._timer.end()])
+        return blocked
+
+    def finished(self, wait: bool) -> list[dict[str, Any]]:
+        return [
+            {"loss": sum(rows) + balance, "grad_norm": norm, "rows": rows, "own_seconds": own}
+            for rows, balance, norm, own in self._pending.arrived(wait)
+        ]
+
+    def _backward(self, step: dict[str, Any]) -> tuple[torch.Tensor, torch.Tensor | float]:
+        """Gives each row's loss, and the balancing loss once for each target."""
+        parts, losses = micro_batches(self._batch, step["micro_batch_size"]), []
         balance, routed = self._balance, self._route(parts, step)
         torch.manual_seed(step["seed"])
         for part in parts:
@@ -90,22 +165,16 @@ class Backend:
                     loss = loss + balance.loss(sums, routed)
                 loss.backward()
             losses.append(rows.detach())
-        norm = self._parallel.finish_gradients(self._options.clip)
-        for group in self._optimizer.param_groups:
-            group["lr"] = step["lr"]
-        self._optimizer.step()
-        self._optimizer.zero_grad()
-        row_losses = torch.cat(losses).tolist()
-        total = sum(row_losses)
-        if balance and routed is not None:
-            total += balance.loss(routed, routed).item() * int(arrays["loss_tokens"])
-        figures = {"loss": total, "grad_norm": norm.item(), "rows": row_losses}
-        return figures | {"own_seconds": self._timer.end()}
+        if not balance or routed is None:
+            return torch.cat(losses), 0.0
+        return torch.cat(losses), balance.loss(routed, routed).double() * self._batch["loss_tokens"]
 
     @torch.no_grad()
     def evaluate(self, arrays: dict[str, NDArray[Any]], micro_batch_size: int) -> float:
         self._model.eval()
-        losses = [self._row_losses(part) for part in self._parts(arrays, micro_batch_size)]
+        with self._lean_masks():
+            parts = micro_batches(self._feed.copy(arrays), micro_batch_size)
+            losses = [self._row_losses(part) for part in parts]
         self._model.train()
         self._parallel.reshard()
         return torch.cat(losses).double().sum().item()
@@ -126,12 +195,18 @@ class Backend:
         return self._balance.of_step(sums)
 
     def _logits(self, batch: dict[str, torch.Tensor], forward: Any) -> Any:
-        with torch.autocast(self._device.type, torch.bfloat16, enabled=self._options.bf16):
+        with self._autocast():
             return forward(**model_inputs(batch, self._model)).logits
 
-    def _parts(self, arrays: dict[str, NDArray[Any]], rows: int) -> list[dict[str, torch.Tensor]]:
-        batch = {name: torch.from_numpy(array).to(self._device) for name, array in arrays.items()}
-        return micro_batches(batch, rows)
+    def _autocast(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self._device.type, torch.bfloat16, enabled=self._options.bf16)
+
+    def _lean_masks(self) -> AbstractContextManager[None]:
+        return lean_masks(has_documents=self._options.document_masks)
+
+    def _try_model(self) -> None:
+        self._balance = find_balance(self._options, self._model)
+        model.check_attention(self._options, self._model, self._device)
 
     def _row_losses(self, batch: dict[str, torch.Tensor]) -> torch.Tensor:
         """The sum over each row's targets."""

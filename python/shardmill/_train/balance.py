@@ -76,7 +76,10 @@ def find_balance(options: SimpleNamespace, model: Any) -> Balance | None:
         if coefficient:
             raise InvalidError(f"{unknown}; {remedy}")
         return None
-    ids = torch.arange(2 * min(options.seq_len, 8)).view(2, -1) % config.vocab_size
+    ids = (
+        torch.arange(2 * min(options.seq_len, 8), device=model.device).view(2, -1)
+        % config.vocab_size
+    )
     with failing_as(f"{options.model} fails on a trial batch", remedy), torch.no_grad():
         theirs = getattr(model.eval()(input_ids=ids, use_cache=False), "aux_loss", None)
     if not isinstance(theirs, torch.Tensor):
@@ -86,7 +89,9 @@ def find_balance(options: SimpleNamespace, model: Any) -> Balance | None:
     with failing_as(unknown, remedy), torch.no_grad():
         model(input_ids=ids, use_cache=False)
         sums = balance.sums(ids)
-    if not torch.allclose(balance.loss(sums, sums), coefficient * theirs, rtol=1e-4):
+    # transformers takes its softmax in the logits' own precision.
+    rounding = 5e-2 if torch.is_autocast_enabled(ids.device.type) else 1e-4
+    if not torch.allclose(balance.loss(sums, sums), coefficient * theirs.float(), rtol=rounding):
         raise InvalidError(f"{unknown}; {remedy}")
     model.train()
     return balance

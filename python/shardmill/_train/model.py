@@ -1,5 +1,7 @@
 """Making a transformers model from `--model`."""
 
+import logging
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -13,9 +15,12 @@ from transformers.utils.hub import cached_file
 
 from .. import _native
 from .._errors import InvalidError
+from .._frameworks.transformers.models import on_meta_device
 from .._frameworks.transformers.record import mark_whole
 from .._inputs.choose import Needs, UnsuitedError, check_causal, choose
+from .._inputs.styles import attention_of
 from .._inputs.trial import MismatchError
+from .weights import Weights
 
 TINY = "tiny"
 _VOCABULARY_FILES = ("tokenizer.model", "spiece.model", "tekken.json", "vocab.json", "vocab.txt")
@@ -62,7 +67,7 @@ def describe(options: SimpleNamespace, config: Any) -> dict[str, Any]:
     # Rotary positions are computed, so such a model can learn longer rows than it has seen.
     rotary = getattr(text, "rope_parameters", None)
     longest = 0 if rotary else getattr(text, "max_position_embeddings", None) or 0
-    pretrained = options.model != TINY and not options.from_scratch
+    pretrained = is_pretrained(options)
     tokenizer = _own_tokenizer(options.model) if pretrained else None
     added = {} if tokenizer is None else tokenizer.added_tokens_decoder
     return {
@@ -75,24 +80,61 @@ def describe(options: SimpleNamespace, config: Any) -> dict[str, Any]:
     }
 
 
-def build(options: SimpleNamespace, config: Any, vocabulary: dict[str, Any]) -> Any:
-    """The whole model, in fp32 on the CPU, and the same on every rank."""
+def is_pretrained(options: SimpleNamespace) -> bool:
+    return options.model != TINY and not options.from_scratch
+
+
+def is_decided_by(config: Any) -> bool:
+    """Whether `from_pretrained` makes the model that `from_config` does, but for its values.
+
+    Files may break a tie, quantized ones change the modules, and a load unfreezes every weight.
+    """
+    if any(hasattr(part, "quantization_config") for part in (config, config.get_text_config())):
+        return False
+    with suppress(Exception):
+        model = on_meta_device(_family(config)._model_mapping[type(config)], config, torch.float32)
+        is_frozen = any(not weight.requires_grad for weight in model.parameters())
+        return not (model.all_tied_weights_keys or is_frozen)
+    return False
+
+
+def find_attention(options: SimpleNamespace, device: torch.device) -> str | None:
+    """The run's attention, where the device has it. A GPU's run may be resumed on the CPU."""
+    attention: str | None = options.attention
+    if device.type == "cpu" and attention not in (None, "sdpa", "eager"):
+        if os.environ.get("RANK", "0") == "0":
+            message = "--attention %s trains only on a GPU, so this job uses the model's default"
+            logging.getLogger("shardmill").warning(message, attention)
+        return None
+    return attention
+
+
+def build(
+    options: SimpleNamespace, config: Any, vocabulary: dict[str, Any], weights: Weights
+) -> Any:
+    """The model in fp32, the same on every rank. It is on the CPU, but for what `weights` has."""
     transformers.logging.disable_progress_bar()
     torch.manual_seed(options.seed)
     if options.model == TINY:
         config.vocab_size = vocabulary["size"]
         config.bos_token_id, config.eos_token_id = vocabulary["bos"], vocabulary["eos"]
-    settings = {"dtype": torch.float32, "trust_remote_code": False}
-    if options.model == TINY or options.from_scratch:
-        with failing_as(f"cannot build {options.model}", "check its config.json"):
+    settings: dict[str, Any] = {"dtype": torch.float32, "trust_remote_code": False}
+    other = ""
+    if options.attention:
+        settings["attn_implementation"], other = options.attention, ", or change --attention"
+    if not is_pretrained(options):
+        remedy = f"check its config.json{other}"
+        with failing_as(f"cannot build {options.model}", remedy), weights.deferring():
             model = _family(config).from_config(config, **settings)
         if options.model != TINY:
             with suppress(OSError):
                 generation = transformers.GenerationConfig.from_pretrained(options.model)
                 model.generation_config = generation
     else:
-        remedy = "--from-scratch starts from random weights"
-        with failing_as(f"cannot load the weights of {options.model}", remedy):
+        remedy = f"--from-scratch starts from random weights{other}"
+        # Kernels from the Hub would be chosen by the device that the model is on for now.
+        settings["use_kernels"] = False
+        with failing_as(f"cannot load the weights of {options.model}", remedy), weights.deferring():
             model = _family(config).from_pretrained(options.model, config=config, **settings)
     model.config.architectures = [type(model).__name__]
     mark_whole(model)
@@ -140,6 +182,8 @@ def check_attention(options: SimpleNamespace, model: Any, device: torch.device) 
             remedy = "--micro-batch-size 1"
         elif error.longest_row:
             remedy = f"--seq-len {error.longest_row}"
+        elif attention_of(model.config) not in ("sdpa", "eager"):
+            remedy = f"--attention sdpa or eager, or else {remedy}"
         name = f"{options.model} ({model.config.model_type})"
         raise InvalidError(f"{name} {error.fault}; use {remedy}") from error
 
@@ -160,6 +204,8 @@ def failing_as(what: str, remedy: str) -> Iterator[None]:
     """transformers and the libraries below it raise errors of many classes for bad files."""
     try:
         yield
+    except InvalidError:
+        raise
     except Exception as error:
         cause = " ".join(str(error).split("\n\n")[0].split()).rstrip(".")
         raise InvalidError(f"{what} ({cause}); {remedy}") from error

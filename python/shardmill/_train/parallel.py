@@ -1,7 +1,6 @@
 """Spreading a model among ranks: DDP, FSDP2, or FSDP2 with tensor parallelism."""
 
 import math
-import os
 from collections import defaultdict
 from contextlib import AbstractContextManager, nullcontext
 from fnmatch import fnmatchcase
@@ -12,14 +11,16 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FSDPModule, fully_shard
-from torch.distributed.rendezvous import rendezvous
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import get_total_norm
 
 from .._errors import InvalidError
+from .group import extend_timeout
+from .weights import Box, Boxes, Weights
 
 # The styles of transformers' plans, in torch's terms.
 SPLITS: dict[str, Any] = {
@@ -34,29 +35,8 @@ SPLITS: dict[str, Any] = {
 SUMMED = "replicated_with_grad_allreduce"
 
 
-def choose_device() -> torch.device:
-    """A GPU if there is one for each rank on this node, and else the CPU."""
-    if torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", 1)):
-        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
-    return torch.device("cpu")
-
-
-def start_group() -> None:
-    device = choose_device()
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    store, rank, size = next(rendezvous("env://"))
-    # torchrun keeps its store over a restart, with the addresses of the dead ranks in it. Each node
-    # counts its own restarts, so with several only TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 helps.
-    if os.environ.get("GROUP_WORLD_SIZE") == "1":
-        attempt = f"attempt-{os.environ.get('TORCHELASTIC_RESTART_COUNT')}"
-        store = dist.PrefixStore(attempt, store)  # type: ignore[attr-defined]
-    backend = "nccl" if device.type == "cuda" else "gloo"
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size)
-
-
-def plan_splits(options: SimpleNamespace, model: Any) -> dict[str, str]:
-    """The style of each module of the base model that `--tp` affects. Embeddings stay whole."""
+def plan_splits(options: SimpleNamespace, model: Any) -> dict[Module, str]:
+    """The style of each module that `--tp` affects. Embeddings stay whole."""
     tp, config = options.tp, model.config
     if tp == 1:
         return {}
@@ -77,47 +57,94 @@ def plan_splits(options: SimpleNamespace, model: Any) -> dict[str, str]:
     for name, style in styles.items():
         if style in SPLITS:
             weight = model.base_model.get_submodule(name).weight
-            sizes[f"width of {name}"] = weight.shape[0 if style.startswith("colwise") else 1]
+            sizes[f"width of {name}"] = weight.shape[_split_dimension(style)]
     for name, size in sizes.items():
         if size % tp:
             raise InvalidError(
                 f"--tp {tp} does not divide the {name} of {options.model}, {size}; "
                 "choose one that does, or use --fsdp"
             )
-    return styles
+    return {model.base_model.get_submodule(name): style for name, style in styles.items()}
+
+
+def own_boxes(options: SimpleNamespace, model: Any) -> Boxes:
+    """Which part of each matrix `ParallelModel` leaves on this rank."""
+    splits, tp = plan_splits(options, model), options.tp
+    rank, size = (dist.get_rank(), dist.get_world_size()) if _is_sharded(options) else (0, 1)
+
+    def own_box(module: Module, shape: torch.Size) -> Box:
+        spans = [range(length) for length in shape]
+        if (style := splits.get(module)) in SPLITS:
+            dimension = _split_dimension(style)
+            spans[dimension] = _chunk(spans[dimension], rank % tp, tp)
+        spans[0] = _chunk(spans[0], rank // tp, size // tp)
+        return tuple(slice(span.start, span.stop) for span in spans)
+
+    return own_box
+
+
+def _split_dimension(style: str) -> int:
+    return 0 if style.startswith("colwise") else 1
+
+
+def _chunk(span: range, index: int, count: int) -> range:
+    """As `torch.chunk` cuts, with empty chunks at the end."""
+    length = -(-len(span) // count)
+    return span[index * length : (index + 1) * length]
+
+
+def _is_sharded(options: SimpleNamespace) -> bool:
+    return dist.is_initialized() and bool(options.fsdp or options.tp > 1)
+
+
+def _blocks(model: Any) -> list[Module]:
+    """What is made and sharded as one. Inner blocks come first, as FSDP needs."""
+    names = model._no_split_modules or ()
+    return [it for it in model.modules() if it is model or type(it).__name__ in names][::-1]
 
 
 class ParallelModel:
     """This rank's part of a model. Parameters keep their names, whatever the layout."""
 
     def __init__(
-        self, options: SimpleNamespace, model: Any, splits: dict[str, str], device: torch.device
+        self, options: SimpleNamespace, model: Any, weights: Weights, device: torch.device
     ) -> None:
         self.model = self.forward = model
-        self._summed: list[torch.nn.Module] = []
-        if not dist.is_initialized():
-            model.to(device)
-        elif options.fsdp or options.tp > 1:
-            self._shard(options.tp, splits, device)
-        else:
+        self._summed: list[Module] = []
+        if dist.is_initialized():
+            extend_timeout(options, dist.group.WORLD)
+        if _is_sharded(options):
+            self._shard(options, weights, device)
+            return
+        for block in _blocks(model):
+            weights.fill(model, block)
+        model.to(device)
+        if dist.is_initialized():
             # Without this flag DDP regroups its buckets after a job's first step, so that a resumed
             # run adds its gradients in another order than an unbroken one.
-            self.forward = DistributedDataParallel(model.to(device), find_unused_parameters=True)
+            self.forward = DistributedDataParallel(model, find_unused_parameters=True)
 
-    def _shard(self, tp: int, splits: dict[str, str], device: torch.device) -> None:
-        shape = (dist.get_world_size() // tp, tp)
+    def _shard(self, options: SimpleNamespace, weights: Weights, device: torch.device) -> None:
+        shape = (dist.get_world_size() // options.tp, options.tp)
         self._mesh = init_device_mesh(device.type, shape, mesh_dim_names=("dp", "tp"))
-        for name, style in splits.items():
-            module = self.model.base_model.get_submodule(name)
-            if style == SUMMED:
-                self._summed.append(module)
-            else:
-                parallelize_module(module, self._mesh["tp"], SPLITS[style](), src_data_rank=None)
-        blocks = self.model._no_split_modules or ()
-        # Inner blocks come first, as FSDP needs.
-        for module in reversed(list(self.model.modules())):
-            if module is self.model or type(module).__name__ in blocks:
-                fully_shard(module, mesh=self._mesh["dp"])
+        for group in self._mesh.get_all_groups():
+            extend_timeout(options, group)
+        splits = plan_splits(options, self.model)
+        self._summed = [module for module, style in splits.items() if style == SUMMED]
+        # Under autocast alone, the cast of each gathered weight would stay until the backward pass.
+        # Casting a block's inputs would round its rotary angles, and copy its mask.
+        precision = MixedPrecisionPolicy(
+            param_dtype=torch.bfloat16 if options.bf16 else None,
+            reduce_dtype=torch.float32 if options.bf16 else None,
+            cast_forward_inputs=False,
+        )
+        for block in _blocks(self.model):
+            weights.fill(self.model, block)
+            for module in list(block.modules()):
+                if (style := splits.pop(module, None)) in SPLITS:
+                    split = SPLITS[style]()
+                    parallelize_module(module, self._mesh["tp"], split, src_data_rank=None)
+            fully_shard(block, mesh=self._mesh["dp"], mp_policy=precision)
 
     def accumulating(self, last: bool) -> AbstractContextManager[None]:
         """Surrounds a micro-batch. FSDP reduces after each, or it would hold whole gradients."""

@@ -50,8 +50,9 @@ class Feed:
         parts, self.micro_batches = self.micro_batches, []
         if not parts:
             return
-        own = int(sum(part["loss_tokens"] for part in parts))
-        scale = float(parts[0]["mean_loss_tokens"]) * len(parts) / max(own, 1)
+        # The counts stay tensors, since reading one from a GPU would wait for the step.
+        own = torch.stack([part["loss_tokens"] for part in parts]).sum().clamp(min=1)
+        scale = parts[0]["mean_loss_tokens"] * len(parts) / own
         self.run.record(None if self._loss is None else self._loss * scale, grad_norm, lr=lr)
 
     def save(self) -> None:

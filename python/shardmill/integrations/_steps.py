@@ -11,7 +11,9 @@ import torch
 
 from .. import _layout
 from .._batch import Batch, micro_batches
+from .._cuda import upload
 from .._errors import InvalidError
+from .._host import remember
 from .._loader import Loader
 
 
@@ -84,6 +86,19 @@ def steps_per_epoch(loader: Loader) -> int:
         return float(max(source["epochs"] for source in loader.summary(steps)))
 
     return bisect.bisect_left(range(len(loader)), 1.0, key=epochs_in)
+
+
+def to_device(batch: Batch, device: torch.device) -> Batch:
+    """Moves a batch without waiting for the device. As from a loader, two counts stay behind."""
+    if device.type != "cuda":
+        return {name: tensor.to(device) for name, tensor in batch.items()}
+    moved = dict(batch)
+    for name in batch.keys() - {"step", "max_seqlen"}:
+        tensor = batch[name]
+        moved[name] = upload(tensor, device) if tensor.is_cpu else tensor.to(device)
+        if tensor.is_cpu and tensor.ndim < 2:
+            remember(moved[name], tensor.numpy())
+    return moved
 
 
 def split(loader: Loader, batch: Batch, parts: int, *, across_ranks: bool = True) -> list[Batch]:

@@ -74,7 +74,7 @@ def labels(trainer: Any, batch: Batch) -> dict[str, Any]:
 
 def inputs(trainer: Any, batch: Batch) -> dict[str, Any]:
     """All of the model's keyword arguments, on its device."""
-    batch = {name: tensor.to(trainer.args.device) for name, tensor in batch.items()}
+    batch = _steps.to_device(batch, trainer.args.device)
     found = model_inputs(batch, trainer.model_wrapped)
     if is_sft(trainer.args):
         # TRL counts a batch's tokens by its mask, or else by its positions.

@@ -83,7 +83,7 @@ class PreparedLoader:
         if not self._accelerator.device_placement:
             return parts
         device = self._accelerator.device
-        return [{name: tensor.to(device) for name, tensor in part.items()} for part in parts]
+        return [_steps.to_device(part, device) for part in parts]
 
 
 class Accelerator(accelerate.Accelerator):  # type: ignore[misc]

@@ -210,7 +210,7 @@ class ModelCheckpoint(pl.callbacks.ModelCheckpoint):
         count = batch.get("mean_loss_tokens") if isinstance(batch, dict) else None
         if self._feed and count is not None and count.itemsize < 4:
             exact = self._feed.micro_batches[0]["mean_loss_tokens"]
-            batch["mean_loss_tokens"] = exact.to(count.device)
+            batch["mean_loss_tokens"] = exact.to(count.device, non_blocking=not count.is_cpu)
 
     def on_train_batch_end(
         self,

@@ -320,13 +320,14 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         ignores it, and counts a router's auxiliary loss once for each micro-batch and rank.
         """
         for part in parts:
-            count, step = int(part["loss_tokens"]), float(part["mean_loss_tokens"]) * len(parts)
-            # `training_step` divides the loss by this.
-            self.current_gradient_accumulation_steps = step / count if count else float("inf")
-            if not count:
-                # A mean over nothing is NaN, even at a weight of 0.
-                part = part | {"targets": part["targets"].clone()}
-                part["targets"][0, 0] = part["input_ids"][0, 0]
+            # The counts stay tensors, since reading one from a GPU would wait for the last step.
+            count, step = part["loss_tokens"], part["mean_loss_tokens"] * len(parts)
+            # `training_step` divides the loss by this, which is infinite without targets.
+            self.current_gradient_accumulation_steps = step / count  # type: ignore[assignment]
+            # A mean over nothing is NaN, even at a weight of 0.
+            targets = part["targets"].clone()
+            targets[0, 0] = torch.where(count > 0, targets[0, 0], part["input_ids"][0, 0])
+            part = part | {"targets": targets}
             yield _trainer_inputs.inputs(self, part)
 
     def training_step(self, *others: Any, **keywords: Any) -> Any:

@@ -79,7 +79,7 @@ impl Clock {
 
     /// Times a collective, and shows the watchdog that this rank is waiting for the others.
     pub fn exchange<T>(&mut self, collective: impl FnOnce() -> T) -> T {
-        let phase = self.heartbeat.lock().phase;
+        let phase = self.phase();
         // Waiting for other ranks to start or to save is a part of that.
         self.enter(if phase == Phase::Data { Phase::Supervision } else { phase });
         self.heartbeat.lock().waiting = true;
@@ -91,6 +91,18 @@ impl Clock {
         heartbeat.waiting = false;
         heartbeat.exchanges += 1;
         outcome
+    }
+
+    /// Counts `time` of this lap as phase `to` and not as `from`.
+    pub fn shift(&mut self, time: Duration, from: Phase, to: Phase) {
+        self.enter(self.phase());
+        let micros = (time.as_micros() as u64).min(*self.lap.of(from));
+        *self.lap.of(from) -= micros;
+        *self.lap.of(to) += micros;
+    }
+
+    fn phase(&self) -> Phase {
+        self.heartbeat.lock().phase
     }
 
     /// The time since the last lap. The next begins with supervision.

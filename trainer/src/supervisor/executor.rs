@@ -216,13 +216,21 @@ impl<S: TrainingState> Executor<S> {
         // A rank without a state still takes part in the save, which then fails on all.
         let saving = began.unwrap_or_else(|error| Err(checkpointer.fail_save(error)));
         let mut started = saving.map(|saving| self.saves.pending.push_back((saving, time)));
-        if self.plan.builtin {
-            // A back end has no way to wait for that itself.
+        if !self.may_overlap(self.saves.pending.len()) {
             started = started.and_then(|()| self.saves.wait_copied());
         }
         self.agree("save begun", started)?;
         self.clock.enter(Phase::Supervision);
         Ok(())
+    }
+
+    /// Whether the next step may begin before the state is copied, with so many `copies` of it in
+    /// memory. A copy that outgrows its buffers goes at the pace of storage. A rank of the built-in
+    /// loop waits that out here, as the others would wait for it in NCCL, which has a time limit.
+    fn may_overlap(&self, copies: usize) -> bool {
+        let bytes = copies as u64 * (self.plan.bytes / self.group.size() as u64);
+        let fits = bytes <= self.plan.checkpoints.memory_budget;
+        !self.plan.builtin || self.state.overlaps() && fits
     }
 
     /// Whether a snapshot checks the weights in the background, so that nobody else has to.
@@ -253,7 +261,7 @@ impl<S: TrainingState> Executor<S> {
                 self.saves.snapshot = Some(snapshot);
             }
         });
-        if self.plan.builtin {
+        if !self.may_overlap(1) {
             started = started.and_then(|()| self.saves.wait_copied());
         }
         self.agree("snapshot begun", started)?;

@@ -8,6 +8,7 @@
 mod clock;
 mod control;
 mod cores;
+mod drift;
 mod executor;
 mod framing;
 mod options;
@@ -36,4 +37,4 @@ pub use self::{
     state::TrainingState,
     watchdog::StackProvider,
 };
-pub(crate) use self::{executor::Executor, run::seed_at, saves::SETTINGS};
+pub(crate) use self::{drift::BF16_TOLERANCE, executor::Executor, run::seed_at, saves::SETTINGS};

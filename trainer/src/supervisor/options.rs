@@ -263,13 +263,15 @@ pub struct Plan {
     pub settings: Map<String, Value>,
     /// The device's name, by which its peak is known.
     pub device: String,
+    /// Its ordinal, if it is an NVIDIA GPU, for which a job pins its saves' buffers as it starts.
+    pub gpu: Option<u32>,
     /// Unless the supervision gives them.
     pub flops_per_token: Option<f64>,
     /// About the size of the whole state.
     pub bytes: u64,
     /// Recompute a step, and change nothing.
     pub replay: Option<Replay>,
-    /// Whether it is `shardmill train`, whose ranks meet at every step anyway.
+    /// Whether it is `shardmill train`.
     #[serde(skip)]
     pub builtin: bool,
     /// The seconds that the job has taken so far.
@@ -315,7 +317,7 @@ pub struct Replay {
     /// The job that took it, if several did [default: the last]
     #[arg(long, value_name = "N")]
     pub job: Option<u64>,
-    /// The relative difference that still counts as rounding [default: 1e-4, or 5e-3 in bf16]
+    /// The relative difference that always counts as rounding [default: 1e-4, or 5e-3 in bf16]
     #[arg(long, value_name = "SHARE")]
     pub tolerance: Option<f64>,
 }

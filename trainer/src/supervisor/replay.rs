@@ -6,13 +6,18 @@ use serde::{Deserialize, Serialize};
 use shardmill_ckpt::History;
 use shardmill_store::{Error, ErrorKind, Result};
 
-use super::{options::Replay, round::JobStep};
+use super::{
+    drift::{BF16_TOLERANCE, Drift, Share, TOLERANCE, gap},
+    options::Replay,
+    round::JobStep,
+};
 use crate::{
     check::require,
     ledger::{Base, Detail, EventKind, Item, Ledger, MAIN, Placement, StepRow},
 };
 
-const TOLERANCE: f64 = 1e-4;
+/// How the ledger names the device of a job without a GPU.
+const CPU: &str = "the CPU";
 
 /// What a replay has found.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -61,7 +66,8 @@ pub(super) struct ReplayStart {
 }
 
 pub(super) struct Replayer {
-    tolerance: f64,
+    losses: Drift,
+    gradients: Drift,
     /// The recorded job's.
     placements: Vec<Placement>,
     steps: HashMap<u64, (StepRow, Option<Detail>)>,
@@ -72,10 +78,13 @@ pub(super) struct Replayer {
 impl Replayer {
     /// Finds the newest checkpoint from which the step was reached without a restart or a rewind.
     pub fn read(asked: Replay, run_dir: &str, history: &History) -> Result<(Self, ReplayStart)> {
-        let (step, tolerance) = (asked.step, asked.tolerance.unwrap_or(TOLERANCE));
-        require(tolerance >= 0.0, || format!("the tolerance cannot be {tolerance}"))?;
+        let (step, given) = (asked.step, asked.tolerance.unwrap_or(TOLERANCE));
+        require(given >= 0.0, || format!("the tolerance cannot be {given}"))?;
         let ledger = Ledger::read(run_dir)?;
         let (recorded, last) = ledger.find_taken(step, asked.job)?;
+        // The precision of a user's loop is unknown, and on a GPU it is usually bfloat16.
+        let may_be_bf16 = !recorded.job.builtin && !["", CPU].contains(&&*recorded.job.device);
+        let tolerance = asked.tolerance.or(may_be_bf16.then_some(BF16_TOLERANCE)).unwrap_or(given);
         let start = |base: &Base| vec![(base.step, base.id.clone())];
         let (mut starts, mut rows) = (start(&recorded.job.base), Vec::new());
         let mut skips = recorded.job.standing.skips.clone();
@@ -120,28 +129,34 @@ impl Replayer {
         let verdict = Verdict { step, job, from_step: from, repeats: true, ..Verdict::default() };
         let base = recorded.job.base.from.clone();
         let start = ReplayStart { checkpoint: id.map(|_| from), base, skips };
-        Ok((Self { tolerance, placements: recorded.job.ranks.clone(), steps, verdict }, start))
+        let losses = Drift::new(tolerance);
+        // Rounding weighs more in a gradient than in a loss.
+        let gradients = Drift::new(10.0 * tolerance);
+        let placements = recorded.job.ranks.clone();
+        Ok((Self { losses, gradients, placements, steps, verdict }, start))
     }
 
     pub fn compare(&mut self, placements: &[Placement], JobStep { row, detail, .. }: &JobStep) {
-        let (at, tolerance, verdict) = (row.step, self.tolerance, &mut self.verdict);
+        let (at, verdict) = (row.step, &mut self.verdict);
         let Some((old_row, old)) = self.steps.get(&at).filter(|_| verdict.repeats) else { return };
         let old_ranks =
             old.iter().flat_map(|old| old.ranks.iter().zip(&self.placements).enumerate());
         let with_loss = old_ranks.filter(|(_, (old, _))| old.loss_tokens > 0);
+        let mut shares = Vec::new();
         let ranks = Vec::from_iter(with_loss.filter_map(|(rank, (old, placement))| {
             let mean = |sum: f64| Some(sum / old.loss_tokens as f64).filter(|it| !it.is_nan());
             let recorded = old.loss.map(f64::from).and_then(mean);
             let replayed = mean(loss_of(placement, placements, detail)?);
+            let (place, tokens) = ((placement.rows.0, placement.columns.0), old.loss_tokens);
+            shares.push(Share { rank, place, tokens, gap: gap(recorded, replayed) });
             Some(Compared { rank, host: placement.host.clone(), recorded, replayed })
         }));
         let apart =
             |old: Option<f32>, new: Option<f32>| gap(old.map(f64::from), new.map(f64::from));
-        let loss_differs = apart(old_row.loss, row.loss) > tolerance
-            || ranks.iter().any(|it| gap(it.recorded, it.replayed) > tolerance);
-        // Rounding weighs more in a gradient than in a loss.
-        let gradient_differs = apart(old_row.grad_norm, row.grad_norm) > 10.0 * tolerance;
-        let suspects = suspects(&ranks, tolerance);
+        let suspects = self.losses.suspects(&shares);
+        let gaps = shares.iter().map(|share| share.gap);
+        let loss_differs = !self.losses.admits(gaps.fold(apart(old_row.loss, row.loss), f64::max));
+        let gradient_differs = !self.gradients.admits(apart(old_row.grad_norm, row.grad_norm));
         let name = |it: &Compared| format!("rank {} on {}", it.rank, it.host);
         let names = Vec::from_iter(ranks.iter().filter(|it| suspects.contains(&it.rank)).map(name));
         let summary = if !suspects.is_empty() {
@@ -152,7 +167,8 @@ impl Replayer {
         } else if loss_differs {
             format!(
                 "Step {at} does not repeat, and no rank stands out: suspect a device that spoiled \
-                 the weights before it, other code, or randomness that is not seeded by the step."
+                 the weights before it, other code, randomness that is not seeded by the step, or \
+                 rounding that has grown since the checkpoint."
             )
         } else if gradient_differs {
             format!(
@@ -195,21 +211,4 @@ fn loss_of(old: &Placement, placements: &[Placement], detail: &Detail) -> Option
         detail.rows.len().checked_div(old.rows.1).filter(|&it| it > 0 && old.columns.1 == 1)?;
     let own = detail.rows.chunks(each).nth(old.rows.0)?;
     Some(own.iter().copied().map(value).sum())
-}
-
-/// The relative difference, where `None` is NaN and equals itself.
-fn gap(old: Option<f64>, new: Option<f64>) -> f64 {
-    match old.zip(new) {
-        _ if old == new => 0.0,
-        Some((old, new)) => (old - new).abs() / old.abs().max(new.abs()),
-        None => f64::INFINITY,
-    }
-}
-
-/// The ranks that differ, if some other differs far less.
-fn suspects(ranks: &[Compared], tolerance: f64) -> Vec<usize> {
-    let gaps = || ranks.iter().map(|it| (it.rank, gap(it.recorded, it.replayed)));
-    let least = gaps().map(|(_, gap)| gap).fold(f64::INFINITY, f64::min);
-    let stands_out = |&(_, gap): &(usize, f64)| gap > tolerance && gap > 10.0 * least;
-    gaps().filter(stands_out).map(|(rank, _)| rank).collect()
 }

@@ -16,7 +16,7 @@ const SHARE: f64 = 0.001;
 const LONGEST_SECONDS: f64 = 2.0;
 const MOST_STEPS: f64 = 1000.0;
 
-/// What a loop has measured of a step on one rank.
+/// What a loop has measured of a step on one rank. On a GPU it arrives some steps later.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Measured {
     /// The sum over this rank's targets. `None` on a rank that computes none.
@@ -42,6 +42,9 @@ pub(super) struct RankStep {
     pub time: u64,
     pub times: PhaseTimes,
     pub measured: Measured,
+    /// Whether `measured` is still on its way from the device.
+    #[serde(skip)]
+    pub is_pending: bool,
     pub validation: BTreeMap<String, f64>,
 }
 
@@ -58,10 +61,20 @@ pub(super) struct Requests {
     pub pin: bool,
 }
 
+impl Requests {
+    pub fn any(&self) -> bool {
+        self.stop.is_some() || self.save || self.confirmed_save || self.pin
+    }
+}
+
 #[derive(Serialize, Deserialize)]
 pub(super) struct Message {
-    /// The steps since the last round.
+    /// The last step that has ended.
+    pub step: u64,
+    /// The steps that have not been judged, as far as their figures have arrived.
     pub steps: Vec<RankStep>,
+    /// Whether the last step has a validation that may rank it among the best.
+    pub is_candidate: bool,
     pub requests: Requests,
     /// How long the last exchange took.
     pub exchange: Duration,
@@ -82,10 +95,14 @@ pub(super) struct JobStep {
     pub validation: BTreeMap<String, f64>,
 }
 
+/// The steps whose figures all ranks have.
 pub(super) fn combine(placements: &[Placement], all: &[Message]) -> Result<Vec<JobStep>> {
-    let steps = |rank: usize| all[rank].steps.iter().map(|step| step.step);
+    let shared = all.iter().map(|it| it.steps.len()).min().unwrap_or(0);
+    let steps = |rank: usize| {
+        all[rank].steps[..shared].iter().map(|step| step.step).chain([all[rank].step])
+    };
     if let Some(rank) = (1..all.len()).find(|&rank| !steps(rank).eq(steps(0))) {
-        let [ours, theirs] = [0, rank].map(|rank| steps(rank).next_back().unwrap_or(0));
+        let [ours, theirs] = [0, rank].map(|rank| all[rank].step);
         return Err(Error::invalid(format!(
             "rank 0 is at step {ours} and rank {rank} at step {theirs}; all ranks must take the \
              same steps, and leave the loop together"
@@ -93,7 +110,7 @@ pub(super) fn combine(placements: &[Placement], all: &[Message]) -> Result<Vec<J
     }
     let step =
         |at: usize| job_step(placements, &Vec::from_iter(all.iter().map(|it| &it.steps[at])));
-    Ok((0..all[0].steps.len()).map(step).collect())
+    Ok((0..shared).map(step).collect())
 }
 
 fn job_step(placements: &[Placement], steps: &[&RankStep]) -> JobStep {

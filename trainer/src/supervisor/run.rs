@@ -32,6 +32,15 @@ pub(crate) fn seed_at(seed: u64, step: u64, data_rank: usize) -> u64 {
     checksum(seed, [step, data_rank as u64].map(u64::to_le_bytes).as_flattened())
 }
 
+/// Which steps' figures the ranks exchange.
+#[derive(Clone, Copy, PartialEq)]
+enum Figures {
+    /// Those that have reached the host.
+    Arrived,
+    /// All of them, for which the host waits.
+    All,
+}
+
 /// One rank's supervisor. All ranks call [`next_step`](Self::next_step) equally often.
 pub struct Run<S> {
     pub(crate) job: Executor<S>,
@@ -39,9 +48,10 @@ pub struct Run<S> {
     current: Option<RankStep>,
     /// What the loop has asked for during that step.
     asked: Requests,
-    /// The steps since the last round, and how many of them the next one waits for.
+    /// The steps that have not been judged.
     ended: Vec<RankStep>,
-    steps_per_round: usize,
+    /// How many more steps end before the next round.
+    steps_to_round: usize,
     /// A replay has none, and neither has a job that finds nothing left to do.
     registration: Option<Registration>,
     /// Only rank 0 of a replay has one.
@@ -81,7 +91,7 @@ impl<S: TrainingState> Run<S> {
             current: None,
             asked: Requests::default(),
             ended: Vec::new(),
-            steps_per_round: 0,
+            steps_to_round: 0,
             registration,
             replayer,
             verdict: None,
@@ -132,9 +142,27 @@ impl<S: TrainingState> Run<S> {
         }
     }
 
-    /// The time until [`validated`](Self::validated) is not the step's.
-    pub fn validating(&mut self) {
+    /// The device is still computing the step under way. [`TrainingState::arrived`] will give its
+    /// figures. This is told once a step.
+    pub fn record_pending(&mut self) {
+        if let Some(step) = &mut self.current {
+            step.is_pending = true;
+        }
+    }
+
+    /// The step has spent so much of its `time` waiting for a save's copy.
+    pub fn blocked_by_save(&mut self, time: Duration) {
+        // Unless one began after the last step, that was only the time to find none.
+        if self.job.clock.lap.seconds(Phase::Save) > 0.0 {
+            self.job.clock.shift(time, Phase::Compute, Phase::Save);
+        }
+    }
+
+    /// The time until [`validated`](Self::validated) is not the step's, so this waits for that.
+    pub fn validating(&mut self) -> Result<()> {
+        self.collect(true)?;
         self.job.clock.enter(Phase::Validation);
+        Ok(())
     }
 
     /// Rank 0's losses by name are recorded.
@@ -249,28 +277,71 @@ impl<S: TrainingState> Run<S> {
             requests.save |= self.policy.cadence.is_due_at(self.job.step, step.step);
             self.job.step = step.step;
             self.ended.push(RankStep { times: self.job.clock.lap(), time: now(), ..step });
+            self.steps_to_round = self.steps_to_round.saturating_sub(1);
         }
-        let is_due =
-            self.ended.len() >= self.steps_per_round || requests.save || requests.stop.is_some();
+        let is_due = self.steps_to_round == 0 || requests.any();
         if self.run_state == RunState::Running && (is_due || self.job.upcoming()?.is_none()) {
-            self.exchange_steps(requests)?;
-            self.act()?;
-            let to_snapshot = self.policy.steps_to_snapshot().map_or(usize::MAX, |it| it as usize);
-            self.steps_per_round = self.steps_per_round.min(to_snapshot);
+            self.round(requests)?;
         }
         Ok(())
     }
 
-    /// Tells the policy of all ranks' steps and requests.
-    fn exchange_steps(&mut self, requests: Requests) -> Result<(), GroupError> {
+    /// Judges the steps whose figures have arrived. Nothing is saved, snapshotted or ended while a
+    /// step is unjudged, so the ranks wait for their devices if, and only if, that may be next.
+    fn round(&mut self, requests: Requests) -> Result<(), GroupError> {
+        let is_candidate = self.exchange_steps(requests, Figures::Arrived)?;
+        if !self.ended.is_empty() {
+            let has_more_steps = self.job.upcoming()?.is_some();
+            if is_candidate || self.policy.may_act(self.ended.len() as u64, has_more_steps) {
+                self.exchange_steps(Requests::default(), Figures::All)?;
+            }
+        }
+        if self.ended.is_empty() {
+            self.act()?;
+        }
+        if let Some(steps) = self.policy.steps_to_snapshot() {
+            let steps = (steps as usize).saturating_sub(self.ended.len());
+            self.steps_to_round = self.steps_to_round.min(steps);
+        }
+        Ok(())
+    }
+
+    /// Takes the figures that have arrived for pending steps, or waits for all of them.
+    fn collect(&mut self, wait: bool) -> Result<()> {
+        let steps = self.ended.iter_mut().chain(&mut self.current);
+        let mut pending = steps.filter(|step| step.is_pending).peekable();
+        if pending.peek().is_none() {
+            return Ok(());
+        }
+        let clock = &mut self.job.clock;
+        let before = wait.then(|| clock.enter(Phase::Compute));
+        let arrived = self.job.state.arrived(wait);
+        before.map(|phase| clock.enter(phase));
+        for (measured, step) in arrived?.into_iter().zip(pending) {
+            step.measured = measured;
+            step.is_pending = false;
+        }
+        // Between two steps, the wait belongs to the one that has ended.
+        if let Some(last) = self.ended.last_mut().filter(|_| self.current.is_none()) {
+            *last.times.of(Phase::Compute) += take(clock.lap.of(Phase::Compute));
+        }
+        Ok(())
+    }
+
+    /// Tells the policy of all ranks' steps and requests. It gives whether the last step may prove
+    /// to be among the best.
+    fn exchange_steps(&mut self, requests: Requests, figures: Figures) -> Result<bool, GroupError> {
         self.job.clock.enter(Phase::Supervision);
-        let message = self.job.poll_saves().and_then(|()| self.message(requests));
+        let collected = self.collect(figures == Figures::All);
+        let polled = collected.and_then(|()| self.job.poll_saves());
+        let message = polled.and_then(|()| self.message(requests));
         let all = self.job.vote("round", message)?;
         let steps = combine(&self.job.recorder.placements, &all).map_err(GroupError::Together)?;
         // Perhaps only rank 0 validates, and any step may then prove the best.
         let is_ranked = self.job.plan.supervision.ranks_by_validation();
-        self.steps_per_round = if is_ranked { 1 } else { steps_in_a_round(&all, &steps) };
-        self.ended.clear();
+        self.steps_to_round = if is_ranked { 1 } else { steps_in_a_round(&all, &steps) };
+        self.ended.drain(..steps.len());
+        let is_candidate = all.iter().any(|message| message.is_candidate);
         all.into_iter().for_each(|message| self.policy.request(message.requests));
         steps.into_iter().for_each(|step| self.observe(step));
         let job = &mut self.job;
@@ -280,7 +351,7 @@ impl<S: TrainingState> Run<S> {
         if job.recorder.is_sample_due() {
             job.sample().map_err(GroupError::Alone)?;
         }
-        Ok(())
+        Ok(is_candidate)
     }
 
     /// This rank's steps, and the loop's `requests` with those of the clock and the user.
@@ -301,7 +372,14 @@ impl<S: TrainingState> Run<S> {
             confirmed_save: files.is_some_and(ControlFiles::save),
             pin: requests.pin,
         };
-        Ok(Message { steps: self.ended.clone(), requests, exchange: clock.last_exchange })
+        let is_validated = self.ended.last().is_some_and(|step| !step.validation.is_empty());
+        Ok(Message {
+            step: self.job.step,
+            steps: self.ended.iter().take_while(|step| !step.is_pending).cloned().collect(),
+            is_candidate: is_validated && self.job.plan.supervision.ranks_by_validation(),
+            requests,
+            exchange: clock.last_exchange,
+        })
     }
 
     fn observe(&mut self, step: JobStep) {

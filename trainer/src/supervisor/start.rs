@@ -152,7 +152,7 @@ pub(super) fn register(
     let share = job.plan.bytes / job.group.size() as u64;
     if !is_recovery {
         // The memory gets ready while the store is waited for.
-        job.saves.checkpointer.reserve(share);
+        job.saves.checkpointer.reserve_on(job.plan.gpu, share);
         let safe = job.saves.checkpointer.check_store();
         job.agree("safe store", safe)?;
     }
@@ -218,7 +218,7 @@ pub(super) fn register(
     })?;
     if is_recovery {
         job.saves.checkpointer.check_store_later().map_err(GroupError::Alone)?;
-        job.saves.checkpointer.reserve(share);
+        job.saves.checkpointer.reserve_on(job.plan.gpu, share);
     }
     let watchdog = Arc::new(Watchdog {
         store: Arc::clone(&job.store),

@@ -6,7 +6,10 @@ use shardmill_ckpt::{Checkpoint, Checkpointer, LoadOptions, Saved, State};
 use shardmill_loader::Loader;
 use shardmill_store::Result;
 
-use super::recorder::{StepReport, Totals};
+use super::{
+    recorder::{StepReport, Totals},
+    round::Measured,
+};
 
 /// What a [`Run`](super::Run) saves and loads: a model's state, with the loader in it.
 pub trait TrainingState {
@@ -23,14 +26,21 @@ pub trait TrainingState {
         options: &LoadOptions,
     ) -> Result<Option<Arc<Checkpoint>>>;
 
+    /// The figures that have reached the host since the last call, of the steps that were recorded
+    /// as pending. They come oldest first, and with `wait` none is left out.
+    fn arrived(&mut self, wait: bool) -> Result<Vec<Measured>>;
+
+    /// Whether the loop itself waits for a save's copy before it changes the state.
+    fn overlaps(&self) -> bool {
+        true
+    }
+
     /// Whether this rank's weights are free of NaN and infinity.
     fn is_finite(&mut self) -> Result<bool>;
 
     /// Whether the entries that hold the weights may hold infinities that do no harm, as a mask or
     /// a bound does. If not, a snapshot scans them in the background, and training does not wait.
-    fn may_hold_infinities(&mut self) -> Result<bool> {
-        Ok(true)
-    }
+    fn may_hold_infinities(&mut self) -> Result<bool>;
 
     /// Hears of a step that is kept, before its save begins.
     fn on_step(&mut self, step: &StepReport) -> Result<()>;

@@ -4,7 +4,7 @@ use std::{collections::HashMap, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 use shardmill_ckpt::{Contents, Group, State, Wanted};
-use shardmill_loader::Batch;
+use shardmill_loader::{Batch, Loader};
 use shardmill_store::{Error, Result};
 
 use super::options::Options;
@@ -12,8 +12,8 @@ use crate::supervisor::StackProvider;
 
 /// One rank's model and optimizer. The loop calls these methods in the order in which they stand.
 ///
-/// Only [`distribute`](Self::distribute), [`step`](Self::step) and [`evaluate`](Self::evaluate) may
-/// wait for other ranks. An error there ends this rank at once, and the launcher must end the rest.
+/// Only [`distribute`](Self::distribute), the steps and [`evaluate`](Self::evaluate) may wait for
+/// other ranks. An error there ends this rank at once, and the launcher must end the rest.
 /// An error anywhere else reaches all ranks.
 pub trait Backend {
     /// The job's ranks. Those that split a layer among them are neighbours.
@@ -21,6 +21,12 @@ pub trait Backend {
 
     /// Finds the model, without loading its weights.
     fn describe(&mut self, options: &Options) -> Result<Architecture>;
+
+    /// Hears that a checkpoint will replace the first weights, which then need not be read. The job
+    /// fails if none does.
+    fn expect_checkpoint(&mut self) -> Result<()> {
+        Ok(())
+    }
 
     /// Makes the model, with the same weights on every rank.
     fn build(&mut self, vocabulary: &Vocabulary) -> Result<Model>;
@@ -41,8 +47,15 @@ pub trait Backend {
     /// Opens the model and the optimizer for a checkpoint to be loaded into them.
     fn state_to_load(&mut self) -> Result<Box<dyn StateToLoad + '_>>;
 
-    /// Takes one optimizer step on this rank's rows.
-    fn step(&mut self, batch: Batch, step: &Step) -> Result<Computed>;
+    /// Takes one optimizer step on this rank's rows, unless the back end has a queue.
+    fn step(&mut self, _batch: Batch, _step: &Step) -> Result<Computed> {
+        Err(Error::invalid("this back end has neither a step nor a queue"))
+    }
+
+    /// What takes the steps in place of [`step`](Self::step), for a device that runs behind the host.
+    fn queue(&mut self) -> Option<&mut dyn StepQueue> {
+        None
+    }
 
     /// The summed loss of this rank's rows, without dropout and without learning from them.
     fn evaluate(&mut self, _batch: Batch, _micro_batch_size: u64) -> Result<f64> {
@@ -54,11 +67,54 @@ pub trait Backend {
         Ok(true)
     }
 
+    /// Whether its buffers or frozen weights hold infinities that do no harm. If not, a snapshot
+    /// scans the weights in the background, and [`is_finite`](Self::is_finite) is not asked.
+    fn may_hold_infinities(&mut self) -> Result<bool> {
+        Ok(true)
+    }
+
+    /// Whether a step waits for the last save's copy before it changes the weights. Otherwise the
+    /// loop waits before it begins the step.
+    fn overlaps_saves(&self) -> bool {
+        false
+    }
+
     /// Opens the model and the optimizer for a save.
     fn state_to_save(&mut self) -> Result<Box<dyn StateToSave + '_>>;
 
     /// Leaves the job, when all ranks do.
     fn close(&mut self) {}
+}
+
+/// The steps of a back end whose device runs behind the host.
+pub trait StepQueue {
+    /// Takes the loader's next batch to the device, and keeps it for the next step.
+    fn take(&mut self, loader: &mut Loader) -> Option<Result<BatchSize>>;
+
+    /// Queues one optimizer step on that batch. It gives the seconds that it waited for a save.
+    fn launch(&mut self, step: &Step) -> Result<f64>;
+
+    /// What came of the steps that have ended since the last call, oldest first. With `wait`, those
+    /// are all that were launched.
+    fn finished(&mut self, wait: bool) -> Result<Vec<Computed>>;
+}
+
+/// What the loop needs to know of a rank's batch.
+#[derive(Clone, Copy, Debug)]
+pub struct BatchSize {
+    /// Its rows.
+    pub rows: u64,
+    /// Its inputs, padding included.
+    pub tokens: u64,
+    /// Its targets that have loss.
+    pub loss_tokens: u64,
+}
+
+impl From<&Batch> for BatchSize {
+    fn from(batch: &Batch) -> Self {
+        let [rows, columns] = batch.input_ids.shape().map(|size| size as u64);
+        Self { rows, tokens: rows * columns, loss_tokens: batch.loss_tokens }
+    }
 }
 
 /// Tensors that stay as they are for as long as this is held.
@@ -112,6 +168,9 @@ pub struct Model {
     pub parameters: u64,
     /// What it runs on, for people to read.
     pub device: String,
+    /// The ordinal of that device, if it is an NVIDIA GPU.
+    #[serde(default)]
+    pub gpu: Option<u32>,
     /// The `config.json` that each checkpoint carries.
     pub config: String,
 }

@@ -6,7 +6,7 @@ use shardmill_ckpt::GroupError;
 use shardmill_loader::Batch;
 use shardmill_store::{Error, Result};
 
-use super::state::BackendJob;
+use super::{backend::BatchSize, state::BackendJob};
 
 /// A job ends with an error after this many steps in a row without loss.
 const MOST_EMPTY_STEPS: u64 = 100;
@@ -21,18 +21,31 @@ pub(super) struct Feed {
     empty_steps: u64,
 }
 
+/// A rank's batch of a step.
+pub(super) struct Taken {
+    /// `None` if the back end's queue has it.
+    pub batch: Option<Batch>,
+    pub size: BatchSize,
+}
+
 impl Feed {
     pub fn next(
         &mut self,
         step: u64,
         job: &mut BackendJob<'_>,
-    ) -> Result<(Batch, u64), GroupError> {
+    ) -> Result<(Taken, u64), GroupError> {
         let loader = &mut job.state.loader;
-        let batch = loader.next().unwrap_or_else(|| Err(Error::invalid("the data has ended")));
+        let batch = match job.state.backend.queue() {
+            Some(queue) => queue.take(loader).map(|size| Ok(Taken { batch: None, size: size? })),
+            None => loader
+                .next()
+                .map(|batch| batch.map(|it| Taken { size: (&it).into(), batch: Some(it) })),
+        };
+        let batch = batch.unwrap_or_else(|| Err(Error::invalid("the data has ended")));
         if let Some((_, count)) = self.counted.pop_front().filter(|&(counted, _)| counted == step) {
             return Ok((batch.map_err(GroupError::Alone)?, count));
         }
-        let own = |batch: &Batch| [vec![(step, batch.loss_tokens)], loader.loss_tokens_ahead()];
+        let own = |it: &Taken| [vec![(step, it.size.loss_tokens)], loader.loss_tokens_ahead()];
         let own = batch.as_ref().map(own).map(|it| it.concat()).map_err(Error::clone);
         let all = job.vote("loss tokens", own)?;
         let shared = all.iter().map(Vec::len).min().unwrap_or(0);

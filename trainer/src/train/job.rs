@@ -1,6 +1,9 @@
 //! One job of the loop, from its setup to its end. [`Run`] supervises it.
 
-use std::{sync::Arc, time::Instant};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use serde::Deserialize;
 use serde_json::json;
@@ -9,25 +12,23 @@ use shardmill_loader::LoaderOptions;
 use shardmill_store::{Error, Result};
 
 use super::{
-    backend::{Backend, Computed, Model, Step},
+    backend::{Backend, BatchSize, Model, Step},
     event::{Event, Start},
     export,
-    feed::Feed,
+    feed::{Feed, Taken},
     options::Options,
-    setup,
-    state::{BackendState, Observer, attachments},
+    setup::{self, Prepared},
+    state::{BackendState, Observer, attachments, measured},
     validation::Validation,
 };
 use crate::{
     check::require,
     ledger::{Ledger, RunState},
-    supervisor::{Measured, Plan, Replay, Run, Verdict, seed_at},
+    supervisor::{BF16_TOLERANCE, Measured, Plan, Replay, Run, Verdict, seed_at},
 };
 
 /// A checkpoint's bytes for each parameter: the weight and AdamW's two moments, in float32.
 pub const BYTES_PER_PARAMETER: u64 = 12;
-/// How far a loss in bfloat16 moves with the order of its sums.
-const BF16_TOLERANCE: f64 = 5e-3;
 
 /// Trains from the run's latest checkpoint, or from the start, and returns once the last step is
 /// durable or the job has been stopped. An error from `observe` stops all ranks.
@@ -72,12 +73,23 @@ fn job(
     observe: &mut Observer<'_>,
 ) -> Result<Option<Verdict>, GroupError> {
     let began = Instant::now();
-    let (loader, model) = setup::prepare(options, backend, &**group)?;
+    let Prepared { loader, model, expects_checkpoint } =
+        setup::prepare(options, replay.is_none(), backend, &**group)?;
     let files = (group.rank() == 0).then(|| attachments(&loader, &model)).transpose();
     let files = group.agree("attachments", files)?.unwrap_or_default();
     let plan = group.agree("plan", plan(options, backend, &model))?;
     let stacks = group.agree("stacks", backend.stack_provider())?;
-    let state = BackendState { options, backend, observe, loader, model, files };
+    let launched = <_>::default();
+    let state = BackendState {
+        options,
+        backend,
+        observe,
+        loader,
+        model,
+        files,
+        launched,
+        expects_checkpoint,
+    };
     let plan = Plan { replay, age: began.elapsed().as_secs_f64(), ..plan };
     let mut run = Run::start(plan, Arc::clone(group), stacks, state)?;
     steps(&mut run, &**group).inspect_err(|error| run.fail(error))?;
@@ -101,24 +113,31 @@ fn steps(run: &mut Run<BackendState<'_>>, group: &dyn Group) -> Result<(), Group
     let &LoaderOptions { rank, world_size, .. } = state.loader.options();
     let mut feed = Feed::default();
     while let Some(step) = run.next_step()? {
-        let (batch, all_loss_tokens) = feed.next(step, &mut run.job)?;
+        let (Taken { batch, size }, all_loss_tokens) = feed.next(step, &mut run.job)?;
         feed.check_for_loss(all_loss_tokens, step, options.steps).map_err(GroupError::Together)?;
-        let (tokens, loss_tokens) = (batch.input_ids.len() as u64, batch.loss_tokens);
+        let BatchSize { tokens, loss_tokens, .. } = size;
         let plan = Step {
             lr: options.lr_at(step),
             seed: seed_at(options.seed, step, rank),
             loss_scale: world_size as f64 / all_loss_tokens.max(1) as f64,
-            micro_batch_size: options.micro_batch_rows(&batch),
+            micro_batch_size: options.micro_batch_rows(size),
         };
 
         run.computing();
-        let Computed { loss, grad_norm, rows, own_seconds } =
-            run.job.state.backend.step(batch, &plan).map_err(GroupError::Alone)?;
-        let [loss, grad_norm, lr] = [loss, grad_norm, plan.lr].map(Some);
-        run.record(Measured { loss, loss_tokens, tokens, grad_norm, lr, own_seconds, rows });
+        let known = Measured { loss_tokens, tokens, lr: Some(plan.lr), ..Measured::default() };
+        let state = &mut run.job.state;
+        if let Some(batch) = batch {
+            let computed = state.backend.step(batch, &plan).map_err(GroupError::Alone)?;
+            run.record(measured(known, computed));
+        } else if let Some(queue) = state.backend.queue() {
+            let blocked = queue.launch(&plan).map_err(GroupError::Alone)?;
+            state.launched.push_back(known);
+            run.blocked_by_save(Duration::try_from_secs_f64(blocked).unwrap_or_default());
+            run.record_pending();
+        }
 
         if options.validates_at(step) {
-            run.validating();
+            run.validating().map_err(GroupError::Alone)?;
             let losses = validation.losses(&mut run.job)?;
             run.validated(losses);
         }
@@ -164,6 +183,7 @@ fn plan(options: &Options, backend: &dyn Backend, model: &Model) -> Result<Plan>
         weights: vec!["model".into()],
         settings: options.to_map(),
         device: model.device.clone(),
+        gpu: model.gpu,
         flops_per_token: backend.flops_per_token()?,
         bytes: BYTES_PER_PARAMETER * model.parameters,
         builtin: true,

@@ -19,5 +19,5 @@ pub use self::{
     backend::*,
     event::{Event, Start},
     job::{BYTES_PER_PARAMETER, replay, train},
-    options::{Decay, OptimizerOptions, Options, ParallelOptions},
+    options::{Attention, Decay, OptimizerOptions, Options, ParallelOptions},
 };

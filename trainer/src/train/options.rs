@@ -12,7 +12,8 @@ use crate::{
     supervisor::Supervision,
 };
 
-/// The settings of a run, which are also the flags of `shardmill train`.
+/// The settings of a run, which are also the flags of `shardmill train`. Every node needs the same,
+/// though its paths may differ. `check_replicas` is off unless it is given.
 #[derive(Clone, Debug, PartialEq, Args, Serialize, Deserialize)]
 #[serde(default)]
 #[command(mut_arg("seq_len", |flag| flag.default_value("256")))]
@@ -24,6 +25,13 @@ pub struct Options {
     #[arg(long, value_name = "DATASET", num_args = 1.., required = true)]
     pub data: Vec<String>,
     /// A model's name on the Hugging Face Hub, a folder with one, or "tiny"
+    ///
+    /// tiny is a Llama with 2 layers, width 64 and tied embeddings. It is sized for the data's
+    /// vocabulary and the objective's special tokens, so a resume cannot change their number.
+    ///
+    /// A pretrained model's tokenizer is compared with the data's id by id. If the model has none,
+    /// its embeddings may outnumber the data's tokens by a sixteenth plus 256. Of ids that were
+    /// imported without their tokenizer, only the end token can be checked.
     #[arg(long, value_name = "NAME|DIR|tiny")]
     pub model: String,
     /// Take only the model's config, and start from random weights
@@ -32,7 +40,7 @@ pub struct Options {
     /// The run's folder or bucket URL; training goes on from the latest checkpoint there
     #[arg(long, value_name = "RUN")]
     pub run_dir: String,
-    /// The step at which the run ends
+    /// The step at which the run ends; it fails after 100 steps in a row without a target
     #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..=MAX_STEPS))]
     pub steps: u64,
     /// Decides the order of the data, the first weights and the dropout
@@ -152,7 +160,7 @@ pub struct OptimizerOptions {
     /// Scale the gradient down to this norm; 0 never does
     #[arg(long, value_name = "NORM", default_value_t = 1.0)]
     pub clip: f64,
-    /// Replaces every dropout probability in the model's config
+    /// Replaces every dropout probability in the model's config; LayerDrop is always off
     #[arg(long, value_name = "P", default_value_t = 0.0)]
     pub dropout: f64,
 }
@@ -176,6 +184,9 @@ pub struct ParallelOptions {
     #[arg(long)]
     pub fsdp: bool,
     /// Split each layer among this many ranks, and shard as --fsdp does among those groups
+    ///
+    /// The ranks of a group are neighbours and read the same rows. N must divide the heads. The
+    /// embeddings and the output layer are sharded but not split.
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..))]
     pub tp: u32,
     /// Compute in bfloat16; weights, gradients and optimizer state stay in float32
@@ -184,6 +195,31 @@ pub struct ParallelOptions {
     /// Save memory by computing each layer again in the backward pass
     #[arg(long)]
     pub activation_checkpointing: bool,
+    /// How attention is computed; the CPU trains only with sdpa and eager [default: transformers' choice, which is sdpa for most models]
+    #[arg(long, value_name = "KIND")]
+    pub attention: Option<Attention>,
+}
+
+/// An implementation of attention, by its name in transformers. None loads a model's own code.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[value(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Attention {
+    /// PyTorch's fused kernels; document masks take one dense mask for each micro-batch
+    Sdpa,
+    /// FlexAttention, which is compiled at the first step and skips masked blocks
+    FlexAttention,
+    /// FlashAttention 2, which needs its package and --bf16, and no mask
+    #[serde(rename = "flash_attention_2")]
+    #[value(name = "flash_attention_2")]
+    FlashAttention2,
+    /// FlashAttention 3, likewise
+    #[serde(rename = "flash_attention_3")]
+    #[value(name = "flash_attention_3")]
+    FlashAttention3,
+    /// Plain matrix products, which keep every score in memory
+    Eager,
 }
 
 impl Default for ParallelOptions {
@@ -267,6 +303,12 @@ impl Options {
             let rule = format_args!("must be 0 to 1, not {share}");
             require_option((0.0..=1.0).contains(&share), name, rule)?;
         }
+        let is_flash = matches!(
+            parallel.attention,
+            Some(Attention::FlashAttention2 | Attention::FlashAttention3)
+        );
+        require_option(!is_flash || parallel.bf16, "attention", "names a kernel for bfloat16")
+            .map_err(|error| error.with_hint("give {bf16}, or {attention} sdpa"))?;
         if self.supervision.ranks_by_validation() {
             let rule = "needs a validation to rank by";
             let hint = "give {validate_every}, or {best_metric} loss";

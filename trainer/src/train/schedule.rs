@@ -3,8 +3,9 @@
 
 use std::f64::consts::PI;
 
-use shardmill_loader::{Batch, Schedule};
+use shardmill_loader::Schedule;
 
+use super::backend::BatchSize;
 use super::options::{Decay, OptimizerOptions, Options};
 
 impl Options {
@@ -42,8 +43,8 @@ impl Options {
     }
 
     /// The most rows of a rank's `batch` to compute at once.
-    pub(super) fn micro_batch_rows(&self, batch: &Batch) -> u64 {
-        self.parallel.micro_batch_size.unwrap_or(batch.input_ids.shape()[0] as u64)
+    pub(super) fn micro_batch_rows(&self, batch: BatchSize) -> u64 {
+        self.parallel.micro_batch_size.unwrap_or(batch.rows)
     }
 
     pub(super) fn validates_at(&self, step: u64) -> bool {

@@ -3,23 +3,37 @@
 use std::path::Path;
 
 use serde_json::{Map, Value, json};
-use shardmill_ckpt::{Group, GroupError};
+use shardmill_ckpt::{Group, GroupError, History};
 use shardmill_loader::{Loader, LoaderOptions, Objective, Packing, Schedule, Source, Split};
 use shardmill_shards::Dataset;
-use shardmill_store::{Error, Result};
+use shardmill_store::{Error, Result, log::Status, open_with_timeout};
 
 use super::{
     backend::{Architecture, Backend, Model, Vocabulary},
     fit,
     options::Options,
 };
-use crate::check::require_option;
+use crate::{
+    check::require_option,
+    ledger::{MAIN, checkpoints_of},
+};
+
+/// A store that is slower than this is not asked ahead whether the run has a checkpoint.
+const LOOK_SECONDS: f64 = 10.0;
+
+pub(super) struct Prepared {
+    pub loader: Loader,
+    pub model: Model,
+    /// Whether the model may lack its pretrained weights.
+    pub expects_checkpoint: bool,
+}
 
 pub(super) fn prepare(
     options: &Options,
+    may_resume: bool,
     backend: &mut dyn Backend,
     group: &dyn Group,
-) -> Result<(Loader, Model), GroupError> {
+) -> Result<Prepared, GroupError> {
     let datasets = group.agree("datasets", open_datasets(options, group))?;
     check_same_everywhere(options, &datasets, group)?;
     let architecture = group.agree("architecture", backend.describe(options))?;
@@ -29,9 +43,23 @@ pub(super) fn prepare(
     let tokenizer = &loader.datasets()[0].manifest().tokenizer;
     let vocabulary =
         Vocabulary { size: loader.vocab_size(), bos: tokenizer.bos, eos: tokenizer.eos };
-    let model = group.agree("model", backend.build(&vocabulary))?;
+    let expects_checkpoint = may_resume
+        && architecture.pretrained
+        && group.broadcast("has checkpoint", || Ok(has_checkpoint(options)))?;
+    let told = if expects_checkpoint { backend.expect_checkpoint() } else { Ok(()) };
+    let model = group.agree("model", told.and_then(|()| backend.build(&vocabulary)))?;
     backend.distribute().map_err(GroupError::Alone)?;
-    Ok((loader, model))
+    Ok(Prepared { loader, model, expects_checkpoint })
+}
+
+/// Whether the run's own store has a checkpoint. What is wrong with it is left for the load to tell.
+fn has_checkpoint(options: &Options) -> bool {
+    let list = || {
+        let timeout =
+            options.checkpoints.storage_timeout.map_or(LOOK_SECONDS, |it| it.min(LOOK_SECONDS));
+        History::new(open_with_timeout(&checkpoints_of(&options.run_dir), Some(timeout))?).list()
+    };
+    list().is_ok_and(|all| all.iter().any(|it| it.run == MAIN && it.status == Status::Live))
 }
 
 /// Finds a wrong name or batch size before a back end has spent seconds on starting.

@@ -1,19 +1,23 @@
 //! A back end and a loader, as the state that a run saves and loads.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, VecDeque},
+    sync::Arc,
+};
 
 use shardmill_ckpt::{Checkpoint, Checkpointer, Contents, DatasetRef, LoadOptions, Saved, State};
 use shardmill_loader::{DatasetId, Loader};
 use shardmill_store::{Bytes, Error, Result};
 
 use super::{
-    backend::{Backend, Model},
+    backend::{Backend, Computed, Model},
     event::Event,
     fit,
     options::Options,
     resume::{CONFIG, SavedModel},
 };
-use crate::supervisor::{Executor, StepReport, Totals, TrainingState, data_files};
+use crate::check::require;
+use crate::supervisor::{Executor, Measured, StepReport, Totals, TrainingState, data_files};
 
 /// The key of the loader's state, beside the back end's `model` and `optimizer`.
 const LOADER: &str = "loader";
@@ -30,6 +34,10 @@ pub(super) struct BackendState<'a> {
     pub model: Model,
     /// What each checkpoint carries beside its state. It is empty on all ranks but the first.
     pub files: BTreeMap<String, Bytes>,
+    /// What the loop knows of each step in the back end's queue, oldest first.
+    pub launched: VecDeque<Measured>,
+    /// Whether the model may lack its pretrained weights, as the run had a checkpoint at its start.
+    pub expects_checkpoint: bool,
 }
 
 pub(super) type BackendJob<'a> = Executor<BackendState<'a>>;
@@ -40,6 +48,12 @@ impl BackendState<'_> {
     pub fn once_a_share<'a, T>(&self, all: &'a [T]) -> impl Iterator<Item = &'a T> {
         all.iter().step_by(self.options.parallel.tp as usize)
     }
+}
+
+/// Completes what the loop knows of a step.
+pub(super) fn measured(known: Measured, computed: Computed) -> Measured {
+    let Computed { loss, grad_norm, rows, own_seconds } = computed;
+    Measured { loss: Some(loss), grad_norm: Some(grad_norm), own_seconds, rows, ..known }
 }
 
 /// The model's config and the tokenizer, which make a checkpoint enough for an export.
@@ -102,7 +116,11 @@ impl TrainingState for BackendState<'_> {
         if let Some(misfit) = offered.as_deref().and_then(Contents::misfit) {
             return Err(saved.explain(misfit));
         }
-        let Some(checkpoint) = loaded? else { return Ok(None) };
+        let Some(checkpoint) = loaded? else {
+            let gone =
+                || format!("the checkpoints of {} are gone; start the job again", options.run_dir);
+            return require(!self.expects_checkpoint, gone).map(|()| None);
+        };
         if let Some(other) = saved.other_name()
             && !self.files.is_empty()
             && settings.init_from.is_none()
@@ -124,8 +142,22 @@ impl TrainingState for BackendState<'_> {
         Ok(Some(checkpoint))
     }
 
+    fn arrived(&mut self, wait: bool) -> Result<Vec<Measured>> {
+        let finished = self.backend.queue().map_or(Ok(Vec::new()), |queue| queue.finished(wait))?;
+        let complete = |computed| Some(measured(self.launched.pop_front()?, computed));
+        Ok(finished.into_iter().map_while(complete).collect())
+    }
+
+    fn overlaps(&self) -> bool {
+        self.backend.overlaps_saves()
+    }
+
     fn is_finite(&mut self) -> Result<bool> {
         self.backend.is_finite()
+    }
+
+    fn may_hold_infinities(&mut self) -> Result<bool> {
+        self.backend.may_hold_infinities()
     }
 
     fn on_step(&mut self, step: &StepReport) -> Result<()> {

@@ -41,7 +41,7 @@ impl Validation {
             let (mut sum, mut tokens) = (0.0, 0);
             for step in 1..=options.validation_batches.min(loader.last_step().unwrap_or(0)) {
                 let batch = job.agree("validation batch", loader.batch_at(step))?;
-                let rows = options.micro_batch_rows(&batch);
+                let rows = options.micro_batch_rows((&batch).into());
                 tokens += batch.loss_tokens;
                 sum += job.state.backend.evaluate(batch, rows).map_err(GroupError::Alone)?;
             }

@@ -1,14 +1,14 @@
 //! A unigram model that ranks train as threads, and a record of what they were told.
 
-use std::{cell::Cell, path::PathBuf, sync::Arc, thread, time::Duration};
+use std::{cell::Cell, collections::VecDeque, path::PathBuf, sync::Arc, thread, time::Duration};
 
 use shardmill_ckpt::{Contents, Dtype, Group, History, Layout, Source, State, Target, Wanted};
-use shardmill_loader::Batch;
+use shardmill_loader::{Batch, Loader};
 use shardmill_store::{Error, Result, as_flag};
 use shardmill_testkit::{Threads, write_dataset};
 use shardmill_trainer::{
-    Architecture, Backend, Computed, Event, Model, Options, Start, StateToLoad, StateToSave, Step,
-    StepReport, Totals, Vocabulary, train,
+    Architecture, Backend, BatchSize, Computed, Event, Model, Options, Start, StateToLoad,
+    StateToSave, Step, StepQueue, StepReport, Totals, Vocabulary, train,
 };
 use tempfile::TempDir;
 
@@ -82,6 +82,8 @@ pub struct Record {
     pub error: Option<Error>,
     /// The seed and the inputs of each step.
     pub given: Vec<(u64, Vec<i64>)>,
+    /// The steps after which the loop has waited for a device that lags.
+    pub waited: Vec<usize>,
 }
 
 impl Record {
@@ -105,13 +107,16 @@ pub struct Quirks {
     pub rank_that_cannot_save: Option<usize>,
     pub gathering_takes: Duration,
     pub options_of_rank_one: Option<Options>,
+    /// By how many steps each rank's device runs behind its host.
+    pub lags: Vec<usize>,
 }
 
 fn run_rank(options: &Options, group: Threads, quirks: &Quirks) -> Record {
     let options =
         quirks.options_of_rank_one.as_ref().filter(|_| group.rank() == 1).unwrap_or(options);
     let group = Arc::new(group);
-    let mut fake = Fake { group, quirks, logits: Vec::new(), given: Vec::new() };
+    let device = Device::default();
+    let mut fake = Fake { group, quirks, logits: Vec::new(), given: Vec::new(), device };
     let mut record = Record::default();
     let outcome = train(options, &mut fake, |event| {
         match event {
@@ -129,7 +134,7 @@ fn run_rank(options: &Options, group: Threads, quirks: &Quirks) -> Record {
         }
         Ok(())
     });
-    Record { error: outcome.err(), given: fake.given, ..record }
+    Record { error: outcome.err(), given: fake.given, waited: fake.device.waited, ..record }
 }
 
 struct Fake<'a> {
@@ -137,6 +142,14 @@ struct Fake<'a> {
     quirks: &'a Quirks,
     logits: Vec<f64>,
     given: Vec<(u64, Vec<i64>)>,
+    device: Device,
+}
+
+#[derive(Default)]
+struct Device {
+    batch: Option<Batch>,
+    queued: VecDeque<Computed>,
+    waited: Vec<usize>,
 }
 
 fn layout(logits: &[f64]) -> Layout {
@@ -156,7 +169,7 @@ impl Backend for Fake<'_> {
         let parameters = self.quirks.architecture.vocab_size.unwrap_or(vocabulary.size);
         self.logits = vec![0.0; parameters as usize];
         let config = self.quirks.config.as_deref().unwrap_or("{}").into();
-        Ok(Model { parameters, device: "a thread".into(), config })
+        Ok(Model { parameters, device: "a thread".into(), gpu: None, config })
     }
 
     fn distribute(&mut self) -> Result<()> {
@@ -199,12 +212,36 @@ impl Backend for Fake<'_> {
         })
     }
 
+    fn queue(&mut self) -> Option<&mut dyn StepQueue> {
+        if self.quirks.lags.is_empty() { None } else { Some(self) }
+    }
+
     fn state_to_save(&mut self) -> Result<Box<dyn StateToSave + '_>> {
         thread::sleep(self.quirks.gathering_takes);
         if self.quirks.rank_that_cannot_save == Some(self.group.rank()) {
             return Err(Error::invalid("the tensors are gone"));
         }
         Ok(Box::new(Logits(&self.logits)))
+    }
+}
+
+impl StepQueue for Fake<'_> {
+    fn take(&mut self, loader: &mut Loader) -> Option<Result<BatchSize>> {
+        loader.next().map(|batch| Ok(BatchSize::from(&*self.device.batch.insert(batch?))))
+    }
+
+    fn launch(&mut self, step: &Step) -> Result<f64> {
+        let batch = self.device.batch.take().unwrap();
+        let computed = self.step(batch, step)?;
+        self.device.queued.push_back(computed);
+        Ok(0.0)
+    }
+
+    fn finished(&mut self, wait: bool) -> Result<Vec<Computed>> {
+        let Device { queued, waited, .. } = &mut self.device;
+        waited.extend(wait.then_some(self.given.len()));
+        let lag = if wait { 0 } else { self.quirks.lags[self.group.rank()] };
+        Ok(queued.drain(..queued.len().saturating_sub(lag)).collect())
     }
 }
 

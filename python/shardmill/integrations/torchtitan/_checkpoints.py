@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torchtitan.components import checkpointer as stock
 from torchtitan.components.checkpointer import DATALOADER, EMA, MODEL, TRAIN_STATE
-from torchtitan.distributed.utils import dist_sum
+from torchtitan.distributed.utils import dist_sum_tensor
 
 from ..._batch import Batch
 from ..._checkpoint import Checkpointer
@@ -208,14 +208,15 @@ class CheckpointManager(stock.CheckpointManager):  # type: ignore[misc]
         if self.run:
             self._lr = next(iter(self._engine.optim.lr_schedulers.get_metrics().values()), None)
 
-    def _loss(self, batch: Batch) -> float | None:
+    def _loss(self, batch: Batch) -> Any:
         """The mean over this rank's rows. The engine has their share of the whole step's mean."""
         engine, context = self._engine, self._engine.parallelism_context
         if not engine.pp_has_last_stage:
             return None
-        own = int(batch["loss_tokens"])
-        total = dist_sum(torch.tensor(own, device=engine.device), context.get_optional_mesh("dp"))
-        return float(dist_sum(engine.loss, context.get_optional_mesh("cp")) * total / max(own, 1))
+        own = torch.full((), int(batch["loss_tokens"]), device=engine.device)
+        total = dist_sum_tensor(own, context.get_optional_mesh("dp"))
+        loss = dist_sum_tensor(engine.loss.detach(), context.get_optional_mesh("cp"))
+        return loss.double() * total / own.clamp(min=1)
 
     def _save(self, curr_step: int, last_step: bool = False) -> bool:
         is_due: bool = self._should_save(curr_step, last_step)

@@ -205,7 +205,17 @@ impl Policy {
         self.anomaly.is_some()
     }
 
-    /// The next thing to do in this round. An error ends the job unsaved.
+    /// Whether there may be more to do than to train, after so many steps that are `unjudged`.
+    pub fn may_act(&self, unjudged: u64, has_more_steps: bool) -> bool {
+        self.is_discarding()
+            || self.requests.any()
+            || !has_more_steps
+            || !self.has_tried_saving
+            || self.steps_to_snapshot().is_some_and(|steps| steps <= unjudged)
+    }
+
+    /// The next thing to do in this round, once every step has been judged. An error ends the job
+    /// unsaved.
     pub fn next_action(&mut self, has_more_steps: bool) -> Result<Action> {
         if let Some(anomaly) = self.anomaly.take() {
             if !self.has_rewinds_left() {
