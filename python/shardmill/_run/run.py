@@ -216,7 +216,7 @@ class Run:
         """
         if self._counts is None:
             raise InvalidError("no step is under way; call `record` inside the loop over the run")
-        figures = [
+        figures: list[Any] = [
             readback.number(loss),
             readback.number(grad_norm),
             readback.number(lr),

@@ -323,7 +323,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
             # The counts stay tensors, since reading one from a GPU would wait for the last step.
             count, step = part["loss_tokens"], part["mean_loss_tokens"] * len(parts)
             # `training_step` divides the loss by this, which is infinite without targets.
-            self.current_gradient_accumulation_steps = step / count  # type: ignore[assignment]
+            self.current_gradient_accumulation_steps = step / count
             # A mean over nothing is NaN, even at a weight of 0.
             targets = part["targets"].clone()
             targets[0, 0] = torch.where(count > 0, targets[0, 0], part["input_ids"][0, 0])
