@@ -65,3 +65,22 @@ def test_a_killed_run_resumes_bit_for_bit_and_in_one_process_to_rounding(job, tm
     assert steps("moved") == {
         step: [pytest.approx(loss, rel=1e-4), tokens] for step, (loss, tokens) in rest.items()
     }
+
+
+LATE = """
+import jax
+from shardmill._run import readback
+
+step = jax.jit(lambda x: jax.lax.fori_loop(0, 200, lambda _, it: jax.numpy.tanh(it @ it), x).mean())
+loss = step(jax.numpy.ones((600, 600)))
+figure = readback.number(loss)
+assert not figure.is_ready()
+loss.delete()
+assert figure.read() == 1.0
+"""
+
+
+def test_a_loss_is_recorded_before_it_is_computed_and_may_then_be_donated():
+    subprocess.run(
+        [python_of("jax"), "-c", LATE], env=os.environ | {"JAX_PLATFORMS": "cpu"}, check=True
+    )

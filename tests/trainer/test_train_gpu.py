@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from shardmill import InvalidError, Loader, model_inputs
-from shardmill._train.group import choose_device
+from shardmill._train import group
 from shardmill._train.masks import lean_masks
 from support.architectures import LAYERS, tiny_model
 from support.paths import ROOT
@@ -32,7 +32,14 @@ def test_too_few_gpus_is_an_error(monkeypatch, gpus, variables, expected):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     with pytest.raises(InvalidError, match=expected) if " " in expected else nullcontext():
-        assert str(choose_device()) == expected
+        assert str(group.choose_device()) == expected
+
+
+def test_a_node_without_the_gpus_that_another_has_is_an_error(monkeypatch):
+    (store := torch.distributed.HashStore()).set("shardmill/device", "cuda")
+    monkeypatch.setattr(group, "rendezvous", lambda _: iter([(store, 8, 16)]))
+    with pytest.raises(InvalidError, match="rank 8 has no GPU and another rank has one"):
+        group.start_group()
 
 
 @pytest.mark.parametrize("objective", ["causal", "prefix_lm"])
@@ -90,3 +97,16 @@ def test_each_attention_and_mixed_precision_only_round_the_losses(words, tmp_pat
         assert "flex_attention trains only on a GPU" in job.wait(0)
     with Job(given("flash", "--attention", "flash_attention_2")) as job:
         assert "give --bf16" in job.wait(2)
+
+
+@pytest.mark.slow
+def test_a_launcher_with_one_rank_gets_a_real_group_and_its_run_replays(
+    words, tmp_path, monkeypatch
+):
+    given = flags(words / "data", tmp_path / "plain", "--bf16", "--fsdp", steps=3)
+    autocast = figures(train(given))
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "one")
+    mixed = figures(train(flags(words / "data", tmp_path / "run", "--bf16", "--fsdp", steps=3)))
+    assert mixed != autocast and mixed == pytest.approx(autocast, rel=2e-2)
+    [verdict] = train([tmp_path / "run", "--step", 3], program="replay").values()
+    assert verdict["repeats"]

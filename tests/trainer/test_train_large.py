@@ -14,7 +14,7 @@ from support.architectures import ARCHITECTURES, tiny_config, tiny_model
 from support.paths import ROOT
 from support.sweeps import sliced
 from support.train_jobs import Job, train
-from support.training import STEADY, assert_same_to_rounding, flags
+from support.training import STEADY, assert_same_to_rounding, figures, flags
 
 CPU = torch.device("cpu")
 # It is `shardmill train`, to which every model is a large one.
@@ -84,8 +84,8 @@ def test_random_weights_are_drawn_as_from_config_draws_them(name, tmp_path):
         if own.numel() < 16:
             continue
         spread, error = float(other.detach().std()), 8 / math.sqrt(own.numel())
-        figures = [torch.std_mean(it.detach()) for it in (own, other)]
-        torch.testing.assert_close(*figures, rtol=1e-6, atol=error * spread, msg=key)
+        moments = [torch.std_mean(it.detach()) for it in (own, other)]
+        torch.testing.assert_close(*moments, rtol=1e-6, atol=error * spread, msg=key)
         assert torch.equal((own == 0).all(-1), (other == 0).all(-1)), key
 
 
@@ -144,3 +144,16 @@ def test_no_rank_holds_the_whole_model_and_no_layout_changes_it(words, tmp_path,
     resumed, held = train_large(given("run", "--fsdp", "--hang-timeout", "2h"), 2)
     assert held < 0.8 and list(resumed) == [2]
     assert_same_to_rounding(first | resumed, alone)
+
+
+@pytest.mark.slow
+def test_a_large_mixture_of_experts_is_tried_once_it_is_sharded(words, tmp_path):
+    balanced = {"output_router_logits": True, "router_aux_loss_coef": 0.5}
+    tiny_model("mixtral", vocab_size=256, **balanced).save_pretrained(folder := tmp_path / "model")
+
+    def given(name, *more):
+        more = ["--document-masks", "--micro-batch-size", 2, *more]
+        return flags(words / "data", tmp_path / name, *more, model=folder, steps=1)
+
+    lines, _ = train_large(given("run", "--fsdp", "--bf16", "--activation-checkpointing"), 2)
+    assert figures(lines) == pytest.approx(figures(train(given("alone"))), rel=2e-2)
