@@ -13,7 +13,7 @@ UNIT = "MB of text/s"
 def run(*, large: bool = True, repeats: int = 3) -> list[Row]:
     files, gpt2 = corpus(large=large), ("--tokenizer", inputs.tokenizer("GPT-2"))
     # It leaves out about a tenth of the documents, from all over the corpus.
-    keep = ("--filter", "id != *1#*")
+    keep = ("--filter", "id != *y*")
     with scratch("datasets") as folder:
 
         def ingest(*arguments: object, out: Path = folder / "out") -> tuple[float, float, dict]:

@@ -51,10 +51,9 @@ impl<'a> Encoder<'a> {
         batch: &mut Batch,
     ) -> Result<Option<Encoded>, Fault> {
         let Self { tokenizer, ids, mask } = self;
-        let StoredDocument { dataset, flips, .. } = document;
+        let dataset = &document.dataset;
         if tokenizer.keeps_ids(document) {
-            batch.push_stored(&document.ids, flips, origin).map_err(|error| error.to_string())?;
-            let tokens = (document.ids.len() / dataset.manifest().token_width) as u64;
+            let tokens = document.copy_to(batch, origin);
             return Ok(Some(Encoded { tokens, text_bytes: 0 }));
         }
         let encoded = tokenizer.encode_stored(document, ids, mask).map_err(|fault| {

@@ -3,7 +3,7 @@
 use std::{borrow::Cow, fmt, sync::Arc};
 
 use serde_json::Value;
-use shardmill_shards::{Dataset, Entry, Origin};
+use shardmill_shards::Origin;
 
 use crate::{
     chat::Conversation,
@@ -95,8 +95,7 @@ pub(crate) fn parse(
         };
         match content {
             Content::Stored(stored) => {
-                let documents = stored.batch.iter();
-                documents.for_each(|it| take(Ok(of_stored(&stored.dataset, it, wanted))));
+                stored.into_documents().for_each(|document| take(Ok(of_stored(document, wanted))));
             }
             Content::Bad(fault) => add(row, Err(fault)),
             Content::Row(Row { text, id, values }) => {
@@ -176,15 +175,15 @@ fn assemble(
 }
 
 /// A dataset's document, whose fields are those that were kept, and its id.
-fn of_stored(dataset: &Arc<Dataset>, document: Entry, wanted: &WantedFields) -> Record {
-    let origin = document.origin.clone();
+fn of_stored(document: StoredDocument, wanted: &WantedFields) -> Record {
+    let origin = document.entry().origin.clone();
     let mut metadata = wanted.metadata_of(&origin.fields);
     for (value, path) in metadata.iter_mut().zip(&wanted.values[wanted.metadata..]) {
         if value.is_null() && *path == wanted.id {
             *value = origin.id.clone().into();
         }
     }
-    let body = Body::Stored(StoredDocument::new(dataset, document));
+    let body = Body::Stored(document);
     Record { body, origin, unit: Unit::Row, metadata, repaired: false }
 }
 

@@ -105,6 +105,28 @@ impl Batch {
         Ok(())
     }
 
+    /// Adds a document of a batch with the same vocabulary, which spares hashing it again.
+    #[doc(hidden)]
+    pub fn push_copy(&mut self, from: &Self, place: usize, origin: Origin) {
+        let Document { ref tokens, loss_tokens, hash, .. } = from.documents[place];
+        let start = self.tokens.len();
+        self.tokens.extend(&from.tokens, tokens.clone());
+        let tokens = start..start + tokens.len();
+        self.documents.push(Document { tokens, loss_tokens, hash, origin });
+    }
+
+    /// Makes room for so many more tokens.
+    #[doc(hidden)]
+    pub fn reserve(&mut self, tokens: u64) {
+        self.tokens.ids.reserve(tokens as usize * self.tokens.width);
+    }
+
+    /// The document at a place, which must be below [`Self::documents`].
+    #[doc(hidden)]
+    pub fn entry(&self, place: usize) -> Entry<'_> {
+        self.documents[place].entry(&self.tokens)
+    }
+
     /// The whole documents of `tokens`, each with the next of `origins`.
     pub(crate) fn of_tokens(
         vocab_size: u64,

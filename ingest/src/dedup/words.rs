@@ -11,6 +11,9 @@ use super::sketch::ODD;
 const STARTS: u8 = 1;
 /// It holds only white space, which belongs to the word after it.
 const BLANK: u8 = 2;
+/// The bits from here on count the further such characters in it, each of which is a word too.
+const MORE_SHIFT: u8 = 2;
+const MOST_WORDS_A_TOKEN: usize = 3;
 /// Past this many tokens without a space, as in Thai or DNA, each token counts as a word.
 const LONGEST_WORD: u32 = 16;
 /// Ids are dense in every tokenizer in use, and this bounds the table where they are not.
@@ -31,7 +34,7 @@ impl WordStarts {
         let mut kinds = Vec::new();
         for (id, token) in vocabulary.filter(|(id, _)| *id < MAX_IDS) {
             kinds.resize(kinds.len().max(id as usize + 1), 0);
-            kinds[id as usize] |= kind_of(token);
+            kinds[id as usize] = kinds[id as usize].max(kind_of(token));
         }
         Self(kinds)
     }
@@ -47,7 +50,7 @@ impl WordStarts {
 
     /// No processor predicts where words end, so this has no branches.
     fn hashes_of<const W: usize>(&self, ids: &[[u8; W]]) -> Vec<[u8; 8]> {
-        let mut words = vec![[0; 8]; ids.len()];
+        let mut words = vec![[0; 8]; ids.len() * MOST_WORDS_A_TOKEN];
         let mut last = 0;
         let mut word = 0_u64;
         let mut length = 0_u32;
@@ -64,6 +67,8 @@ impl WordStarts {
             last += usize::from(starts);
             word = select_unpredictable(starts, 0, word.rotate_left(23))
                 .wrapping_add((id + 1).wrapping_mul(ODD[1]));
+            // The token's hash stands for its last character, and zeros for those before.
+            last += usize::from(kind >> MORE_SHIFT);
             words[last] = word.to_le_bytes();
         }
         words.truncate(last + 1);
@@ -95,10 +100,12 @@ fn of_word_piece(token: &str) -> u8 {
 
 fn of_bytes(mut bytes: impl Iterator<Item = u8> + Clone) -> u8 {
     // In UTF-8 these start U+3000 to U+9FFF, and the full-width forms.
-    let starts = |byte: u8| byte.is_ascii_whitespace() || matches!(byte, 0xE3..=0xE9 | 0xEF);
-    if bytes.clone().all(|byte| byte.is_ascii_whitespace()) {
+    let characters = bytes.clone().filter(|byte| matches!(byte, 0xE3..=0xE9 | 0xEF)).count();
+    if characters > 0 {
+        STARTS | (characters.min(MOST_WORDS_A_TOKEN) as u8 - 1) << MORE_SHIFT
+    } else if bytes.clone().all(|byte| byte.is_ascii_whitespace()) {
         STARTS | BLANK
-    } else if bytes.any(starts) {
+    } else if bytes.any(|byte| byte.is_ascii_whitespace()) {
         STARTS
     } else {
         0
@@ -122,6 +129,7 @@ mod tests {
             count(&["▁un", "do", "<0x0A>", "▁", "it", "中", "<0xE6>", "<0x96>", "<0x87>"]),
             4
         );
+        assert_eq!(count(&["▁", "中文", "的"]), 3);
         assert_eq!(count(&["un", "##do", "it"]), 2);
         assert_eq!(count(&[&["Ġ"][..], &["a"; 20]].concat()), 6);
     }

@@ -1,8 +1,8 @@
 //! Datasets as inputs. Each counts as one file, which is divided at its shards.
 
-use std::{num::NonZero, ops::Range, sync::Arc};
+use std::{num::NonZero, sync::Arc};
 
-use shardmill_shards::{Batch, Dataset, Entry, Manifest, Shard};
+use shardmill_shards::{Batch, Dataset, Entry, Manifest, Origin, Shard};
 use shardmill_store::{Error, ErrorKind, Hash, Hasher, Result, literal};
 
 use super::{
@@ -25,8 +25,9 @@ pub(crate) struct StoredBatch {
 /// One document of a dataset.
 pub(crate) struct StoredDocument {
     pub dataset: Arc<Dataset>,
-    /// Little-endian ids of the dataset's width, start and end tokens included.
-    pub ids: Vec<u8>,
+    stored: Arc<StoredBatch>,
+    /// Its place in that batch.
+    place: usize,
     /// The offsets at which its loss mask flips.
     pub flips: Vec<usize>,
     /// Its text, once a stage has needed that.
@@ -35,11 +36,35 @@ pub(crate) struct StoredDocument {
     pub is_edited: bool,
 }
 
+impl StoredBatch {
+    pub(crate) fn into_documents(self) -> impl Iterator<Item = StoredDocument> {
+        let stored = Arc::new(self);
+        (0..stored.batch.documents() as usize).map(move |place| StoredDocument {
+            dataset: Arc::clone(&stored.dataset),
+            stored: Arc::clone(&stored),
+            place,
+            flips: stored.batch.entry(place).flips(),
+            text: None,
+            is_edited: false,
+        })
+    }
+}
+
 impl StoredDocument {
-    pub(crate) fn new(dataset: &Arc<Dataset>, document: Entry) -> Self {
-        let dataset = Arc::clone(dataset);
-        let ids = document.ids.into();
-        Self { dataset, ids, flips: document.flips(), text: None, is_edited: false }
+    /// Its ids, start and end tokens included, and its origin.
+    pub(crate) fn entry(&self) -> Entry<'_> {
+        self.stored.batch.entry(self.place)
+    }
+
+    /// Adds it as it is to a batch of the same vocabulary, and gives the number of its tokens.
+    pub(crate) fn copy_to(&self, batch: &mut Batch, origin: Origin) -> u64 {
+        // A buffer that grows by doubling would be copied once more, into pages not yet touched.
+        if batch.documents() == 0 {
+            batch.reserve(self.stored.batch.tokens());
+        }
+        batch.push_copy(&self.stored.batch, self.place, origin);
+        let Entry { ids, width, .. } = self.entry();
+        (ids.len() / width) as u64
     }
 }
 
@@ -149,12 +174,13 @@ pub(crate) fn divide(whole: &Part, dataset: &Dataset) -> Vec<Part> {
     dataset.manifest().shards.iter().enumerate().map(part).collect()
 }
 
-/// Gives `take` the documents of some of a dataset's shards, and their share of the stored bytes.
+/// Gives `take` the documents of the shards that `part` names, and their share of the stored bytes.
 pub(crate) fn scan(
-    dataset: &Dataset,
-    shards: Range<usize>,
-    mut take: impl FnMut(Batch, u64) -> Result<()>,
+    dataset: &Arc<Dataset>,
+    part: &Part,
+    mut take: impl FnMut(StoredBatch, u64) -> Result<()>,
 ) -> Result<()> {
+    let Span::Shards { identity, ref shards, .. } = part.span else { return Ok(()) };
     let Manifest { tokenizer, frame_tokens, shards: all, .. } = dataset.manifest();
     for shard in all.iter().take(shards.end).skip(shards.start) {
         let store = Arc::clone(dataset.store());
@@ -162,17 +188,15 @@ pub(crate) fn scan(
         let one = Dataset::of_shards(store, tokenizer.clone(), *frame_tokens, vec![shard.clone()])?;
         one.scan(|batch| {
             let bytes = (batch.tokens() as f64 * bytes_a_token) as u64;
-            take(batch, bytes)
+            take(StoredBatch { dataset: Arc::clone(dataset), batch, identity }, bytes)
         })?;
     }
     Ok(())
 }
 
 pub(super) fn read(source: &Source, dataset: &Arc<Dataset>, emit: Emit) -> Result<()> {
-    let Span::Shards { identity, ref shards, .. } = source.part.span else { return Ok(()) };
-    scan(dataset, shards.clone(), |batch, bytes| {
+    scan(dataset, &source.part, |stored, bytes| {
         source.advance(bytes);
-        let stored = StoredBatch { dataset: Arc::clone(dataset), batch, identity };
         emit(Unit::Row, 1, Content::Stored(Box::new(stored)))
     })
 }

@@ -9,7 +9,7 @@ use crate::{
     Dedup, OnError, Options,
     dedup::{Fingerprint, Keys},
     encode::Encoder,
-    input::{Part, Span, StoredDocument, Stores, dataset},
+    input::{Part, Stores, dataset},
     spill::SortedRun,
     threads::stopped,
     tokenizer::Tokenizer,
@@ -37,14 +37,12 @@ impl<'a> Index<'a> {
     /// Adds shards of any dataset, with the ids that its documents would get as inputs.
     pub(super) fn add_other(&mut self, part: &Part) -> Result<()> {
         let other = dataset::open(part, &mut Stores::new(self.options.storage_timeout))?;
-        let (Some(other), Span::Shards { shards, .. }) = (other.map(Arc::new), &part.span) else {
-            return Err(stopped(()));
-        };
+        let other = Arc::new(other.ok_or_else(|| stopped(()))?);
         let mut encoder = Encoder::new(self.tokenizer);
-        dataset::scan(&other, shards.clone(), |stored, _| {
+        dataset::scan(&other, part, |stored, _| {
             let mut batch = Batch::new(&self.tokenizer.info);
-            for entry in stored.iter() {
-                let document = StoredDocument::new(&other, entry);
+            for document in stored.into_documents() {
+                let entry = document.entry();
                 if let Err(fault) =
                     encoder.encode_stored(&document, entry.origin.clone(), &mut batch)
                     && self.options.on_error == OnError::Fail

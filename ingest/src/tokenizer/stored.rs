@@ -116,7 +116,7 @@ impl StoredDocument {
 
     pub(crate) fn tokens(&self) -> Tokens {
         let empty = Tokens::new(self.dataset.manifest().token_width);
-        Tokens { ids: self.ids.clone(), flips: self.flips.clone(), ..empty }
+        Tokens { ids: self.entry().ids.into(), flips: self.flips.clone(), ..empty }
     }
 }
 
