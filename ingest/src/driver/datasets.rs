@@ -3,8 +3,9 @@
 use shardmill_shards::{Dataset, TokenizerInfo};
 use shardmill_store::{Error, Result};
 
+use super::history;
 use crate::{
-    Options,
+    Dedup, Options,
     fields::{Shape, choose},
     input::{self, Part, Stores, dataset},
     select::DETECTED_LANGUAGE,
@@ -62,6 +63,30 @@ impl Datasets {
         let of_texts = self.tokenizers().find(|tokenizer| tokenizer.turn_ends.is_empty());
         let any = self.tokenizers().next().filter(|_| !self.has_files);
         of_texts.or(any).filter(|_| options.tokenizer.is_empty() && options.shape() == Shape::Text)
+    }
+
+    /// A tokenizer that is not loaded, if all that these options ask for is to copy ids.
+    pub(super) fn copier(&self, options: &Options) -> Result<Option<Tokenizer>> {
+        let Some(first) = self.model(options) else { return Ok(None) };
+        let is_alike =
+            |it: &TokenizerInfo| (it.hash, it.bos, it.eos) == (first.hash, first.bos, first.eos);
+        let others = self.against.iter().map(|dataset| &dataset.manifest().tokenizer);
+        if self.has_files
+            || options.append
+            || options.dedup == Some(Dedup::Near)
+            || options.given_bos().or(options.given_eos()).is_some()
+            || !self.tokenizers().chain(others).all(is_alike)
+        {
+            return Ok(None);
+        }
+        let mut tokenizer = Tokenizer::of_bare_ids(&self.inputs[0].manifest().tokenizer)?;
+        // Only the record of the ingest that made the dataset spells these tokens.
+        let made = history::read(&self.inputs[0]).into_iter().flat_map(|it| [it.bos, it.eos]);
+        for known in made.flatten() {
+            let ours = [&mut tokenizer.bos, &mut tokenizer.eos].into_iter().flatten();
+            ours.filter(|it| it.id == known.id).for_each(|it| it.token.clone_from(&known.token));
+        }
+        Ok(Some(tokenizer))
     }
 
     /// Fails unless each dataset can be read with `tokenizer`.

@@ -185,7 +185,12 @@ impl<'a> Request<'a> {
         if let Some(theirs) = inherited {
             options.eos = as_option(theirs.eos);
         }
-        let mut tokenizer = Tokenizer::load(&self.tokenizer, &options)?;
+        let copier = self.datasets.copier(self.options)?.filter(|_| !self.selection.reads_text());
+        if let Some(copier) = &copier {
+            options.bos = as_option(copier.info.bos);
+        }
+        let mut tokenizer =
+            copier.map_or_else(|| Tokenizer::load(&self.tokenizer, &options), Ok)?;
         if let Some(theirs) = self.base.as_ref().map(|base| &base.manifest().tokenizer).or(model)
             && options.given_bos().is_none()
             && theirs.hash == tokenizer.info.hash

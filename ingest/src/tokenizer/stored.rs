@@ -3,7 +3,7 @@
 //! With the same vocabulary the ids are copied, and at most the start and end tokens change. With
 //! another, the text is decoded and tokenized again, provided that the ids still hold all of it.
 
-use std::{borrow::Cow, ops::Range, sync::Arc};
+use std::{borrow::Cow, collections::BTreeMap, ops::Range, sync::Arc};
 
 use parking_lot::Mutex;
 use shardmill_shards::{Dataset, TokenizerInfo, Tokens};
@@ -121,14 +121,15 @@ impl StoredDocument {
 }
 
 impl Tokenizer {
-    /// For a dataset that was stored without a tokenizer, whose ids can only be copied.
-    pub(super) fn of_bare_ids(info: &TokenizerInfo) -> Result<Self> {
+    /// One that can only copy ids, and so needs no files.
+    pub(crate) fn of_bare_ids(info: &TokenizerInfo) -> Result<Self> {
         let options = Options { eos: Some("none".into()), ..Options::default() };
         let special = |id: Option<u32>| {
             id.map(|id| Special { token: String::new(), id, source: "the dataset".into() })
         };
         let unused = Self::load(&Files::without_tokens(), &options)?;
-        Ok(Self { info: info.clone(), eos: special(info.eos), bos: special(info.bos), ..unused })
+        let info = TokenizerInfo { files: BTreeMap::new(), ..info.clone() };
+        Ok(Self { eos: special(info.eos), bos: special(info.bos), info, ..unused })
     }
 
     /// Fails unless the documents of `dataset` can be given this tokenizer's ids, and, if

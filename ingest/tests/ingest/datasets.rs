@@ -164,7 +164,13 @@ fn another_tokenizer_or_end_token_gives_what_the_files_would_masks_included() {
     };
     let unframed = contents(&make(&desk, &["a.jsonl"], "merging", "bare", bare).dataset);
     assert_eq!(contents(&make(&desk, &["a.jsonl-merging"], "", "cut", bare).dataset), unframed);
-    assert_eq!(contents(&make(&desk, &["bare"], "", "copy", |_| {}).dataset), unframed);
+    let mut copy = options(&desk, &["bare"], "", "copy");
+    let summary = ingest_on(&mut Wasteful::default(), &copy, drop).unwrap();
+    assert_eq!(contents(&summary.dataset), unframed);
+    (copy.inputs, copy.out) = (vec![desk.path("a.jsonl-merging")], desk.path("whole copy"));
+    assert_eq!(ingest(&copy, drop).unwrap().bos.unwrap().token, "<s>");
+    assert_eq!(Dataset::open(&copy.out).unwrap().decode(&[259, 256]).unwrap(), "<s>ab");
+    assert_tidy(&copy);
     let framed = make(&desk, &["bare"], "merging", "framed", |_| {});
     assert_eq!(contents(&framed.dataset), contents(&desk.path("a.jsonl-merging")));
 
