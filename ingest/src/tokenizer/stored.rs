@@ -25,7 +25,8 @@ const PROBES: [(&str, &str); 6] = [
     ("rare characters", "a 中文 ภาษา 𓀀 🦀 ꙮ"),
 ];
 /// Most tokenizers in use lose one of these, and the text still says the same.
-const MINOR_PROBES: [(&str, &str); 3] = [
+const MINOR_PROBES: [(&str, &str); 4] = [
+    ("control characters", "a\u{4}b"),
     ("a space at a document's start", " a"),
     ("the difference between ▁ and a space", "a▁b"),
     ("the difference between composed and decomposed accents", "e\u{301}"),
@@ -177,15 +178,18 @@ impl Tokenizer {
         }
         let decoding = self.decodings.of(dataset)?;
         if (needs_text || !is_same) && !decoding.loses.is_empty() {
-            let lost = decoding.loses.join("; ");
+            let lost = decoding.loses.join(", nor ");
             return refuse(
                 format!("cannot give its text back, since {} does not keep {lost}", theirs.name),
                 "ingest the original files",
             );
         }
         if !is_same && !decoding.minor_losses.is_empty() {
-            let lost = decoding.minor_losses.join(", or ");
-            log::warn!("{name} is tokenized again as it decodes: {} kept no {lost}", theirs.name);
+            let lost = decoding.minor_losses.join(", nor ");
+            log::warn!(
+                "{name} is tokenized again as it decodes: {} does not keep {lost}",
+                theirs.name
+            );
         }
         Ok(())
     }
