@@ -177,7 +177,8 @@ def test_datasets_as_inputs_end_the_same_after_kills_and_on_ray(corpus, tmp_path
     skip, datasets = {"on_error": "skip", "shard_tokens": 30_000}, [tmp_path / x for x in "abc"]
     for file, dataset in zip(files, datasets, strict=True):
         ingest(file, tokenizer, dataset, keep_field=["score"], **skip)
-    flags = ["--dedup-against", datasets[0], "--exclude", f"{files[1]}:2", *CURATED[2:]]
+    flags = ["--dedup-against", datasets[0], "--exclude", f"{files[1]}:2"]
+    flags += ["--dedup", "near", "--shuffle", "--filter", "score > 0"]
     [expected] = shardmill_json(
         "ingest", *corpus[2:], *files[1:], *CURATED[:2], *flags, "--out", tmp_path / "text"
     )
