@@ -1,7 +1,7 @@
 //! `shardmill data dropped`: the documents that an ingest left out, and why.
 
 use clap::Args;
-use shardmill_ingest::{DroppedDocument, dropped};
+use shardmill_ingest::{DroppedDocument, dropped_documents};
 use shardmill_shards::Dataset;
 use shardmill_store::Result;
 
@@ -27,7 +27,7 @@ pub(crate) struct Arguments {
 pub(crate) fn run(arguments: &Arguments, output: &Output) -> Result<()> {
     let dataset = Dataset::open(&arguments.dataset)?;
     let mut shown = 0;
-    dropped(
+    dropped_documents(
         &dataset,
         arguments.rule.as_deref().unwrap_or_default(),
         arguments.limit,

@@ -61,13 +61,15 @@ pub(crate) fn run(dataset: &Dataset, exact: bool, output: &Output) -> Result<()>
         let [end, start, pad] = [tokenizer.eos, tokenizer.bos, tokenizer.pad].map(id);
         let masked = (manifest.loss_tokens < manifest.tokens).then_some(manifest.loss_tokens);
         let shards = format!("{}, of {}", count(manifest.shards.len() as u64), bytes(shard_bytes));
+        // What a split has dropped is counted in the dataset of all its values.
+        let is_split = manifest.ingest["split_by"].is_string();
         let width = manifest.token_width;
         let rows = [
             ("dataset", Some(format!("{location}, version {}", dataset.version()))),
             ("documents", Some(count(manifest.documents))),
             ("tokens", Some(format!("{}, as {width}-byte ids", count(manifest.tokens)))),
             ("with loss", masked.map(|n| format!("{} ({})", count(n), share(n, manifest.tokens)))),
-            ("dropped", Some(describe_dropped(&dropped))),
+            ("dropped", (!is_split).then(|| describe_dropped(&dropped))),
             ("kept fields", Some(manifest.fields.join(", ")).filter(|names| !names.is_empty())),
             ("shards", Some(format!("{shards}, {each:.2} bytes a token"))),
             ("stored", Some(format!("{}, with origins and tokenizer", bytes(stored)))),

@@ -169,7 +169,8 @@ fn describe_splits(Summary { splits, .. }: &Summary) -> Option<String> {
     let all = splits.iter().map(|split| split.tokens).sum();
     let mut rows = vec![["value", "documents", "tokens", "", "dataset"].map(String::from)];
     rows.extend(splits.iter().map(|split| {
-        let value = split.value.clone().unwrap_or_else(|| "(none)".into());
+        let value =
+            split.value.as_ref().map_or("(none)".into(), |it| format!("{:?}", format!("{it:.40}")));
         let share = share(split.tokens, all);
         [value, count(split.documents), count(split.tokens), share, split.dataset.clone()]
     }));

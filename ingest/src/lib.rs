@@ -62,8 +62,8 @@ mod tokenizer;
 pub use crate::{
     chat::TemplateVariables,
     driver::{
-        Cluster, DroppedDocument, Element, Share, dropped, ingest, ingest_on, ingest_share,
-        run_task,
+        Cluster, DroppedDocument, Element, Share, dropped_documents, ingest, ingest_on,
+        ingest_share, run_task,
     },
     exchange::{
         ExportOptions, Exported, IdType, ImportOptions, Imported, TokenFormat, export, import,

@@ -76,3 +76,15 @@ def test_a_dry_run_reads_only_the_start_of_a_large_archive():
     summary = ingest("big.jsonl.gz", "tokenizer.json", "out", dry_run=True, threads=2)
     assert summary["records"] < 400
     assert summary["estimate"]["documents"] == pytest.approx(3200, rel=0.05)
+
+
+def test_the_detected_language_is_kept_and_split_by():
+    texts = [
+        "The weather was fine this morning, so we walked to the market and bought some bread.",
+        "今天早上天气很好，所以我们走到市场去买了一些面包。",  # noqa: RUF001
+        "12345",
+    ]
+    options = {"split_by": "detected_language"}
+    splits = ingest(None, "tokenizer.json", "out", documents=texts, **options)["splits"]
+    assert [(it["value"], it["documents"]) for it in splits] == [(None, 1), ("en", 1), ("zh", 1)]
+    assert Dataset("out/zh").fields(0) == {"detected_language": "zh"}

@@ -95,7 +95,11 @@ fn check_fields(request: &Request, receipts: &[Receipt], counts: &Counts) -> Res
     let options = request.options;
     let subtasks = || receipts.iter().flat_map(Receipt::subtasks);
     let is_missing = |field: &String| subtasks().all(|it| it.missing_fields.contains(field));
-    let mut fields = options.metadata_fields().into_iter().filter(|it| it != DETECTED_LANGUAGE);
+    let known = request.base.as_ref().map_or(&[][..], |base| &base.manifest().fields);
+    let mut fields = options
+        .metadata_fields()
+        .into_iter()
+        .filter(|it| it != DETECTED_LANGUAGE && !known.contains(it));
     if let Some(field) = fields.find(is_missing).filter(|_| counts.records > counts.rejected) {
         let first = first_lacks(request, &field).map(|cause| format!(": in {cause}"));
         let message =

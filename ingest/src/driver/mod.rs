@@ -20,7 +20,7 @@ use shardmill_store::{Error, ErrorKind, Result};
 pub use self::{
     array::{Element, Share},
     cluster::{Cluster, run_task},
-    review::{DroppedDocument, dropped},
+    review::{DroppedDocument, dropped_documents},
 };
 use self::{
     job::Job,

@@ -49,7 +49,7 @@ pub struct DroppedDocument {
 
 /// Gives `take` the first `limit` records that a dataset's ingests left out under a rule that starts
 /// with `rule`.
-pub fn dropped(
+pub fn dropped_documents(
     dataset: &Dataset,
     rule: &str,
     limit: u64,

@@ -113,7 +113,11 @@ impl List {
             _ => Some(text.into()),
         };
         match text.strip_prefix('@') {
-            Some(location) => item(location).map(Self::File),
+            Some(location) if location.starts_with(['"', '\'']) => item(location).map(Self::File),
+            Some("") => None,
+            // Anything with a sign in it is more likely a second condition than a file's name.
+            Some(location) if location.contains(SIGNS) && location.contains(' ') => None,
+            Some(location) => Some(Self::File(location.into())),
             None => {
                 separated(text.strip_prefix('[')?.strip_suffix(']')?, ",", item).map(Self::Items)
             }

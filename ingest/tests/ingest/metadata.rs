@@ -3,7 +3,9 @@
 use std::{fs, num::NonZero};
 
 use serde_json::{Value, json};
-use shardmill_ingest::{Dedup, Options, Summary, dropped, ingest, ingest_on, ingest_share};
+use shardmill_ingest::{
+    Dedup, Options, Summary, dropped_documents, ingest, ingest_on, ingest_share,
+};
 use shardmill_shards::Dataset;
 
 use crate::{
@@ -55,27 +57,36 @@ fn filters_take_lists_patterns_and_alternatives() {
     ] {
         assert_eq!(kept_by(&desk, condition), kept, "{condition}");
     }
-    for text in ["a in []", "a in [b", "a in b", "a == b or c", "a in [b c]", "a=~b", "a in @"] {
+    for text in [
+        "a in []",
+        "a in [b",
+        "a in b",
+        "a == b or c",
+        "a in [b c]",
+        "a=~b",
+        "a in @",
+        "a in @b and c>1",
+    ] {
         assert!(text.parse::<shardmill_ingest::Condition>().is_err(), "{text}");
     }
 
-    let listed = format!("url not in @{}", desk.path("list.txt"));
+    let listed = format!("url not in @{}", desk.path("my list.txt"));
     let list = "\u{feff}Cx\r\n# this or that\r\n\r\n *spam* \r\n\r\n";
     let utf16: Vec<_> = list.encode_utf16().flat_map(u16::to_le_bytes).collect();
     for saved in [list.as_bytes(), &utf16] {
-        desk.put("list.txt", saved);
+        desk.put("my list.txt", saved);
         assert_eq!(kept_by(&desk, &listed), "bcd");
     }
     let mut options = desk.options(&["in.jsonl"]);
     options.filter = vec![listed.parse().unwrap()];
     ingest(&options, drop).unwrap();
-    desk.put("list.txt", "C*\n");
+    desk.put("my list.txt", "C*\n");
     assert!(failure(&options).contains("already holds another dataset"));
     options.out = desk.path("other");
-    desk.put("list.txt", "\n");
-    refused(&options, "list.txt is not a list");
-    fs::remove_file(desk.path("list.txt")).unwrap();
-    refused(&options, "list.txt");
+    desk.put("my list.txt", "\n");
+    refused(&options, "my list.txt is not a list");
+    fs::remove_file(desk.path("my list.txt")).unwrap();
+    refused(&options, "my list.txt");
 }
 
 /// Seven languages, more than a task writes at once. The last 30 records repeat the first.
@@ -133,7 +144,7 @@ fn each_value_gets_the_dataset_that_a_filter_would_give() {
     let without_first = ingest(&merged, drop).unwrap();
     assert_eq!((without_first.counts.documents, &splits(&without_first)[1]), (237, &found[1]));
     let mut texts = Vec::new();
-    let shown = dropped(&Dataset::open(&merged.out).unwrap(), "", 9, |document| {
+    let shown = dropped_documents(&Dataset::open(&merged.out).unwrap(), "", 9, |document| {
         texts.extend(document.text);
         Ok(())
     });
@@ -191,7 +202,8 @@ fn an_append_reaches_the_datasets_of_its_values() {
     let new = ["en", "fr"].map(|lang| json!({"text": lang, "n": 0, "meta": {"lang": lang}}));
     desk.put("new.jsonl", records(new));
     (options.inputs, options.append) = (vec![desk.path("new.jsonl")], true);
-    options.keep_field = vec!["n".into()];
+    // A field that the dataset has is no misspelling, though these records lack it.
+    options.keep_field = vec!["meta.tags".into(), "n".into()];
     assert_eq!(ingest(&options, drop).unwrap().splits.len(), 8);
     let open = |name: &str| Dataset::open(&desk.path(&format!("out/{name}"))).unwrap();
     let state = |name| (open(name).version(), open(name).manifest().documents);
@@ -252,7 +264,7 @@ fn drops_are_counted_by_rule_and_shown_with_their_text() {
     let shown = |rule, limit| {
         let mut found = Vec::new();
         let dataset = Dataset::open(&options.out).unwrap();
-        let result = dropped(&dataset, rule, limit, |document| {
+        let result = dropped_documents(&dataset, rule, limit, |document| {
             found.push(json!([document.row, document.text]));
             Ok(())
         });
