@@ -68,7 +68,6 @@ pub use crate::{
     exchange::{
         ExportOptions, Exported, IdType, ImportOptions, Imported, TokenFormat, export, import,
     },
-    options::{Condition, Dedup, Executor, Format, OnError, Options},
-    rules::{Language, Quality},
+    options::{Condition, Dedup, Executor, Format, Language, OnError, Options, Quality},
     summary::{Counts, Estimate, Progress, Special, Split, Step, Summary},
 };

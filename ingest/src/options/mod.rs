@@ -1,6 +1,7 @@
 //! What to ingest, and how.
 
 mod condition;
+mod rules;
 mod stream;
 
 use std::{
@@ -16,13 +17,17 @@ use serde_json::Value;
 use shardmill_shards::{Codec, Layout};
 use shardmill_store::{Error, Result, Store, open_with_timeout};
 
-pub use self::condition::Condition;
+pub use self::{
+    condition::Condition,
+    rules::{Language, Quality},
+};
 pub(crate) use self::{
     condition::{Clause, List, Test},
+    rules::CODES,
     stream::Stream,
 };
 use crate::{
-    Language, Quality, TemplateVariables,
+    TemplateVariables,
     dropped::Dropped,
     fields::{FieldNames, Shape, WantedFields},
 };

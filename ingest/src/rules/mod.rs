@@ -2,7 +2,6 @@
 
 mod decontaminate;
 mod language;
-mod options;
 mod quality;
 mod script;
 
@@ -11,9 +10,8 @@ use std::collections::BTreeMap;
 use shardmill_store::{Hash, Result};
 
 pub(crate) use self::language::detect as detect_language;
-pub use self::options::{Language, Quality};
 use self::{decontaminate::EvaluationSets, quality::Failure};
-use crate::{Options, dropped::Dropped, record::Body};
+use crate::{Language, Options, Quality, dropped::Dropped, record::Body};
 
 pub(crate) struct Rules {
     languages: Vec<Language>,

@@ -9,7 +9,8 @@ mod words;
 use std::{borrow::Cow, cell::RefCell};
 
 use self::{c4::LineEnds, repetition::Repeats, words::Words};
-use super::{language, options::Quality, script};
+use super::{language, script};
+use crate::Quality;
 
 /// A thread keeps its buffers only after texts up to this size.
 const KEPT_TEXT_BYTES: usize = 1 << 20;

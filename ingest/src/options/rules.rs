@@ -4,8 +4,25 @@ use std::str::FromStr;
 
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
+use whatlang::Lang;
 
-use super::language::CODES;
+/// The two-letter code of ISO 639-1 for each language.
+#[rustfmt::skip]
+pub(crate) const CODES: [(&str, Lang); 70] = {
+    use Lang::*;
+    [
+        ("af", Afr), ("ak", Aka), ("am", Amh), ("ar", Ara), ("az", Aze), ("be", Bel), ("bg", Bul),
+        ("bn", Ben), ("ca", Cat), ("cs", Ces), ("cy", Cym), ("da", Dan), ("de", Deu), ("el", Ell),
+        ("en", Eng), ("eo", Epo), ("es", Spa), ("et", Est), ("fa", Pes), ("fi", Fin), ("fr", Fra),
+        ("gu", Guj), ("he", Heb), ("hi", Hin), ("hr", Hrv), ("hu", Hun), ("hy", Hye), ("id", Ind),
+        ("it", Ita), ("ja", Jpn), ("jv", Jav), ("ka", Kat), ("km", Khm), ("kn", Kan), ("ko", Kor),
+        ("la", Lat), ("lt", Lit), ("lv", Lav), ("mk", Mkd), ("ml", Mal), ("mr", Mar), ("my", Mya),
+        ("nb", Nob), ("ne", Nep), ("nl", Nld), ("or", Ori), ("pa", Pan), ("pl", Pol), ("pt", Por),
+        ("ro", Ron), ("ru", Rus), ("si", Sin), ("sk", Slk), ("sl", Slv), ("sn", Sna), ("sr", Srp),
+        ("sv", Swe), ("ta", Tam), ("te", Tel), ("th", Tha), ("tk", Tuk), ("tl", Tgl), ("tr", Tur),
+        ("uk", Ukr), ("ur", Urd), ("uz", Uzb), ("vi", Vie), ("yi", Yid), ("zh", Cmn), ("zu", Zul),
+    ]
+};
 
 /// A published set of quality rules for English.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
