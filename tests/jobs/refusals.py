@@ -79,7 +79,8 @@ def optimizers_that_could_not_be_loaded(folder):
 def fsdp1_weights_in_each_form(folder):
     from torch.distributed.fsdp import FullStateDictConfig, FullyShardedDataParallel, StateDictType
 
-    first_only = FullStateDictConfig(offload_to_cpu=True, rank0_only=True)
+    # The `state_dict` of torch 2.11 fails to offload a model that is on the CPU already.
+    first_only = FullStateDictConfig(offload_to_cpu=torch.__version__ >= "2.16", rank0_only=True)
     forms = [(kind, None) for kind in StateDictType] + [(StateDictType.FULL_STATE_DICT, first_only)]
     for step, form in enumerate(forms):
         models = [network(), network()]

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use shardmill_ckpt::Checkpoint;
 use shardmill_store::{Bytes, Error, Result};
 
-use self::start_token::TokenizerFile;
+use self::start_token::{SETTINGS, TokenizerFile};
 use crate::{
     assets::{Assets, CONFIG, GENERATION_CONFIG},
     config,
@@ -68,6 +68,9 @@ impl Framing {
             let wanted = text_start.or(own.filter(|own| *own == first));
             if own != wanted || (generates && tokenizer.ends_texts()) {
                 tokenizer.set_start(wanted, self.stops.first().copied(), assets)?;
+            } else if generates && !assets.contains_key(SETTINGS) {
+                // Without a class, transformers 5.0 builds the model type's usual tokenizer instead.
+                tokenizer.make_it_count(own, self.stops.first().copied(), assets)?;
             }
         }
 

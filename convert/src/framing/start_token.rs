@@ -108,8 +108,8 @@ impl TokenizerFile {
         self.make_it_count(start, end, assets)
     }
 
-    /// Sets up `tokenizer_config.json` so that its readers keep to the new post-processor.
-    fn make_it_count(
+    /// Sets up `tokenizer_config.json` so that its readers keep to the file and its post-processor.
+    pub(super) fn make_it_count(
         &self,
         start: Option<u32>,
         end: Option<u32>,
