@@ -1,6 +1,6 @@
 //! A text's language, as `whatlang` tells it from a sample.
 
-use whatlang::{Detector, Lang, Script};
+use whatlang::{Detector, Script};
 
 use super::script::{is_latin, is_other_script};
 use crate::options::CODES;
