@@ -238,13 +238,18 @@ def anchors(page):
 
 def test_links_and_anchors_resolve():
     broken = []
-    for page in PAGES:
+    for page in [*PAGES, "CHANGELOG.md"]:
         for link in re.findall(r"\]\((?!\w+:)([^)\s]+)", re.sub(r"`[^`]+`", "", prose(page))):
             path, _, anchor = link.partition("#")
             target = (ROOT / page).parent / path if path else ROOT / page
             if not target.exists() or (anchor and anchor not in anchors(target)):
                 broken.append(f"{page}: {link}")
     assert broken == []
+
+
+def test_the_readme_links_to_every_page():
+    linked = set(re.findall(r"\]\((docs/[^)#]+)", prose("README.md")))
+    assert set(PAGES) - linked == {"README.md"}
 
 
 def test_the_guide_to_errors_has_every_exception_and_only_real_messages():
