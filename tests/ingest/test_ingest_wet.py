@@ -70,7 +70,7 @@ def test_each_record_is_a_document(name, data):
 
 def test_headers_are_fields():
     conditions = [
-        "url == https://site2.example/a?b=c:d",
+        'url == "https://site2.example/a?b=c:d"',
         "date == 2024-02-22T04:40:56Z",
         "language == zho",
         "languages.1 == eng",

@@ -9,7 +9,7 @@ use super::{pattern, written::Converted};
 use crate::tokenizer::merge::Merger;
 
 /// Each id below the highest gets a token, so a false id must not cost gigabytes.
-pub(super) const MAX_UNUSED_IDS: usize = 1 << 16;
+const MAX_UNUSED_IDS: usize = 1 << 13;
 
 /// A token's id is also its rank.
 pub(super) fn convert(
