@@ -89,18 +89,14 @@ fn fetch_through(cache: &Path, name: &str) -> Result<Found> {
     let main = (file.into(), hub.read(file, &path)?);
     let mut others = BTreeMap::new();
     let snapshot = path.parent().unwrap_or(&path);
-    thread::scope(|scope| {
-        let start =
-            |file: String| (file.clone(), scope.spawn(move || hub.optional(&file, snapshot)));
-        let mut running = Vec::from(OPTIONAL.map(String::from).map(start));
-        running.extend((file == VOCAB).then(|| start(MERGES.into())));
-        running.extend(hub.templates(snapshot).into_iter().map(start));
-        for (file, running) in running {
-            let data = running.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
-            others.extend(data.map(|data| (file, data)));
-        }
-        Ok(Found { main, others })
-    })
+    // One at a time. hf-hub rewrites a branch's file in the cache at each download, and a download
+    // that reads it meanwhile leaves it empty.
+    let merges = (file == VOCAB).then_some(MERGES);
+    for file in OPTIONAL.into_iter().chain(merges).map(String::from).chain(hub.templates(snapshot))
+    {
+        others.extend(hub.optional(&file, snapshot)?.map(|data| (file, data)));
+    }
+    Ok(Found { main, others })
 }
 
 struct Hub {
