@@ -16,7 +16,7 @@ pub(crate) const MAX_SOURCES: usize = 1 << 16;
 pub(crate) const MAX_WEIGHTS: usize = 1 << 22;
 pub(crate) const MAX_RANK_TOKENS: u64 = 1 << 28;
 
-/// The settings of a [`Loader`](crate::Loader). `docs/loader.md` describes each at length.
+/// The settings of a [`Loader`](crate::Loader). `docs/loader.md` is the manual.
 ///
 /// Releases add fields, so end a literal with `..Default::default()`. With the feature `clap`, it
 /// also declares the flags of `shardmill train`, which sets the skipped options itself.

@@ -1,4 +1,4 @@
-//! What goes wrong on a mount or behind a proxy. `docs/faults.md` has the same in JSON.
+//! What goes wrong on a mount or behind a proxy. `shardmill-faults` takes the same as JSON.
 
 use serde::{Deserialize, Serialize};
 
