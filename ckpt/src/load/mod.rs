@@ -199,6 +199,10 @@ impl<'a> Load<'a> {
         if label.job != *self.saver.job()
             && self.saver.adopt(self.group, self.holdings, recovery, true)?.is_some()
         {
+            // An older generation may be the only one that would survive the loss of a node.
+            if self.holdings.has_safer_than(&label.save()) {
+                self.group.vote("load: copies", self.saver.wait_replicated())?;
+            }
             self.saver.sweep();
         }
         if self.options.rewind { self.saver.fence(self.group, true) } else { Ok(()) }

@@ -153,6 +153,17 @@ impl Holdings {
         self.peers.is_some()
     }
 
+    /// Whether an earlier save would survive the loss of more nodes than `save` would.
+    pub fn has_safer_than(&self, save: &SaveId) -> bool {
+        let Some(peers) = &self.peers else { return false };
+        let nodes = |copies: &Vec<(usize, Listing)>| {
+            BTreeSet::from_iter(copies.iter().map(|(viewer, _)| peers.node(*viewer))).len()
+        };
+        let fewest = |parts: &Parts| parts.values().map(nodes).min();
+        let own = fewest(&self.saves[save]);
+        self.free().any(|(label, parts)| parts.len() == label.ranks && fewest(parts) > own)
+    }
+
     /// Whether every rank can read every part of a save.
     pub fn is_in_reach(&self, save: &SaveId) -> bool {
         let is_seen_by_all = |copies: &Vec<(usize, Listing)>| {

@@ -181,6 +181,26 @@ fn restarts_that_die_and_lose_more_nodes_still_go_on_from_the_snapshot() {
 }
 
 #[test]
+fn a_restart_copies_a_snapshot_to_its_peers_before_it_releases_one_that_they_have() {
+    let cluster = Cluster::new();
+    cluster.train("ab", 3);
+    for tiles in "ab".chars().flat_map(|node| files(&cluster.disk(node), &[".tiles"])) {
+        let part = tiles.parent().unwrap();
+        if part.ends_with(((1u64 << 48) + 2).to_string()) {
+            drop(std::fs::remove_dir_all(part));
+        }
+    }
+    let capped =
+        Options { peer_limit: Some(STATE_BYTES), timeout: 0.05, ..cluster.options.clone() };
+    cluster.job_on(&cluster.no_packs, &capped, "ab", |rank| {
+        assert_eq!(resume(rank).step, 3);
+        // Node c gets the disk of a as it is when the first load returns.
+        drop(std::fs::rename(cluster.disk('a').location(), cluster.disk('c').location()));
+    });
+    assert_eq!(cluster.restart("c").step, 3);
+}
+
+#[test]
 fn a_load_does_not_wait_for_its_upload_and_no_other_job_takes_that_away() {
     let cluster = Cluster::new();
     cluster.train("a", 2);
