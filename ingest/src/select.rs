@@ -9,7 +9,8 @@ use crate::{
     Counts, Options,
     dropped::Dropped,
     filter::{Excluded, Filter},
-    record::{Record, Reject},
+    options::CODES,
+    record::{Body, Record, Reject},
     rules::{Rules, detect_language},
 };
 
@@ -69,7 +70,7 @@ impl Selection {
         }
         let mut language = None;
         if let Some(place) = self.language {
-            language = detect_language(&record.body.text());
+            language = language_of(record);
             record.metadata[place] = language.map_or(Value::Null, Value::from);
         }
         for filter in &self.filters {
@@ -79,7 +80,7 @@ impl Selection {
             return Ok(Some(dropped));
         }
         if self.language.is_none() && self.rules.needs_language() {
-            language = detect_language(&record.body.text());
+            language = language_of(record);
         }
         let dropped = self.rules.judge(&mut record.body, language, &mut counts.contaminated);
         if dropped.is_some() {
@@ -93,4 +94,13 @@ impl Selection {
         }
         Ok(None)
     }
+}
+
+/// A dataset's document has the language that was kept with it. Quality rules may have changed its
+/// text since, and a second look could move it to another split.
+fn language_of(record: &Record) -> Option<&'static str> {
+    let is_stored = matches!(record.body, Body::Stored(_));
+    let kept = record.origin.field(DETECTED_LANGUAGE).filter(|_| is_stored);
+    let kept = kept.and_then(|json| CODES.iter().find(|(code, _)| *code == json.trim_matches('"')));
+    kept.map(|(code, _)| *code).or_else(|| detect_language(&record.body.text()))
 }

@@ -3,6 +3,7 @@
 import csv
 import gzip
 import json
+import random
 
 import pyarrow as pa
 import pyarrow.feather
@@ -11,6 +12,7 @@ import pytest
 
 import shardmill
 from support.commands import shardmill as command
+from support.crawl import english
 
 QUESTION = "If a train covers 60 miles in an hour, how far does it go by noon?"
 CHOICE = "它在中午之前一共行驶了一百二十英里"
@@ -47,6 +49,9 @@ WRITERS = {
     "nested.json": lambda path: path.write_text(json.dumps({"data": ROWS}, indent=2)),
     "set.csv": lambda path: write_csv(path, [["n", "question", "choice"], *CELLS], delimiter=";"),
     "headless.csv": lambda path: write_csv(path, CELLS),
+    "headless-zh.csv": lambda path: write_csv(
+        path, [[2, CHOICE, "A", "A"], [1, "?", QUESTION, "B"]]
+    ),
     "set.tsv": lambda path: write_csv(path, [["n", "q", "c"], *CELLS], delimiter="\t"),
     "set.txt": lambda path: path.write_text(f"{QUESTION}\r\n\r\n{CHOICE}\r\n", "utf-8-sig"),
 }
@@ -69,6 +74,38 @@ def test_a_nested_column_can_be_chosen(ingest, tmp_path):
     WRITERS["set.parquet"](tmp_path / "set.parquet")
     summary = ingest(decontaminate=[tmp_path / "set.parquet"], decontaminate_field="choices.text")
     assert summary["documents"] == 2
+
+
+LFS_POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'ab' * 32}\nsize 7\n"
+WEB_PAGE = f"\n<!DOCTYPE html>\n<html>\n<p>{QUESTION}</p>\n</html>\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("set.csv", LFS_POINTER, "only a pointer of Git LFS"),
+        ("set.txt", LFS_POINTER, "only a pointer of Git LFS"),
+        ("set.tsv", WEB_PAGE, "a web page"),
+        ("set.txt", json.dumps(ROWS[0]), "JSON"),
+        ("set", json.dumps(ROWS, indent=2), "JSON"),
+    ],
+    ids=["csv", "txt", "page", "line", "array"],
+)
+def test_a_file_that_only_passes_for_a_set_is_refused(ingest, tmp_path, name, text, message):
+    (tmp_path / name).write_text(text)
+    with pytest.raises(shardmill.InvalidError, match=f"{name} is {message}"):
+        ingest(decontaminate=tmp_path / name)
+    assert not (tmp_path / "out/log").exists()
+
+
+def test_a_passage_is_found_whether_quality_rules_break_it_up_or_join_it(words, tmp_path):
+    passage = "Take the first item, a[0], of the list.\nA. yes\nWhat is then left of that list?"
+    (tmp_path / "set.json").write_text(json.dumps({"passage": passage, "question": QUESTION}))
+    page = english(random.Random(0))
+    texts = [f"{page} {passage}", f"{page} {QUESTION.replace(',', ',[12]')}", page]
+    options = {"documents": texts, "quality": "c4", "decontaminate": tmp_path / "set.json"}
+    summary = shardmill.ingest(None, words / "tokenizer.json", tmp_path / "out", **options)
+    assert summary["dropped_by_rule"] == {f"decontaminate:{tmp_path / 'set.json'}": 2}
 
 
 def test_languages_are_given_as_a_text_or_a_list(ingest):

@@ -12,6 +12,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from shardmill import Dataset, Loader, ingest
 from support.commands import shardmill, shardmill_json
+from support.crawl import GERMAN, english
+from support.ingest import save_byte_tokenizer
 
 RECORDS = [
     {"text": "a b", "meta": {"lang": "en", "score": 1.5}, "url": "x.org"},
@@ -88,3 +90,14 @@ def test_the_detected_language_is_kept_and_split_by():
     splits = ingest(None, "tokenizer.json", "out", documents=texts, **options)["splits"]
     assert [(it["value"], it["documents"]) for it in splits] == [(None, 1), ("en", 1), ("zh", 1)]
     assert Dataset("out/zh").fields(0) == {"detected_language": "zh"}
+
+
+def test_a_dataset_keeps_the_language_that_its_page_had():
+    # The rules remove the menu, which is all that made this page German.
+    page = "\n".join(GERMAN.split() * 40) + "\n" + english(random.Random(0), 5)
+    by_language = {"split_by": "detected_language"}
+    save_byte_tokenizer("tokenizer")
+    ingest(documents=[page], tokenizer="tokenizer", out="first", quality="c4", **by_language)
+    assert Dataset("first/de").decode(Dataset("first/de")[0]).startswith("The ")
+    ingest("first", "tokenizer", "second", language="de", **by_language)
+    assert Dataset("second/de").content_hash == Dataset("first/de").content_hash

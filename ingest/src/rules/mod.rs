@@ -58,24 +58,28 @@ impl Rules {
         }
         // A dataset's document with a loss mask is a conversation, and no web page.
         let is_page = !matches!(body, Body::Stored(document) if !document.flips.is_empty());
-        if let Some(quality) = self.quality.filter(|_| is_page) {
-            match (quality::check(quality, &body.text()), &mut *body) {
-                (Err(Failure { rule, cause }), _) => {
-                    return Some(Dropped { rule: rule.into(), cause });
-                }
-                (Ok(None), _) => {}
-                (Ok(left), Body::Stored(document)) => {
-                    (document.text, document.is_edited) = (left, true)
-                }
-                (Ok(Some(left)), body) => *body = Body::Text(left),
+        let checked = self.quality.filter(|_| is_page).map(|it| quality::check(it, &body.text()));
+        let left = match checked.unwrap_or(Ok(None)) {
+            Ok(left) => left,
+            Err(Failure { rule, cause }) => return Some(Dropped { rule: rule.into(), cause }),
+        };
+        if let Some(sets) = &self.evaluation_sets {
+            // Removing lines may break a passage up, and it may join one.
+            let hits = sets.find([&*body.text()].into_iter().chain(left.as_deref()));
+            hits.iter().for_each(|hit| *contaminated.entry(hit.set.into()).or_default() += 1);
+            if let Some(first) = hits.first() {
+                let places: Vec<_> = hits.iter().map(|hit| &*hit.place).collect();
+                return Some(Dropped {
+                    rule: format!("decontaminate:{}", first.set),
+                    cause: format!("it has a passage of {}", places.join(", and of ")),
+                });
             }
         }
-        let hits = self.evaluation_sets.as_ref()?.find(&body.text());
-        hits.iter().for_each(|hit| *contaminated.entry(hit.set.into()).or_default() += 1);
-        let places: Vec<_> = hits.iter().map(|hit| &*hit.place).collect();
-        Some(Dropped {
-            rule: format!("decontaminate:{}", hits.first()?.set),
-            cause: format!("it has a passage of {}", places.join(", and of ")),
-        })
+        match (left, body) {
+            (None, _) => {}
+            (left, Body::Stored(document)) => (document.text, document.is_edited) = (left, true),
+            (Some(left), body) => *body = Body::Text(left),
+        }
+        None
     }
 }

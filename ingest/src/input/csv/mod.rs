@@ -142,7 +142,10 @@ impl<'a> CsvColumns<'a> {
     fn new(header: &'a Header, wanted: &WantedFields) -> Self {
         let text = header.column(&wanted.text).filter(|_| wanted.shape == Shape::Text);
         let values = wanted.values.iter().enumerate();
-        let values = values.map(|(at, path)| (header.column(path), at >= wanted.metadata));
+        // Whoever wants every column also gets those that share a name.
+        let wants_all = wanted.values == header.names;
+        let column = |at, path: &str| if wants_all { Some(at) } else { header.column(path) };
+        let values = values.map(|(at, path)| (column(at, path), at >= wanted.metadata));
         Self { header, text, id: header.column(&wanted.id), values: values.collect() }
     }
 

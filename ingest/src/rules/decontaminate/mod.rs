@@ -66,16 +66,19 @@ impl EvaluationSets {
         Ok(Self { names, files, index: Index::new(passages), hash: hasher.finish() })
     }
 
-    /// One hit for each set that has any, in the order of the sets.
-    pub(super) fn find(&self, text: &str) -> Vec<Hit<'_>> {
-        let mut found = FOLDED.with_borrow_mut(|folded| {
-            fold::fold(text, folded);
-            let found = self.index.find(folded);
-            folded.clear();
+    /// One hit for each set that has any in these texts, in the order of the sets.
+    pub(super) fn find<'t>(&self, texts: impl Iterator<Item = &'t str>) -> Vec<Hit<'_>> {
+        let mut found = Vec::new();
+        FOLDED.with_borrow_mut(|folded| {
+            for text in texts {
+                fold::fold(text, folded);
+                found.extend(self.index.find(folded));
+                folded.clear();
+            }
             folded.shrink_to(KEPT_BYTES);
-            found
         });
-        found.sort_unstable_by_key(|source| source.set);
+        found.sort_by_key(|source| source.set);
+        found.dedup_by_key(|source| source.set);
         let hit = |Source { set, file, row }| {
             let (file, unit) = &self.files[file as usize];
             Hit { set: &self.names[set as usize], place: record::place(file, *unit, row) }

@@ -3,8 +3,9 @@
 use std::{borrow::Cow, fmt, sync::Arc};
 
 use serde::de::{DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
-use shardmill_store::{Hash, Result};
+use shardmill_store::{Error, Hash, Result};
 
+use super::index::SHORTEST;
 use crate::{
     Format, Options,
     fault::Fault,
@@ -34,18 +35,27 @@ impl<'a> Texts<'a> {
 
     /// Gives the hash of the file's records. In plain text, each line is a record.
     pub(super) fn read(&mut self, options: &Options, part: &Part, take: Take) -> Result<Hash> {
-        let format = if part.format == Format::Text { Format::Lines } else { part.format };
+        let is_plain = part.format == Format::Text;
+        let format = if is_plain { Format::Lines } else { part.format };
         let part = Part { format, ..part.clone() };
         let mut reader = Reader::new(options);
         let columns = reader.columns(&part)?;
-        // Some sets have no header, so that their first row is a record too.
-        if matches!(format, Format::Csv | Format::Tsv) && self.fields.is_empty() {
+        if matches!(format, Format::Csv | Format::Tsv) {
+            columns.first().map_or(Ok(()), |cell| check_start(&part.name, cell))?;
+            // Some sets have no header, so that their first row is a record too.
             let first: Vec<_> =
-                columns.iter().filter(|name| name.contains(' ')).map(Cow::from).collect();
-            if !first.is_empty() {
+                columns.iter().filter(|name| name.len() >= SHORTEST).map(Cow::from).collect();
+            if self.fields.is_empty() && !first.is_empty() {
                 take(Unit::Line, 1, &first)?;
             }
         }
+        let mut unchecked = is_plain.then(|| Arc::clone(&part.name));
+        let take: Take = &mut |unit, row, texts| {
+            if let Some((name, line)) = unchecked.take().zip(texts.first()) {
+                check_start(&name, line)?;
+            }
+            take(unit, row, texts)
+        };
         let wanted = match columns.is_empty() {
             true => options.wanted_fields(),
             false => WantedFields::columns(columns.clone()),
@@ -119,6 +129,23 @@ impl<'a> Texts<'a> {
         }
         Ok(texts)
     }
+}
+
+/// Any text passes for lines or for a table. A file that is something else would be searched for
+/// in vain, and the corpus would seem clean.
+fn check_start(file: &str, start: &str) -> Result<()> {
+    let start = start.trim().to_ascii_lowercase();
+    let opens = |marks: &[&str]| marks.iter().any(|mark| start.starts_with(mark));
+    let (what, hint) = if opens(&["version https://git-lfs"]) {
+        ("only a pointer of Git LFS", "run `git lfs pull` there")
+    } else if opens(&["<!doctype html", "<html"]) {
+        ("a web page", "download the raw file")
+    } else if opens(&["{\"", "[{"]) || matches!(&*start, "{" | "[") {
+        ("JSON, though its name does not say so", "end its name in .json")
+    } else {
+        return Ok(());
+    };
+    Err(Error::invalid(format!("{file} is {what}")).with_hint(hint))
 }
 
 /// Adds every string in a JSON value, at any depth, but for the names of fields.
