@@ -19,7 +19,9 @@ from support.paths import JOBS
 
 pytestmark = pytest.mark.slow
 
-WORDS = [f"w{number}" for number in range(500)]
+# The last few make a text pass for English sentences.
+WORDS = [*(f"w{number}" for number in range(500)), "the", "and", "of", "that", "with", "end."]
+WEIGHTS = [1] * 500 + [15] * 5 + [30]
 CURATED = ["--on-error", "skip", "--dedup", "near", "--shuffle", "--split-by", "part"]
 CURATED += ["--keep-field", "score", "--filter", "score > 0"]
 TASKS = ["--task-bytes", "200KB"]
@@ -37,12 +39,22 @@ def corpus(tmp_path_factory):
     for name in "abc":
         lines = []
         for number in range(2000):
-            fresh = " ".join(rng.choices(WORDS, k=150))
-            texts.append(rng.choice(texts) + " w1" * (number % 2) if number % 9 == 8 else fresh)
+            fresh = "Home\n" * (number % 2) + " ".join(
+                [*rng.choices(WORDS, WEIGHTS, k=150), "end."]
+            )
+            fresh = {5: "мельница " * 20, 6: fresh[:100]}.get(number % 199, fresh)
+            texts.append(rng.choice(texts) + " end." * (number % 2) if number % 9 == 8 else fresh)
             record = {"text": None if number % 500 == 7 else texts[-1], "score": number % 50}
             lines.append(json.dumps(record | {"part": number % 5}) + "\n")
         (folder / f"in/{name}.jsonl").write_text("".join(lines))
+    (folder / "eval.txt").write_text("\n".join(text[200:400] for text in texts[1::100]))
     return ["ingest", folder / "in", "--tokenizer", folder / "tokenizer.json"]
+
+
+def curation(corpus):
+    """The flags of every stage."""
+    evaluation_set = corpus[1].with_name("eval.txt")
+    return [*CURATED, "--language", "en", "--quality", "fineweb", "--decontaminate", evaluation_set]
 
 
 def outcome(summary):
@@ -57,14 +69,19 @@ def outcome(summary):
 def result(summary):
     fates = ["documents", "empty", "rejected", "filtered", "duplicates", "near_duplicates"]
     assert sum(summary[fate] for fate in fates) == summary["records"] == 6000
-    return {key: summary[key] for key in [*fates, "content_hash", "tokens", "text_bytes"]}
+    others = ["content_hash", "tokens", "text_bytes", "dropped_by_rule", "contaminated"]
+    return {key: summary.get(key) for key in [*fates, *others]}
 
 
 @pytest.fixture(scope="module")
 def plain(corpus, tmp_path_factory):
-    [summary] = shardmill_json(*corpus, *CURATED, "--out", tmp_path_factory.mktemp("plain"))
+    [summary] = shardmill_json(
+        *corpus, *curation(corpus), "--out", tmp_path_factory.mktemp("plain")
+    )
     assert min(summary[fate] for fate in ("rejected", "filtered", "duplicates")) >= 12
     assert summary["near_duplicates"] > 200
+    rules = ["language", "gopher:word_count", f"decontaminate:{curation(corpus)[-1]}"]
+    assert min(summary["dropped_by_rule"][rule] for rule in rules) >= 12
     return outcome(summary)
 
 
@@ -91,7 +108,7 @@ def receipts(out):
 
 @pytest.mark.parametrize("curated", [False, True])
 def test_twenty_kills_at_random_points_end_in_the_same_dataset(corpus, plain, tmp_path, curated):
-    flags = CURATED if curated else CURATED[:2] + CURATED[-2:]
+    flags = curation(corpus) if curated else CURATED[:2] + CURATED[-2:]
     if not curated:
         plain = outcome(shardmill_json(*corpus, *flags, "--out", tmp_path / "plain")[0])
     out, rng, kills, resumed = tmp_path / "out", random.Random(curated), 0, 0
@@ -118,7 +135,7 @@ def test_twenty_kills_at_random_points_end_in_the_same_dataset(corpus, plain, tm
 @pytest.mark.parametrize("remote", [False, True])
 def test_a_job_array_and_its_finishing_step(corpus, plain, tmp_path, request, remote):
     out = f"{request.getfixturevalue('bucket')}/array" if remote else tmp_path / "out"
-    command = [*corpus, *CURATED, *TASKS, "--out", out]
+    command = [*corpus, *curation(corpus), *TASKS, "--out", out]
     # Element 0 runs twice at once, as after a requeue, and element 1 is lost.
     for process in [start(*command, "--task", f"{index}/3") for index in (0, 0, 2)]:
         assert json.loads(process.communicate()[0])["step"] == "tokenizing"
@@ -164,7 +181,7 @@ def test_a_ray_run_that_loses_a_worker_gives_the_same_dataset(corpus, plain, tmp
         pytest.skip("Ray probes outside addresses, and `unshare -n` is refused here")
     out, job = tmp_path / "out", JOBS / "ray_ingest.py"
     flags = ["--task-bytes", 700_000, "--executor", "ray", "--json"]
-    command = [*corpus, *CURATED, *flags, "--out", out]
+    command = [*corpus, *curation(corpus), *flags, "--out", out]
     done = run(["unshare", "-n", "env", f"HOME={tmp_path}", sys.executable, job, *command])
     assert (tmp_path / "killed").exists()
     assert outcome(json.loads(done.stdout)) == plain

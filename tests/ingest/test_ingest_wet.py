@@ -6,17 +6,12 @@ from pathlib import Path
 import pytest
 
 from shardmill import Dataset, InvalidError, ingest
+from support.crawl import warc_record
 from support.ingest import save_byte_tokenizer, texts
 
 
-def record(kind, content, *headers):
-    content = content if isinstance(content, bytes) else content.encode()
-    lines = ["WARC/1.0", f"WARC-Type: {kind}", *headers, f"Content-Length: {len(content)}", "", ""]
-    return "\r\n".join(lines).encode() + content + b"\r\n\r\n"
-
-
 def page(number, text, languages):
-    return record(
+    return warc_record(
         "conversion",
         text,
         f"WARC-Target-URI: https://site{number}.example/a?b=c:d",
@@ -33,7 +28,7 @@ TEXTS = [
     "磨坊\n磨面",
     "Of archives:\r\n\r\nWARC/1.0\r\nContent-Length: 1\r\n\r\n",
 ]
-INFO = record(
+INFO = warc_record(
     "warcinfo", "isPartOf: CC-MAIN-2024-10\r\n" * 8, "Content-Type: application/warc-fields"
 )
 RECORDS = [INFO, *map(page, [1, 2, 3], TEXTS, ["eng", "zho,eng", None])]
@@ -87,8 +82,16 @@ def test_headers_are_fields():
 @pytest.mark.parametrize(
     ("name", "data", "message"),
     [
-        ("a.warc.gz", gzip.compress(INFO + record("request", "GET /")), "WARC file of raw HTTP"),
-        ("a.warc.wat", INFO + record("metadata", "{}"), "WAT file.*give the crawl's WET files"),
+        (
+            "a.warc.gz",
+            gzip.compress(INFO + warc_record("request", "GET /")),
+            "WARC file of raw HTTP",
+        ),
+        (
+            "a.warc.wat",
+            INFO + warc_record("metadata", "{}"),
+            "WAT file.*give the crawl's WET files",
+        ),
         ("a.txt", WET, "starts like a WET or WARC file.*format"),
         ("a.wet", WET[:-10], "after item 2: it is cut short"),
         ("a.wet", WET[: len(INFO) + 30], "cut short"),

@@ -31,10 +31,23 @@ def chinese(rng, characters=200):
     return "".join(chr(0x4E00 + rng.randrange(500)) for _ in range(characters)) + "。"
 
 
-def write_pages(path, pages):
+def warc_record(kind, content, *headers):
+    content = content if isinstance(content, bytes) else content.encode()
+    lines = ["WARC/1.0", f"WARC-Type: {kind}", *headers, f"Content-Length: {len(content)}", "", ""]
+    return "\r\n".join(lines).encode() + content + b"\r\n\r\n"
+
+
+def write_json_lines(path, pages):
     with gzip.open(path, "wt") as file:
-        for number, (site, text) in enumerate(pages):
-            print(json.dumps({"text": text, "url": f"https://{site}.example/{number}"}), file=file)
+        for url, text in pages:
+            print(json.dumps({"text": text, "url": url}), file=file)
+
+
+def write_wet(path, pages):
+    """As Common Crawl does, with a gzip member for each record."""
+    records = [warc_record("warcinfo", "isPartOf: CC-MAIN-2024-10\r\n")]
+    records += [warc_record("conversion", text, f"WARC-Target-URI: {url}") for url, text in pages]
+    path.write_bytes(b"".join(map(gzip.compress, records)))
 
 
 def write_tokenizer(folder, texts, size):
@@ -63,9 +76,10 @@ def write(folder):
         f"{chinese(rng)}{' '.join(questions[1])}",
     ]
     pages = [("news", text) for text in texts] + [("spam", english(rng)) for _ in range(10)]
+    pages = [(f"https://{site}.example/{n}", text) for n, (site, text) in enumerate(pages)]
     (folder / "crawl").mkdir()
-    for part in range(2):
-        write_pages(folder / f"crawl/{part}.jsonl.gz", pages[part::2])
+    write_json_lines(folder / "crawl/0.jsonl.gz", pages[::2])
+    write_wet(folder / "crawl/1.warc.wet.gz", pages[1::2])
     (folder / "blocked.txt").write_text("*//spam.example/*\n")
     (folder / "evals").mkdir()
     (folder / "evals/math.jsonl").write_text(json.dumps({"question": questions[0], "answer": 7}))
