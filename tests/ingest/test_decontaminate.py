@@ -50,7 +50,7 @@ WRITERS = {
     "set.csv": lambda path: write_csv(path, [["n", "question", "choice"], *CELLS], delimiter=";"),
     "headless.csv": lambda path: write_csv(path, CELLS),
     "headless-zh.csv": lambda path: write_csv(
-        path, [[2, CHOICE, "A", "A"], [1, "?", QUESTION, "B"]]
+        path, [["A", CHOICE, "A", "A"], [1, "?", QUESTION, "B"]]
     ),
     "set.tsv": lambda path: write_csv(path, [["n", "q", "c"], *CELLS], delimiter="\t"),
     "set.txt": lambda path: path.write_text(f"{QUESTION}\r\n\r\n{CHOICE}\r\n", "utf-8-sig"),

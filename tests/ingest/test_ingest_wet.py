@@ -76,6 +76,8 @@ def test_headers_are_fields():
     ingested("a.wet", WET, keep_field=["url", "languages"])
     kept = {"url": "https://site2.example/a?b=c:d", "languages": ["zho", "eng"]}
     assert Dataset("out").fields(1) == kept and Dataset("out").fields(2)["languages"] is None
+    with pytest.raises(InvalidError, match=r'field "uri": .* may also have id, url, date'):
+        ingested("a.wet", WET, "misspelled", keep_field=["uri"])
     assert ingested("a.wet", WET, "others", filter=["url != *site1*"]) == TEXTS[1:]
 
 

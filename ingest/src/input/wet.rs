@@ -11,7 +11,7 @@ use shardmill_store::{Result, text_reader};
 use super::{Content, Emit, Row, Unit, oversized, source::Source, too_large, unpack};
 use crate::{
     fault::Fault,
-    fields::{Shape, WantedFields, choose, missing},
+    fields::{Shape, WantedFields, choose},
 };
 
 /// The most that one record's headers may take. A URL is the only long one.
@@ -37,7 +37,9 @@ pub(super) fn read(source: &Arc<Source>, wanted: &WantedFields, emit: Emit) -> R
         return Err(source.failed("a WET file holds no conversations"));
     }
     if !matches!(choose(["text"].iter(), &wanted.text), Some((_, None))) {
-        return Err(source.failed(missing("text", (&wanted.text, "text_field"), ["text"])));
+        let others = FIELDS.map(|(name, _)| name).join(", ");
+        let cause = format!("a WET record has its text in \"text\", and may also have {others}");
+        return Err(source.failed(Fault::new(cause, "leave out {text_field}")));
     }
     let mut file = BufReader::with_capacity(BUFFER_BYTES, text_reader(unpack::bytes(source)?));
     let mut documents = 0;

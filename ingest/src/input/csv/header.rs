@@ -62,7 +62,8 @@ impl Header {
             return Err(fields::missing("column", field.unwrap_or(wanted.required()[0]), names));
         };
         for (path, _) in wanted.required() {
-            if header.names.iter().filter(|name| *name == path).count() > 1 {
+            let is_shared = header.names.iter().filter(|name| *name == path).count() > 1;
+            if is_shared && !header.is_all(wanted) {
                 return Err(format!(
                     "line {}: two columns are named {path:?}; rename one",
                     header.line
@@ -159,6 +160,11 @@ impl Header {
         let mut names: Vec<String> = cells.iter().map(name).collect();
         while names.pop_if(|name| name.trim().is_empty()).is_some() {}
         Some(Self { dialect, names, line, end: at + length, converted })
+    }
+
+    /// Whether every column is wanted. They are then taken by place, and may share a name.
+    pub(super) fn is_all(&self, wanted: &WantedFields) -> bool {
+        wanted.values == self.names
     }
 
     pub(super) fn column(&self, path: &str) -> Option<usize> {

@@ -142,8 +142,7 @@ impl<'a> CsvColumns<'a> {
     fn new(header: &'a Header, wanted: &WantedFields) -> Self {
         let text = header.column(&wanted.text).filter(|_| wanted.shape == Shape::Text);
         let values = wanted.values.iter().enumerate();
-        // Whoever wants every column also gets those that share a name.
-        let wants_all = wanted.values == header.names;
+        let wants_all = header.is_all(wanted);
         let column = |at, path: &str| if wants_all { Some(at) } else { header.column(path) };
         let values = values.map(|(at, path)| (column(at, path), at >= wanted.metadata));
         Self { header, text, id: header.column(&wanted.id), values: values.collect() }
