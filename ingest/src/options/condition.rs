@@ -100,7 +100,9 @@ impl Clause {
             let value = Some(&rest[operator.0.len()..]).filter(|value| !value.starts_with('~'))?;
             Some((field, Test::Compare(operator, literal(value.trim())?)))
         })?;
-        let field = Some(field.trim()).filter(|field| !field.is_empty())?;
+        // A list before the operator is a first condition, and no part of a field's name.
+        let has_list = field.contains(" in @") || field.contains(" in [");
+        let field = Some(field.trim()).filter(|field| !field.is_empty() && !has_list)?;
         Some(Self { field: field.into(), test })
     }
 }

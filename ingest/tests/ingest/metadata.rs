@@ -11,7 +11,7 @@ use shardmill_shards::Dataset;
 use crate::{
     corpus::{assert_tidy, lines},
     curating::Wasteful,
-    desk::{Desk, failure, refused},
+    desk::{Desk, END, failure, refused},
 };
 
 fn records(records: impl IntoIterator<Item = Value>) -> String {
@@ -148,10 +148,9 @@ fn each_value_gets_the_dataset_that_a_filter_would_give() {
         texts.extend(document.text);
         Ok(())
     });
-    assert!(
-        shown.is_ok() && texts.len() == 1 && texts[0].starts_with("text number 0"),
-        "{texts:?}"
-    );
+    let first: Vec<_> = "text number 0".bytes().map(u32::from).chain([END]).collect();
+    let first = Dataset::open(&options.out).unwrap().decode(&first).unwrap();
+    assert_eq!((shown, texts), (Ok(()), vec![first]));
     // Its own output is no input, and a kill between the commits leaves only those to be made.
     assert!(ingest(&options, drop).unwrap().already_done);
     fs::remove_dir_all(desk.path("in/out/zh/log")).unwrap();
