@@ -16,6 +16,8 @@ from shardmill.gpu_check._parts import PARTS, SET_UP
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="CUDA is for Linux")
 
 NAMES = [part.name for part in PARTS]
+# Each part starts torch at least once, so all of them together take minutes.
+GROUPS = [NAMES[:7], NAMES[7:11], NAMES[11:15], NAMES[15:]]
 
 
 def check(folder, *flags, **environment):
@@ -28,7 +30,9 @@ def check(folder, *flags, **environment):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("names", [NAMES[:7], NAMES[7:11], NAMES[11:15], NAMES[15:]], ids="+".join)
+@pytest.mark.parametrize(
+    "names", [["state"], *(pytest.param(it, marks=pytest.mark.full) for it in GROUPS)], ids="+".join
+)
 def test_every_part_runs_on_the_cpu_and_says_nothing_of_a_gpu(tmp_path, names):
     # It may be started from within a job, whose ranks are none of its own.
     done, report = check(tmp_path, "--device", "cpu", "--only", *names, RANK="3", WORLD_SIZE="8")
