@@ -225,6 +225,26 @@ def test_overwritten_hyperparameters_are_logged_or_can_be_kept(store, caplog):
     assert "lr 0.25 -> 0.5" in caplog.text
 
 
+@pytest.mark.parametrize("kind", ["StepLR", "OneCycleLR"])
+def test_a_schedules_progress_is_no_overwritten_hyperparameter(store, caplog, kind):
+    def training(lr):
+        model = network(0)
+        optimizer = torch.optim.AdamW(model.parameters(), lr=lr)
+        arguments = (1,) if kind == "StepLR" else (lr, 10)
+        schedule = getattr(torch.optim.lr_scheduler, kind)(optimizer, *arguments)
+        return {"model": model, "optimizer": optimizer, "schedule": schedule}
+
+    saved = training(0.5)
+    saved["optimizer"].step()
+    saved["schedule"].step()
+    store.save(1, saved)
+    store.load(resumed := training(0.5))
+    rates = [it["optimizer"].param_groups[0]["lr"] for it in (saved, resumed)]
+    assert rates[0] == rates[1] and caplog.text == ""
+    store.load(training(0.25))
+    assert "initial_lr" in caplog.text
+
+
 def test_parameters_saved_with_different_settings_cannot_share_a_group(store):
     model = network(0)
     groups = [{"params": model[0].parameters(), "lr": 0.5}, {"params": model[2].parameters()}]

@@ -392,6 +392,12 @@ def _allocate(
     return made
 
 
+def _scheduled(settings: dict[str, Any]) -> set[str]:
+    """The settings that a scheduler moves. It leaves beside them what the user has chosen."""
+    rate = {"lr"} if "initial_lr" in settings else set()
+    return rate | ({"momentum", "betas"} if "max_momentum" in settings else set())
+
+
 def _load_settings(walk: LoadWalk, what: str, group: dict[str, Any], text: str) -> Finish:
     stored = values.decode(what, text)
 
@@ -402,7 +408,9 @@ def _load_settings(walk: LoadWalk, what: str, group: dict[str, Any], text: str) 
 
     def finish() -> None:
         current = _settings(group)
-        walk.warn_of_changes(what, current, stored)
+        moved = _scheduled(current) & _scheduled(stored)
+        chosen = {name: new for name, new in stored.items() if name not in moved}
+        walk.warn_of_changes(what, current, chosen)
         changed = {name: new for name, new in stored.items() if current.get(name, ...) != new}
         group.update({name: assign(group.get(name), new) for name, new in changed.items()})
 
