@@ -215,6 +215,15 @@ impl Checkpointer {
         }
     }
 
+    /// Frees the pinned buffers that no save is using. A drop only leaves them for reuse, since
+    /// freeing can wait for the device: it spoils a capture, and hangs behind a collective whose
+    /// other rank is dead. So call this on the training thread, after a healthy end. This is local.
+    pub fn free_buffers(&self) {
+        if !self.is_forked() {
+            self.saver.unpin();
+        }
+    }
+
     /// Waits for all saves, and fails if one did that no caller has heard of. This is local.
     /// Dropping a checkpointer does not wait.
     pub fn wait(&mut self) -> Result<()> {
@@ -275,14 +284,5 @@ impl Checkpointer {
             return Err(Error::invalid("this Checkpointer was made before a fork; make a new one"));
         }
         Ok(())
-    }
-}
-
-impl Drop for Checkpointer {
-    fn drop(&mut self) {
-        // The last handle on the buffers may be a background thread's, which must not free them.
-        if !self.is_forked() {
-            self.saver.unpin();
-        }
     }
 }

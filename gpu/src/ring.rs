@@ -73,7 +73,9 @@ impl Memory {
     }
 
     fn settle(&mut self) -> Result<()> {
-        self.event.synchronize()?;
+        if !self.event.is_done()? {
+            self.event.synchronize()?;
+        }
         self.blocks.clear();
         Ok(())
     }
@@ -127,6 +129,18 @@ impl Ring {
             let _outgrown = std::mem::replace(&mut *self.idle.lock(), new);
         }
         *sizes
+    }
+}
+
+impl Drop for Ring {
+    /// The consumer's stream may be steps behind, or stuck in a collective whose other rank is dead.
+    /// So a thread waits for the slots that it has yet to read.
+    fn drop(&mut self) {
+        let mut busy = std::mem::take(self.idle.get_mut());
+        busy.retain(|memory| memory.event.is_done() == Ok(false));
+        if !busy.is_empty() {
+            drop(std::thread::Builder::new().name("shardmill-ring".into()).spawn(|| drop(busy)));
+        }
     }
 }
 

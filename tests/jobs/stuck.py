@@ -29,11 +29,15 @@ def hold_up(*faults):
 
 if fault == "share a core":
     os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-if fault == "never save":
-    checkpoints = shardmill.Checkpointer(location)
+hold_up("never connect")
+if fault in ("never save", "never load", "never snapshot", "never start"):
+    checkpoints = shardmill.Checkpointer(location, local_dir=f"{location}/local")
     checkpoints.save(1, state).wait()
-    hold_up("never save")
-    checkpoints.save(2, state)
+    hold_up(fault)
+    if fault == "never load":
+        checkpoints.load(state)
+    elif fault != "never start":
+        getattr(checkpoints, fault.split()[1])(2, state)
 
 # At this rate a save takes 20 s or more.
 options = {"upload_limit": 50_000, "codec": "none"} if fault == "hang while saving" else {}

@@ -43,7 +43,14 @@ def test_it_waits_for_a_rank_that_is_still_working(words, tmp_path):
 
 @pytest.mark.parametrize(
     ("fault", "error"),
-    [("hang between steps", "the timeout of their process group"), ("never save", "Timed out")],
+    [
+        ("hang between steps", "the timeout of their process group"),
+        ("never connect", "rank 0 has not joined within 5 s"),
+        ("never save", "Timed out"),
+        ("never load", "Timed out"),
+        pytest.param("never snapshot", "Timed out", marks=pytest.mark.full),
+        pytest.param("never start", "Timed out", marks=pytest.mark.full),
+    ],
 )
 def test_a_rank_is_waited_for_as_long_as_in_the_jobs_own_collectives(words, tmp_path, fault, error):
     with start(words, tmp_path, fault, timeout=5) as job:

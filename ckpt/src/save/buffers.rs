@@ -102,8 +102,9 @@ impl Buffers {
         Arc::clone(&self.free).try_acquire_many_owned(excess as u32).ok()
     }
 
-    pub fn are_all_taken(&self) -> bool {
-        self.free.available_permits() == 0
+    /// How many can be leased without a wait.
+    pub fn available(&self) -> usize {
+        self.free.available_permits()
     }
 
     /// A buffer, and the time spent waiting for it. With a `device`, it is pinned if it can be.

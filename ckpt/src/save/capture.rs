@@ -70,16 +70,27 @@ impl Capture {
 
     /// Copies what must be copied now, and starts a thread on the rest.
     /// That begins after the `delay`. Gives the time spent waiting for buffers.
+    ///
+    /// With `holds_up_others`, a device's rest is left to the thread only once it has its buffers.
+    /// Otherwise the next step would wait for storage, and the other ranks would wait for that step
+    /// in a collective that has a time limit.
     pub fn take(
         mut self,
         sources: Vec<Data<'_>>,
         copier: Copier,
         delay: Duration,
+        holds_up_others: bool,
     ) -> Result<Duration> {
         let mut downloads = Downloads::new(&self.plan, &sources)?;
         // A device is read faster into pinned buffers, even if those are then copied again.
         self.in_tier.take_if(|_| downloads.device.is_some());
-        let waited = self.copy(self.plan.chunks_copied_at_once(), &sources, &mut downloads)?;
+        let mut waited = self.copy(self.plan.chunks_copied_at_once(), &sources, &mut downloads)?;
+        while holds_up_others
+            && downloads.device.is_some()
+            && let lacking @ 1.. = self.jobs.len().saturating_sub(self.buffers.available())
+        {
+            waited += self.copy(lacking, &sources, &mut downloads)?;
+        }
         if !self.jobs.is_empty() {
             let keep = |data| match data {
                 Data::Now(_) => Data::Now(&[]),
@@ -136,7 +147,7 @@ impl Capture {
                     }
                 }
                 // The writers can free no buffer while they wait for those on their way.
-                while buffers.are_all_taken() && downloads.land(&mut landed) {}
+                while buffers.available() == 0 && downloads.land(&mut landed) {}
                 match buffers.lease(downloads.device) {
                     Ok((leased, wait)) => {
                         waited = waited.map(|waited| waited + wait);

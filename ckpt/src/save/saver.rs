@@ -424,6 +424,8 @@ impl Saver {
             sources,
             Copier { saving: saving.clone(), watch },
             delay.unwrap_or_default(),
+            // A snapshot's buffers wait for nothing but a local disk.
+            !is_snapshot && self.destination.ranks > 1,
         );
         saving.returned(behind + taken.inspect_err(|error| saving.give_up(error))?);
         if !is_snapshot {

@@ -64,8 +64,9 @@ fn a_state_larger_than_the_budget_streams_through_the_buffers() {
     let last = Target { layout: Layout { parts, ..layout }, memory: found.as_mut_slice().into() };
     load(&mut checkpoints, vec![last]).unwrap();
     assert!(found == row);
-    drop(checkpoints);
+    checkpoints.free_buffers();
     assert!(gpu.get("calls cuMemHostUnregister") > 0);
+    drop(checkpoints);
     gpu.until_freed("pinned bytes", 64 << 20);
 }
 

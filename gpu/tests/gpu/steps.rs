@@ -1,9 +1,10 @@
 //! Once training has begun, the host neither waits for the device nor allocates on it.
 
-use shardmill_ckpt::Compression;
+use shardmill_ckpt::{Checkpointer, Compression, MIN_MEMORY_BUDGET, Options};
 use shardmill_gpu::{Path, Stream, parts::Allocation};
 use shardmill_loader::{DeviceBatch, Fed, Feed, Loader};
 use shardmill_shards::Codec;
+use shardmill_testkit::{Threads, scratch};
 
 use crate::{batches::dataset, double::Gpu, tensors::*};
 
@@ -54,6 +55,15 @@ fn batches_after_the_first_cost_no_wait_and_no_memory() {
 }
 
 #[test]
+fn dropping_a_loader_does_not_wait_for_the_consumers_stream() {
+    let gpu = Gpu::new();
+    let mut training = Training::new(&gpu);
+    (0..3).for_each(|_| drop(training.step(&gpu.default_stream()).unwrap()));
+    drop(training);
+    assert_eq!(gpu.get("host waits"), 0);
+}
+
+#[test]
 fn a_loader_for_each_validation_reuses_the_memory_of_the_last() {
     let gpu = Gpu::new();
     let mut one = 0;
@@ -80,6 +90,30 @@ fn an_overlapped_save_after_a_reserve_costs_no_wait_and_no_memory() {
 }
 
 #[test]
+fn of_several_ranks_none_leaves_a_copy_that_waits_for_storage_to_the_next_step() {
+    let (gpu, (_folder, store)) = (Gpu::new(), scratch());
+    let layout = strided("rows", 1, &[72, 4 << 20], 0, &[0, 1]);
+    let tensors = [Tensor::holding(&gpu, &layout, &vec![1; 4 << 20])];
+    let save = |group: Threads, tensors: &[Tensor]| {
+        let (codec, memory_budget) = (Compression::None, MIN_MEMORY_BUDGET);
+        let options = Options { codec, memory_budget, ..Options::default() };
+        let mut checkpoints = Checkpointer::new(store.clone(), options, Box::new(group)).unwrap();
+        let saving = checkpoints.save(1, lend(tensors, true)).unwrap();
+        // It has two chunks more than buffers, so at least two have been copied by now.
+        let pinned = gpu.get("pinned bytes");
+        saving.wait().unwrap();
+        pinned
+    };
+    let mut groups = Threads::group(2);
+    let (second, first) = (groups.remove(1), groups.remove(0));
+    std::thread::scope(|scope| {
+        scope.spawn(|| save(second, &[]));
+        // The mover has 64 MiB of its own.
+        assert!(save(first, &tensors) >= (64 + 32) << 20);
+    });
+}
+
+#[test]
 fn a_capture_is_left_alone_by_the_background_and_refused_by_the_calls() {
     let (gpu, layouts) = (Gpu::new(), assortment());
     let (_folder, mut checkpoints) = checkpointer(Compression::None);
@@ -88,6 +122,8 @@ fn a_capture_is_left_alone_by_the_background_and_refused_by_the_calls() {
     let (mut training, tensors) = (Training::new(&gpu), Tensor::all(&gpu, &layouts, 2));
     training.step(&captured).unwrap();
     let state = lend(&tensors, true);
+    let (_other_folder, mut unclosed) = checkpointer(Compression::None);
+    unclosed.pin_buffers(gpu.0, 0);
 
     // The double counts a fault for any work on that stream, and for any free.
     gpu.set("capturing", 1);
@@ -97,7 +133,8 @@ fn a_capture_is_left_alone_by_the_background_and_refused_by_the_calls() {
     for refusal in [training.step(&captured).err(), captured.mark().err(), load] {
         assert!(refusal.unwrap().to_string().contains("outside the capture"));
     }
-    drop(training);
+    // Python's collector may drop anything at any time.
+    drop((training, unclosed));
     gpu.set("capturing", 0);
     assert!(stored_is(&mut checkpoints, &layouts, 2));
 }

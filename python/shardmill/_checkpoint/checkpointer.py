@@ -21,7 +21,7 @@ from .. import _native
 from .._errors import Error, InvalidError, NotFoundError
 from .._locations import Location, as_text, plain
 from .blocks import gpu_of
-from .group import cpu_group, find_group
+from .group import cpu_group, find_group, meet
 from .load import Loading
 from .options import CheckpointOptions, native_options
 from .overlap import Overlap, WriteCheck, new_overlap
@@ -95,7 +95,9 @@ class Checkpointer:
         native = native_options(CheckpointOptions, options) | {"run": run}
         ranks = cpu_group(group) if distributed else None
         self._rank, self._world_size = (ranks.rank, ranks.size) if ranks else (0, 1)
+        self._ranks = ranks
         self._between_steps = getattr(ranks, "between_steps", nullcontext)
+        self._limit_next_wait = getattr(ranks, "limit_next_wait", lambda: None)
         self._made_early = distributed and find_group(group) is None
         self._native: _native.Checkpointer | None
         self._native = _native.Checkpointer(self.location, native, ranks)
@@ -165,7 +167,9 @@ class Checkpointer:
             except Exception as error:
                 # The other ranks hear of a failure only from `prepare`.
                 prepare, scanned = functools.partial(_raise, error), []
-            return self._open().snapshot(prepare, scanned)
+            native = self._open()
+            self._limit_next_wait()
+            return native.snapshot(prepare, scanned)
 
         return Snapshot(*self._start(snapshot, step, state, metadata, files))
 
@@ -174,13 +178,11 @@ class Checkpointer:
 
         All ranks call it.
         """
-        self._finish_overlap()
-        return self._open().snapshots()
+        return self._meet().snapshots()
 
     def drop_snapshots(self, after: SupportsIndex) -> None:
         """Deletes this job's snapshots of later steps from all nodes. All ranks call it."""
-        self._finish_overlap()
-        self._open().drop_snapshots(_step(after))
+        self._meet().drop_snapshots(_step(after))
 
     def _start(
         self,
@@ -261,9 +263,8 @@ class Checkpointer:
             "cast": cast,
             "strict": strict,
         }
-        self._finish_overlap()
         loading = Loading(state, self._rank, self._world_size)
-        loaded = self._open().load(options, loading)
+        loaded = self._meet().load(options, loading)
         loading.finish()
         self._loaded_by = loading.route
         if step is None and not self._has_saved:
@@ -409,9 +410,11 @@ class Checkpointer:
         self._finish_overlap()
         try:
             if self._world_size > 1 and _is_failure(sys.exc_info()[1]):
+                # Freeing buffers could wait for a GPU that is stuck in a collective.
                 self._native.close_alone()
             else:
                 self._native.close()
+                self._native.free_buffers()
         except Error:
             self._release()
             raise
@@ -427,6 +430,13 @@ class Checkpointer:
     def _finish_overlap(self) -> None:
         if self._overlap:
             self._overlap.finish()
+
+    def _meet(self) -> _native.Checkpointer:
+        """Begins a call that all ranks make, and that waits for the last save's copy."""
+        native = self._open()
+        meet(self._ranks)
+        self._finish_overlap()
+        return native
 
     def _open(self) -> _native.Checkpointer:
         if self._native is None:

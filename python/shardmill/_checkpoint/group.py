@@ -11,8 +11,9 @@ class Group(Protocol):
 
     The ranks of a load share their reads if it also has `send_receive(data, to, source)`, which
     sends a bytearray to rank `to`, and returns the bytes that rank `source` sends in its own call.
-    It may also have `timeout`, the `timedelta` for which the job's own collectives wait, and
-    `between_steps()`, a context manager that surrounds each save.
+    It may also have `timeout`, the `timedelta` for which the job's own collectives wait,
+    `limit_next_wait()`, which gives the next `all_gather` that timeout, and `between_steps()`, a
+    context manager that surrounds each save.
     """
 
     rank: int
@@ -20,6 +21,14 @@ class Group(Protocol):
 
     def all_gather(self, data: bytes) -> list[bytes]:
         """The messages of all ranks, in their order. Messages may differ in length."""
+
+
+def meet(group: Group | None) -> None:
+    """Precedes a call in which ranks may wait long for each other's storage. A rank that does not
+    come to it at all is waited for only as long as in the job's own collectives."""
+    if group is not None and hasattr(group, "limit_next_wait"):
+        group.limit_next_wait()
+        group.all_gather(b"")
 
 
 def find_group(given: object = None) -> Group | None:

@@ -12,6 +12,7 @@ from .. import _native
 from .._batch import Batch
 from .._checkpoint import cpu_group
 from .._checkpoint.checkpointer import _step
+from .._checkpoint.group import meet
 from .._checkpoint.options import native_options
 from .._checkpoint.sizing import SizeEstimate
 from .._errors import InvalidError
@@ -141,6 +142,7 @@ class Run:
         self._timer: OwnWorkTimer | None = None
         self._counts: tuple[int, int] | None = None
         self._is_recorded = False
+        meet(ranks)
         with ExitStack() as undo:
             undo.callback(signals.catch())
             if user_state.modules:

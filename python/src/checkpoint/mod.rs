@@ -153,6 +153,13 @@ impl Checkpointer {
         self.with(py, shardmill_ckpt::Checkpointer::close_alone)
     }
 
+    fn free_buffers(&self, py: Python<'_>) -> PyResult<()> {
+        self.with(py, |inner| {
+            inner.free_buffers();
+            Ok(())
+        })
+    }
+
     fn reserve(&self, py: Python<'_>, gpu: Option<u32>, bytes: u64) -> PyResult<()> {
         self.with(py, |inner| {
             inner.reserve_on(gpu, bytes);

@@ -505,7 +505,9 @@ impl<S: TrainingState> Run<S> {
         self.end(ending, stopped, PhaseTimes::default());
         // A launcher may end rank 0 as soon as another has left, so none does before the record.
         let observed = self.job.state.on_end(&self.job.recorder.totals);
-        self.job.agree("end", observed)
+        self.job.agree("end", observed)?;
+        self.job.saves.checkpointer.free_buffers();
+        Ok(())
     }
 
     fn end_unsaved(&mut self, ending: RunState, reason: String, wait_for_saves: fn(&mut Saves)) {

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from ... import _native
-from ..._errors import InvalidError
+from ..._errors import Error, InvalidError
 
 # Most messages fit in the first round, which also carries the lengths. It is as long as the last
 # few were, within these limits.
@@ -61,6 +61,10 @@ class TorchGroup:
             return longest
         return None
 
+    def limit_next_wait(self) -> None:
+        """Has the next `all_gather` wait for a rank only as long as those collectives would."""
+        self._next_timeout = self.timeout
+
     @contextmanager
     def between_steps(self) -> Iterator[None]:
         """Surrounds a call that all ranks make between two steps, and that may wait for storage.
@@ -68,7 +72,7 @@ class TorchGroup:
         A rank is waited for as long as the job's own collectives would wait. Under NCCL the ranks
         also leave together, or the first would start its ten minutes in the next step.
         """
-        self._next_timeout = self.timeout
+        self.limit_next_wait()
         try:
             yield
         except Exception:
@@ -140,8 +144,23 @@ class TorchGroup:
             return self._group
         with _CONNECTING:
             if self._group not in _GLOO:
-                _GLOO[self._group] = new_gloo(self._group.get_group_store(), self.rank, self.size)
+                store = self._group.get_group_store()
+                _GLOO[self._group] = new_gloo(store, self.rank, self.size)
+                self._wait_for_next_rank(store)
         return _GLOO[self._group]
+
+    def _wait_for_next_rank(self, store: Any) -> None:
+        """gloo's timeout for connecting is the group's long one. If any rank is missing, this ends
+        the one before it in time, and the launcher then ends the others."""
+        following, timeout = (self.rank + 1) % self.size, self.timeout or _TIMEOUT
+        store.set(f"shardmill/present/{self.rank}", "")
+        try:
+            store.wait([f"shardmill/present/{following}"], timeout)
+        except RuntimeError as error:
+            raise Error(
+                f"rank {following} has not joined within {timeout.total_seconds():.0f} s, the "
+                "timeout of the process group; all ranks must make this call"
+            ) from error
 
 
 def new_gloo(store: Any, rank: int, size: int) -> Any:
