@@ -166,7 +166,7 @@ fn assemble(
         _ => Body::Chat(Conversation::parse(&parsed, &values, wanted)?),
     };
     let value = |(json, path): (&Option<String>, &String)| {
-        let value = json.as_deref().map_or(Ok(Value::Null), serde_json::from_str);
+        let value = json.as_deref().map_or(Ok(Value::Null), json::exact_value);
         value.map_err(|error| format!("its field {path:?} cannot be read: {error}"))
     };
     let metadata = values.iter().zip(&wanted.values).skip(wanted.metadata).map(value);

@@ -19,7 +19,7 @@ pub(crate) const DETECTED_LANGUAGE: &str = "detected_language";
 
 /// The stages that judge a record, with the files that they have read.
 pub(crate) struct Selection {
-    excluded: Excluded,
+    pub excluded: Excluded,
     filters: Vec<Filter>,
     rules: Rules,
     /// The name of each kept field, and its place in a record's metadata.

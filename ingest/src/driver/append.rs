@@ -22,7 +22,7 @@ const ORIGINS_AT_ONCE: u64 = 1 << 14;
 /// has been replaced by new documents passes.
 pub(super) fn check(request: &Request, workspace: &Workspace, tokenized: &[Receipt]) -> Result<()> {
     let Some(base) = &request.base else { return Ok(()) };
-    if request.options.dedup.is_some() || request.is_stream() {
+    if request.options.dedup.is_some() || request.datasets.is_against(base) || request.is_stream() {
         return Ok(());
     }
     let files: HashSet<_> = request.files.iter().map(|file| unpinned(&file.name)).collect();

@@ -69,10 +69,12 @@ pub(super) fn validate(request: &Request, job: &Job, receipts: &[Receipt]) -> Re
     if !subtasks().any(|task| task.has_ids) && options.id_field != Options::default().id_field {
         log::warn!("no record has the id field {:?}, so no document has an id", options.id_field);
     }
-    if !options.exclude.is_empty() && !counts.dropped_by_rule.contains_key(EXCLUDED) {
+    let excluded = counts.dropped_by_rule.get(EXCLUDED).copied().unwrap_or(0);
+    let named = request.selection.excluded.fewest();
+    if excluded < named && !options.dry_run {
         log::warn!(
-            "no document has a name that is to be excluded; `shardmill data cat --origin` shows \
-             how files and ids are spelled"
+            "fewer documents were excluded ({excluded}) than are named (at least {named}); \
+             `shardmill data cat --origin` shows how files and ids are spelled"
         );
     }
     Ok(IngestRecord {
@@ -87,6 +89,7 @@ pub(super) fn validate(request: &Request, job: &Job, receipts: &[Receipt]) -> Re
         dropped: None,
         inputs: None,
         values,
+        reads_datasets: job.workspace.context.reads_datasets,
     })
 }
 
@@ -151,6 +154,11 @@ pub(super) fn publish(
             counts.documents.saturating_sub(duplicates).saturating_sub(near_duplicates);
         counts.tokens = counts.tokens.saturating_sub(tokens);
         counts.text_bytes = counts.text_bytes.saturating_sub(text_bytes);
+    }
+    if counts.documents == 0 && base.is_none() {
+        let others = request.options.dedup_against.join(" or ");
+        return Err(Error::invalid(format!("every document is a copy of one in {others}"))
+            .with_hint("give {dedup_against} only datasets that were made of other inputs"));
     }
     let all = || schedule.tokenized.iter().chain(schedule.done.iter().flat_map(|done| &done.1));
     let rejects = all().flat_map(|t| &t.rejects);

@@ -53,6 +53,11 @@ impl Datasets {
         Ok(Self { has_files: inputs.len() < files.len(), inputs, against, other_shards })
     }
 
+    /// Whether copies of all that `dataset` holds are left out.
+    pub(super) fn is_against(&self, dataset: &Dataset) -> bool {
+        self.against.iter().any(|it| it.manifest().content_hash == dataset.manifest().content_hash)
+    }
+
     fn tokenizers(&self) -> impl Iterator<Item = &TokenizerInfo> {
         self.inputs.iter().map(|dataset| &dataset.manifest().tokenizer)
     }

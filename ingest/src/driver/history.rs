@@ -57,6 +57,9 @@ pub(super) struct IngestRecord {
     /// The values of `split_by` that it met.
     #[serde(default, skip_serializing_if = "Values::is_empty")]
     pub values: Values,
+    /// Whether a dataset was among its inputs.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub reads_datasets: bool,
 }
 
 /// Where and how an ingest read its records.

@@ -57,7 +57,8 @@ impl Job {
             distinct(stored.flat_map(|manifest| &manifest.fields).chain(&options.kept_fields()));
         let other_shards = datasets.other_shards.clone();
         let others = other_shards.last().map_or(0, |shard| shard.documents.end);
-        let meets_stored = options.append || others > 0 || !datasets.inputs.is_empty();
+        let reads_datasets = !datasets.inputs.is_empty();
+        let meets_stored = options.append || others > 0 || reads_datasets;
         if options.copies_sought().is_some() {
             settings["keys"] = json!((KEYS_VERSION, meets_stored, hash_of(&other_shards)));
         }
@@ -79,6 +80,7 @@ impl Job {
             earlier: others + base.map_or(0, |base| base.documents),
             other_shards,
             meets_stored,
+            reads_datasets,
         };
         let workspace = Workspace { context: Arc::new(context), store: Arc::clone(store) };
         let names = tasks.iter().map(|task| tokenize::name(&workspace, task)).collect();

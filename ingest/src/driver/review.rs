@@ -18,6 +18,7 @@ use crate::{
     fields::Shape,
     input::{self, Part, Reader, Source, Span},
     record::{self, Body, Record},
+    tasks::exclusions::check,
     threads::stopped,
 };
 
@@ -40,10 +41,13 @@ pub struct DroppedDocument {
     /// What the summary counts it under.
     #[serde(default)]
     pub rule: String,
+    #[serde(skip_serializing)]
+    check: Option<u32>,
     /// What the list says besides: its `cause`, or what it is a copy `of` and their `similarity`.
     #[serde(flatten)]
     pub details: Map<String, Value>,
-    /// Its text, or a conversation's JSON. `None` for a bad record, or if the input is gone.
+    /// Its text, or a conversation's JSON. `None` for a bad record, if the input is gone, or
+    /// if it cannot be told from another document of the same origin.
     pub text: Option<String>,
 }
 
@@ -153,10 +157,10 @@ impl Texts {
 
     /// Gives each document its text.
     fn fill(&self, documents: &mut [DroppedDocument]) -> Result<()> {
-        let mut wanted = HashMap::<String, HashMap<u64, Vec<&mut DroppedDocument>>>::new();
+        let mut wanted = HashMap::<String, HashMap<u64, Vec<Sought>>>::new();
         for document in documents {
             let rows = wanted.entry(document.file.clone()).or_default();
-            rows.entry(document.row).or_default().push(document);
+            rows.entry(document.row).or_default().push(Sought { document, is_met: false });
         }
         let fields = self.options.wanted_fields();
         let mut reader = Reader::new(&self.options);
@@ -176,10 +180,10 @@ impl Texts {
                     let Ok(record) = record else { return };
                     let name = name.unwrap_or(&record.origin.file);
                     let Some(rows) = wanted.get_mut(name) else { return };
-                    for document in rows.remove(&record.origin.row).into_iter().flatten() {
-                        if document.id == record.origin.id {
-                            document.text = text_of(&record);
-                        }
+                    let Some(sought) = rows.get_mut(&record.origin.row) else { return };
+                    sought.retain_mut(|it| !it.meet(&record));
+                    if sought.is_empty() {
+                        rows.remove(&record.origin.row);
                     }
                     if rows.is_empty() {
                         wanted.remove(name);
@@ -193,6 +197,34 @@ impl Texts {
             }
         }
         Ok(())
+    }
+}
+
+/// A document whose text is looked for.
+struct Sought<'a> {
+    document: &'a mut DroppedDocument,
+    /// Whether a record may have been it.
+    is_met: bool,
+}
+
+impl Sought<'_> {
+    /// Takes a record of the same file and row, and says whether that surely is the document. A
+    /// duplicate that had been given new ids is known only by being the one record of its origin.
+    fn meet(&mut self, record: &Record) -> bool {
+        let found = match &record.body {
+            Body::Stored(stored) => Some(check(stored.entry())),
+            _ => None,
+        };
+        let is_sure = found == self.document.check;
+        let is_duplicate = self.document.details.contains_key("of");
+        if self.document.id != record.origin.id || !(is_sure || is_duplicate) {
+            return false;
+        }
+        let is_first = !std::mem::replace(&mut self.is_met, true);
+        let text = text_of(record);
+        let is_known = is_sure || is_first || text == self.document.text;
+        self.document.text = text.filter(|_| is_known);
+        is_sure
     }
 }
 

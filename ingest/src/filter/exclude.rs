@@ -25,6 +25,12 @@ impl Excluded {
         self.0.iter().map(|set| set.hash)
     }
 
+    /// The fewest documents that the names stand for, unless one has two of them.
+    pub(crate) fn fewest(&self) -> u64 {
+        let names = self.0.iter().map(ValueSet::plain_items).sum::<usize>();
+        names.max(usize::from(!self.0.is_empty())) as u64
+    }
+
     pub(crate) fn judge(&self, origin: &Origin) -> Option<Dropped> {
         self.0.first()?;
         let mut names = [origin.to_string()].into_iter().chain(origin.id.clone()).map(Value::from);

@@ -70,6 +70,11 @@ impl ValueSet {
         Self::of(items)
     }
 
+    /// The number of items without a wildcard.
+    pub(super) fn plain_items(&self) -> usize {
+        self.texts.len()
+    }
+
     /// `None` for null, a list or an object.
     pub(super) fn contains(&self, value: &Value) -> Option<bool> {
         match value {

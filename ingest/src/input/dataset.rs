@@ -7,6 +7,7 @@ use shardmill_store::{Error, ErrorKind, Hash, Hasher, Result, literal};
 
 use super::{
     Content, Emit, Part, Source, Span, Stores, Unit,
+    companions::warn,
     find::{find, resolve},
 };
 use crate::{Format, Options};
@@ -30,6 +31,8 @@ pub(crate) struct StoredDocument {
     place: usize,
     /// The offsets at which its loss mask flips.
     pub flips: Vec<usize>,
+    /// Whether it is a conversation or a pair, which may have loss on every token.
+    pub is_conversation: bool,
     /// Its text, once a stage has needed that.
     pub text: Option<String>,
     /// Whether a stage has changed that text, so that the ids no longer hold.
@@ -38,16 +41,29 @@ pub(crate) struct StoredDocument {
 
 impl StoredBatch {
     pub(crate) fn into_documents(self) -> impl Iterator<Item = StoredDocument> {
+        let has_no_texts = has_only_conversations(self.dataset.manifest());
         let stored = Arc::new(self);
-        (0..stored.batch.documents() as usize).map(move |place| StoredDocument {
-            dataset: Arc::clone(&stored.dataset),
-            stored: Arc::clone(&stored),
-            place,
-            flips: stored.batch.entry(place).flips(),
-            text: None,
-            is_edited: false,
+        (0..stored.batch.documents() as usize).map(move |place| {
+            let flips = stored.batch.entry(place).flips();
+            StoredDocument {
+                dataset: Arc::clone(&stored.dataset),
+                stored: Arc::clone(&stored),
+                place,
+                is_conversation: has_no_texts || !flips.is_empty(),
+                flips,
+                text: None,
+                is_edited: false,
+            }
         })
     }
+}
+
+/// Whether a dataset is known to hold no texts. The manifest has only its latest ingest's settings.
+fn has_only_conversations(Manifest { ingest, .. }: &Manifest) -> bool {
+    let fields = ["messages_field", "prompt_field", "completion_field"];
+    fields.iter().any(|field| ingest["settings"][field].is_string())
+        && ingest["history"][1].is_null()
+        && ingest["reads_datasets"].is_null()
 }
 
 impl StoredDocument {
@@ -101,30 +117,33 @@ fn stored_bytes(shard: &Shard) -> u64 {
     shard.file.size + shard.provenance.size
 }
 
-/// The files of the folder `argument`, or else the datasets that it is or holds. Those under `out`
-/// are left out.
+/// The files that `argument` has found in `folder`, or else the datasets that they belong to. Those
+/// under `out` are left out, and so are those within another.
 pub(super) fn in_place_of(
     mut files: Vec<Part>,
-    argument: &str,
+    (argument, folder): (&str, &str),
     out: &str,
     stores: &mut Stores,
 ) -> Result<Vec<Part>> {
     let root = |file: &Part| {
         file.name.strip_suffix(FIRST_COMMIT).filter(|root| root.ends_with('/')).map(String::from)
     };
-    let mut roots: Vec<_> = files.iter().filter_map(root).collect();
-    // The datasets of a split hold the same documents as the one around them.
+    let all: Vec<_> = files.iter().filter_map(root).collect();
+    if all.is_empty() {
+        return Ok(files);
+    }
+    let out = Some(resolve(out)).filter(|out| out.starts_with(&resolve(folder)));
+    let is_input = |root: &&String| out.as_ref().is_none_or(|out| !resolve(root).starts_with(out));
+    // A dataset within another was most likely made of it, and a split's always was.
+    let is_outermost = |root: &&String| !all.iter().any(|it| it != *root && root.starts_with(it));
+    let (roots, inner): (Vec<_>, Vec<_>) = all.iter().filter(is_input).partition(is_outermost);
     let is_split = |root: &String| {
         let shards = format!("{root}data/split-");
-        let parent = root.trim_end_matches('/').rsplit_once('/').map_or("", |it| it.0);
-        roots.iter().any(|it| it.trim_end_matches('/') == parent)
-            && files.iter().any(|file| file.name.starts_with(&shards))
+        files.iter().any(|file| file.name.starts_with(&shards))
     };
-    roots = roots.iter().filter(|root| !is_split(root)).cloned().collect();
-    files.retain(|file| !roots.iter().any(|root| file.name.starts_with(root)));
-    let folder = resolve(argument);
-    let out = Some(resolve(out)).filter(|out| out.starts_with(&folder));
-    roots.retain(|root| out.as_ref().is_none_or(|out| !resolve(root).starts_with(out)));
+    let inner = inner.into_iter().filter(|root| !is_split(root));
+    warn("left out, as each is a dataset within another; name it to read it", inner);
+    files.retain(|file| !all.iter().any(|root| file.name.starts_with(root)));
     match (roots.first(), files.first()) {
         (None, _) => Ok(files),
         (Some(_), None) => roots.iter().map(|root| pin(root, stores)).collect(),
@@ -133,9 +152,10 @@ pub(super) fn in_place_of(
             "{argument} holds both the dataset {root} and other files, such as {}",
             file.name
         ))
-        .with_hint(format!("name each input, or give a glob such as '{}/*.jsonl'", {
-            literal(argument.trim_end_matches('/'))
-        }))),
+        .with_hint(format!(
+            "name each input, or give a glob such as '{}*.jsonl'",
+            literal(folder)
+        ))),
     }
 }
 

@@ -57,14 +57,16 @@ impl Finder<'_> {
         }
         let wildcard = argument.find(WILDCARDS).filter(|_| !Path::new(argument).is_dir());
         let glob = wildcard.map(|at| argument.split_at(split(&argument[..at]).0.len()));
+        let whole = format!("{}/", argument.trim_end_matches('/'));
+        let folder = glob.map_or(&*whole, |(folder, _)| folder);
         let mut found = match glob {
-            Some((folder, pattern)) => self.list(folder, Some(pattern))?,
+            Some((_, pattern)) => self.list(folder, Some(pattern))?,
             None if argument.is_empty() => Vec::new(),
             None if resolve(argument) == resolve(&self.options.out) => {
                 let message = format!("{argument} is both an input and the output");
                 return Err(Error::invalid(message).with_hint("give another {out}"));
             }
-            None => self.list(&format!("{}/", argument.trim_end_matches('/')), None)?,
+            None => self.list(folder, None)?,
         };
         if found.is_empty() {
             let message = match wildcard {
@@ -75,11 +77,10 @@ impl Finder<'_> {
             return Err(Error::new(ErrorKind::NotFound, message).with_path(argument));
         }
         found.retain(self.wanted);
-        if glob.is_none() {
-            found = dataset::in_place_of(found, argument, &self.options.out, &mut self.stores)?;
-            if found.iter().any(Part::is_dataset) {
-                return Ok(found);
-            }
+        let out = &self.options.out;
+        let found = dataset::in_place_of(found, (argument, folder), out, &mut self.stores)?;
+        if found.iter().any(Part::is_dataset) {
+            return Ok(found);
         }
         let pattern = glob.map(|(_, pattern)| pattern);
         let found = companions::without(found, pattern);

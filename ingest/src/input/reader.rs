@@ -226,7 +226,9 @@ fn weigh(content: &Content, hasher: &mut Hasher) -> usize {
             hasher.update(&stored.identity.0.to_le_bytes());
             let batch = &stored.batch;
             let ids = batch.tokens() as usize * stored.dataset.manifest().token_width;
-            return ids + RECORD_BYTES * batch.documents() as usize;
+            let fields = batch.iter().flat_map(|document| &document.origin.fields);
+            let fields: usize = fields.map(|(_, value)| value.len()).sum();
+            return ids + fields + RECORD_BYTES * batch.documents() as usize;
         }
     };
     hasher.update(&(data.len() as u64).to_le_bytes());

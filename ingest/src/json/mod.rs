@@ -9,7 +9,7 @@ use serde::{
     Deserialize, Deserializer,
     de::{self, MapAccess, Visitor},
 };
-use serde_json::value::RawValue;
+use serde_json::{Value, value::RawValue};
 
 use crate::{
     fault::Fault,
@@ -90,6 +90,35 @@ pub(crate) fn text(json: &str, what: impl fmt::Display) -> Result<(String, bool)
 /// A value as a document's id.
 pub(crate) fn id(json: &str) -> Option<String> {
     (json != "null").then(|| text(json, "").map_or_else(|_| json.into(), |(text, _)| text))
+}
+
+/// A value in which each integer beyond 64 bits, such as a hash, is a text and not a rounded float.
+pub(crate) fn exact_value(json: &str) -> serde_json::Result<Value> {
+    let bytes = json.as_bytes();
+    let mut quoted = String::new();
+    let (mut at, mut copied, mut is_in_text) = (0, 0, false);
+    while let Some(byte) = bytes.get(at).filter(|_| !json.starts_with('"')) {
+        let start = at;
+        at += 1;
+        match byte {
+            b'\\' => at += 1,
+            b'"' => is_in_text = !is_in_text,
+            b'-' | b'0'..=b'9' if !is_in_text => {
+                at += bytes[at..].iter().take_while(|it| b"0123456789+-.eE".contains(it)).count();
+                let number = &json[start..at];
+                let is_integer = bytes[start + 1..at].iter().all(u8::is_ascii_digit);
+                if is_integer && number.parse::<i64>().is_err() && number.parse::<u64>().is_err() {
+                    quoted.extend([&json[copied..start], "\"", number, "\""]);
+                    copied = at;
+                }
+            }
+            _ => {}
+        }
+    }
+    match copied {
+        0 => serde_json::from_str(json),
+        _ => serde_json::from_str(&(quoted + &json[copied..])),
+    }
 }
 
 pub(crate) fn kind(json: &str) -> &'static str {

@@ -56,8 +56,7 @@ impl Rules {
             });
             return Some(Dropped { rule: "language".into(), cause });
         }
-        // A dataset's document with a loss mask is a conversation, and no web page.
-        let is_page = !matches!(body, Body::Stored(document) if !document.flips.is_empty());
+        let is_page = !matches!(body, Body::Stored(document) if document.is_conversation);
         let checked = self.quality.filter(|_| is_page).map(|it| quality::check(it, &body.text()));
         let left = match checked.unwrap_or(Ok(None)) {
             Ok(left) => left,

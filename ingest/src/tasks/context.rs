@@ -39,6 +39,8 @@ pub(crate) struct Context {
     pub other_shards: Vec<OtherShard>,
     /// Whether any stored document is compared with the new ones.
     pub meets_stored: bool,
+    /// Whether a dataset is among the inputs.
+    pub reads_datasets: bool,
 }
 
 /// A shard of a dataset that `dedup_against` names.

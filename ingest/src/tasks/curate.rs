@@ -9,7 +9,7 @@ use shardmill_store::{Hash, Result, retry_if_damaged};
 
 use super::{
     Context, Receipt, Workspace,
-    exclusions::{Exclusion, ExclusionLog, FileRow},
+    exclusions::{Exclusion, ExclusionLog, FileRow, check},
     index::Index,
 };
 use crate::{
@@ -196,6 +196,7 @@ fn explain(
         rule: rule.as_deref(),
         of,
         similarity,
+        check: context.reads_datasets.then(|| check(document)),
         ..Exclusion::default()
     }
     .write(lines);

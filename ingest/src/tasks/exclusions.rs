@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use futures::{StreamExt, TryStreamExt, stream};
 use serde::Serialize;
+use shardmill_shards::Entry;
 use shardmill_store::{Error, FileRef, FileWriter, Hasher, Result, Store, block_on, read_exact};
 
 const TRANSFER_BYTES: u64 = 1 << 20;
@@ -28,6 +29,14 @@ pub(crate) struct Exclusion<'a> {
     pub of: Option<FileRow<'a>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub similarity: Option<f64>,
+    /// Its [`check`], where an input is a dataset, in which two documents may have one origin.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub check: Option<u32>,
+}
+
+/// Enough of a document's hash to tell it from the others of its origin.
+pub(crate) fn check(document: Entry) -> u32 {
+    document.hash.0 as u32
 }
 
 #[derive(Serialize)]

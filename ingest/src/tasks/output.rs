@@ -7,7 +7,7 @@ use shardmill_store::{Hash, Result};
 
 use super::{
     Context, Receipt, Stamp, Workspace,
-    exclusions::{Exclusion, ExclusionLog},
+    exclusions::{Exclusion, ExclusionLog, check},
     sink::Sink,
     unfinished,
 };
@@ -33,7 +33,7 @@ pub(super) struct Tokenized {
     fingerprints: Vec<Fingerprint>,
     pub counts: Counts,
     pub rejected: Vec<Reject>,
-    filtered: Vec<(Origin, Dropped)>,
+    filtered: Vec<(Origin, Option<u32>, Dropped)>,
     /// The kept or tested fields that some record has.
     pub fields: Vec<String>,
     values: Values,
@@ -66,10 +66,14 @@ impl Tokenized {
                     Err(fault) => return Err(record.reject(fault)),
                 }
             }
+            let check = match &record.body {
+                Body::Stored(document) => Some(check(document.entry())),
+                _ => None,
+            };
             let verdict = selection.judge(&mut record, &mut counts);
             has_field.iter_mut().zip(&record.metadata).for_each(|(has, it)| *has |= !it.is_null());
             if let Some(dropped) = verdict? {
-                filtered.push((record.origin, dropped));
+                filtered.push((record.origin, check, dropped));
                 return Ok(());
             }
             let Some(encoded) = encoder.encode(&record, &mut batch)? else {
@@ -85,7 +89,7 @@ impl Tokenized {
             };
             kept.push(cause.is_none().then_some((encoded.text_bytes, dialogue)));
             if let Some(cause) = cause {
-                filtered.push((record.origin, cause));
+                filtered.push((record.origin, check, cause));
                 return Ok(());
             }
             counts.documents += 1;
@@ -113,7 +117,7 @@ impl Tokenized {
         for set in &options.decontaminate {
             counts.contaminated.entry(set.clone()).or_default();
         }
-        for (_, Dropped { rule, .. }) in &filtered {
+        for (_, _, Dropped { rule, .. }) in &filtered {
             *counts.dropped_by_rule.entry(rule.clone()).or_default() += 1;
         }
         let fields = wanted.values[wanted.metadata..].iter().zip(has_field);
@@ -172,14 +176,25 @@ impl TaskOutput {
             }
             .write(&mut rejects);
         }
-        for (origin @ Origin { file, row, id, .. }, Dropped { rule, cause }) in &chunk.filtered {
+        for (origin @ Origin { file, row, id, .. }, check, Dropped { rule, cause }) in
+            &chunk.filtered
+        {
             receipt.first_filtered.get_or_insert_with(|| format!("{origin}, where {cause}"));
             let id = id.as_deref();
             let reason = "filtered";
             let rule = Some(&**rule);
             let cause = Some(&**cause);
-            Exclusion { file, row: *row, id, reason, rule, cause, ..Exclusion::default() }
-                .write(&mut dropped);
+            Exclusion {
+                file,
+                row: *row,
+                id,
+                reason,
+                rule,
+                cause,
+                check: *check,
+                ..Exclusion::default()
+            }
+            .write(&mut dropped);
         }
         if let Some(field) = &self.workspace.context.options.split_by {
             receipt.values.merge(&chunk.values, field)?;

@@ -195,16 +195,16 @@ impl Tokenizer {
     }
 
     /// Whether a document's ids stay as they are. A chat template has framed a conversation.
-    fn copies(&self, theirs: &TokenizerInfo, has_mask: bool) -> bool {
+    fn copies(&self, theirs: &TokenizerInfo, is_conversation: bool) -> bool {
         let is_templated = self.chat.as_ref().is_some_and(|chat| chat.has_template());
         theirs.hash == self.info.hash
-            && (has_mask
+            && (is_conversation
                 || is_templated
                 || (theirs.bos, theirs.eos) == (self.info.bos, self.info.eos))
     }
 
     pub(crate) fn keeps_ids(&self, document: &StoredDocument) -> bool {
-        !document.is_edited && self.copies(document.tokenizer(), !document.flips.is_empty())
+        !document.is_edited && self.copies(document.tokenizer(), document.is_conversation)
     }
 
     /// A document's text, without its start and end tokens.
@@ -235,10 +235,10 @@ impl Tokenizer {
                 (!old.is_empty()).then_some(Encoded { tokens: ids.len() as u64, text_bytes: 0 })
             );
         }
-        self.check_special(&decoding, old, document.flips.is_empty())?;
+        self.check_special(&decoding, old, !document.is_conversation)?;
         let text = document.text.clone().map_or_else(|| decoding.decode(old), Ok)?;
         let Some(encoded) = self.encode(&text, ids)? else { return Ok(None) };
-        if !document.flips.is_empty() {
+        if document.is_conversation {
             let old_mask = tokens.mask();
             let answers = answers(&decoding, old, &old_mask[body.clone()], &text)?;
             let spelled = Spelled { text, answers, ..Spelled::default() };

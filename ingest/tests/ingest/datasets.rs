@@ -4,7 +4,9 @@ use std::{fs, num::NonZero};
 
 use fastrand::Rng;
 use serde_json::{Value, json};
-use shardmill_ingest::{Dedup, OnError, Options, Step, Summary, ingest, ingest_on, ingest_share};
+use shardmill_ingest::{
+    Dedup, OnError, Options, Step, Summary, dropped_documents, ingest, ingest_on, ingest_share,
+};
 use shardmill_shards::Dataset;
 
 use crate::{
@@ -91,7 +93,9 @@ fn datasets_give_what_their_files_give_and_nothing_is_tokenized_again() {
     curate(&mut direct);
     assert_eq!(ingest(&direct, drop).unwrap().counts.documents, 29);
 
-    for (inputs, out) in [(&["sets/a", "sets/b/"][..], "named"), (&["sets"], "folder")] {
+    make(&desk, &["sets/a"], "", "sets/a/within", |_| {});
+    let named = &["sets/a", "sets/b/"][..];
+    for (inputs, out) in [(named, "named"), (&["sets"], "folder"), (&["sets/[ab]"], "glob")] {
         let summary = make(&desk, inputs, "", out, curate);
         assert_eq!((summary.counts.files, summary.counts.text_bytes), (2, 0));
         assert_eq!(contents(&summary.dataset), contents(&direct.out));
@@ -134,7 +138,7 @@ fn another_tokenizer_or_end_token_gives_what_the_files_would_masks_included() {
     let desk = desk();
     scored(&desk);
     let pair = |(prompt, completion)| json!({"prompt": prompt, "completion": completion});
-    let pairs = [("say ab", "b ab"), ("中文", " a中"), ("ab ", " ab\n")];
+    let pairs = [("say ab", "b ab"), ("中文", " a中"), ("ab ", " ab\n"), ("", "b")];
     desk.put("pairs.jsonl", pairs.map(|it| format!("{}\n", pair(it))).concat());
     let as_pairs = |options: &mut Options| {
         options.prompt_field = Some("prompt".into());
@@ -295,6 +299,51 @@ fn what_other_datasets_hold_is_left_out_whatever_their_tokenizer() {
     );
     (options.out, options.dedup_against) = (desk.path("wrong"), vec![desk.path("a.jsonl")]);
     refused(&options, "takes datasets");
+    options.dedup_against = vec![desk.path("out")];
+    options.inputs = vec![desk.path("out")];
+    assert!(failure(&options).contains("every document is a copy of one in"));
+
+    // An input that has grown may be appended if it is compared with the dataset itself.
+    desk.put("later.jsonl", jsonl(&["new", "newer"]));
+    later.dedup_against = vec![later.out.clone()];
+    assert_eq!(ingest(&later, drop).unwrap().counts.documents, 1);
+}
+
+#[test]
+fn a_dropped_document_is_not_shown_with_the_text_of_another_of_its_origin() {
+    let desk = desk();
+    for (out, texts) in [("a", &["first", "second", "third"][..]), ("b", &["x", "first"])] {
+        desk.put("today.jsonl", jsonl(texts));
+        make(&desk, &["today.jsonl"], "model", out, |_| {});
+    }
+    let shown = |tokenizer, out| {
+        let summary = make(&desk, &["a", "b"], tokenizer, out, |it| {
+            (it.min_tokens, it.dedup) = (Some(4), Some(Dedup::Exact));
+        });
+        let mut texts = Vec::new();
+        dropped_documents(&Dataset::open(&summary.dataset).unwrap(), "", 9, |it| {
+            texts.push(it.text);
+            Ok(())
+        })
+        .unwrap();
+        json!(texts)
+    };
+    assert_eq!(shown("", "copied"), json!(["x<|endoftext|>", "first<|endoftext|>"]));
+    assert_eq!(shown("merging", "converted"), json!(["x<|endoftext|>", null]));
+}
+
+#[test]
+fn kept_hashes_are_not_rounded() {
+    let desk = desk();
+    let hash = u128::MAX.to_string();
+    let meta = format!(r#"{{"a":[-{hash},1.5,{}],"b":"\" {hash}"}}"#, u64::MAX);
+    desk.put("in.jsonl", format!(r#"{{"text":"a","meta":{meta}}}"#));
+    desk.put("in.csv", format!("text,meta\na,{hash}\nb,1234e56\nc,1e-3\n"));
+    let summary = make(&desk, &["in.jsonl", "in.csv"], "model", "out", keep);
+    let origins = Dataset::open(&summary.dataset).unwrap().provenance(0..4).unwrap();
+    let kept = origins.iter().map(|it| it.field("meta").unwrap().parse().unwrap());
+    let nested = json!({"a": [format!("-{hash}"), 1.5, u64::MAX], "b": format!("\" {hash}")});
+    assert_eq!(kept.collect::<Vec<Value>>(), [nested, json!(hash), json!("1234e56"), json!(0.001)]);
 }
 
 #[test]

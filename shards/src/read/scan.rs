@@ -10,6 +10,8 @@ use crate::Batch;
 
 /// A row group of the provenance file.
 const WINDOW_DOCUMENTS: u64 = 1 << 14;
+/// Kept fields may be large, so a window has fewer documents if their stored origins exceed this.
+const WINDOW_BYTES: u64 = 2 << 20;
 /// Small enough to stay in a core's cache from the read to the caller's last look.
 const BATCH_TOKENS: u64 = 1 << 18;
 const READS_IN_FLIGHT: usize = 8;
@@ -20,9 +22,11 @@ pub(crate) fn documents(
     take: &mut dyn FnMut(Batch) -> Result<()>,
 ) -> Result<()> {
     let mut start = 0;
-    for shard in reader.document_starts.windows(2) {
-        for first in (shard[0]..shard[1]).step_by(WINDOW_DOCUMENTS as usize) {
-            let documents = first..shard[1].min(first + WINDOW_DOCUMENTS);
+    for (shard, bounds) in reader.manifest.shards.iter().zip(reader.document_starts.windows(2)) {
+        let windows = shard.provenance.size.div_ceil(WINDOW_BYTES).max(1);
+        let window = shard.documents.div_ceil(windows).clamp(1, WINDOW_DOCUMENTS);
+        for first in (bounds[0]..bounds[1]).step_by(window as usize) {
+            let documents = first..bounds[1].min(first + window);
             start = scan_window(reader, documents, start, take)?;
         }
     }

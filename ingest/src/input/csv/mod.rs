@@ -218,6 +218,8 @@ fn as_json(cell: &str, is_metadata: bool) -> String {
         _ if !is_metadata => {}
         "" => return "null".into(),
         "true" | "True" | "TRUE" | "false" | "False" | "FALSE" => return word.to_lowercase(),
+        // Programs write an exponent with a sign or after a point, and 1234e56 is a hash or a code.
+        _ if word.contains(['e', 'E']) && !word.contains(['.', '+', '-']) => {}
         _ if word.parse::<serde_json::Number>().is_ok() => return word.into(),
         _ => {}
     }
