@@ -95,6 +95,10 @@ impl Clause {
             });
         let (field, test) = membership.or_else(|| {
             let (field, rest) = text.split_at(sign?);
+            // A list before the sign belongs to another condition, and is no part of a field's name.
+            if field.contains(" in @") || field.contains(" in [") {
+                return None;
+            }
             let operator = *OPERATORS.iter().find(|(sign, _)| rest.starts_with(sign))?;
             // `=~` is another language's operator, and no comparison with a text that starts so.
             let value = Some(&rest[operator.0.len()..]).filter(|value| !value.starts_with('~'))?;

@@ -17,10 +17,9 @@ use crate::{
 
 /// A desk whose tokenizer decodes. `merging` has the tokens "ab" and " a" too, and a start token.
 fn desk() -> Desk {
-    let desk = Desk::new();
+    let desk = Desk::decoding();
     let mut file = byte_tokenizer();
     file["decoder"] = file["pre_tokenizer"].clone();
-    desk.put("model/tokenizer.json", file.to_string());
     file["model"]["vocab"]["ab"] = 256.into();
     file["model"]["vocab"]["Ġa"] = 257.into();
     file["model"]["merges"] = json!(["a b", "Ġ a"]);

@@ -46,6 +46,15 @@ impl Desk {
         desk
     }
 
+    /// One whose tokenizer gives the text back.
+    pub fn decoding() -> Self {
+        let desk = Self::new();
+        let mut file = byte_tokenizer();
+        file["decoder"] = file["pre_tokenizer"].clone();
+        desk.put("model/tokenizer.json", file.to_string());
+        desk
+    }
+
     pub fn path(&self, name: &str) -> String {
         format!("{}/{name}", self.0.path().display())
     }

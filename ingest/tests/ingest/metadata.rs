@@ -66,6 +66,7 @@ fn filters_take_lists_patterns_and_alternatives() {
         "a=~b",
         "a in @",
         "a in @b and c>1",
+        "a in [b] and c > 1",
     ] {
         assert!(text.parse::<shardmill_ingest::Condition>().is_err(), "{text}");
     }
@@ -118,7 +119,7 @@ fn splits(summary: &Summary) -> Value {
 
 #[test]
 fn each_value_gets_the_dataset_that_a_filter_would_give() {
-    let desk = Desk::new();
+    let desk = Desk::decoding();
     let mut options = many_languages(&desk);
     options.out = desk.path("in/out");
     let summary = ingest(&options, drop).unwrap();

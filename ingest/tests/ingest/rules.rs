@@ -202,7 +202,7 @@ fn conversations_are_decontaminated() {
 
 #[test]
 fn a_dataset_is_judged_as_its_text_would_be() {
-    let desk = Desk::new();
+    let desk = Desk::decoding();
     let texts = [&format!("Home\n{ENGLISH}"), GERMAN, &format!("{ENGLISH} {QUESTION}"), CHINESE];
     let raw = desk.file("in.jsonl", jsonl(&texts));
     ingest(&raw, drop).unwrap();
