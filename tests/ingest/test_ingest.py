@@ -173,7 +173,7 @@ def test_bad_input_gives_one_error_and_leaves_stored_data_untouched(ingest, tmp_
     assert "in.jsonl is a file; give --out" in ingest("in.jsonl", out="in.jsonl", status=1)
     assert ingest("in.jsonl") | {"seconds": 0} == first | {"already_done": True, "seconds": 0}
     assert snapshot(tmp_path) == before
-    assert "--tokenizer" in shardmill("ingest", "in.jsonl", "--out", "new", status=2).stderr
+    assert "--tokenizer" in shardmill("ingest", "in.jsonl", "--out", "new", status=1).stderr
 
 
 def test_inputs_that_may_not_be_meant_get_a_warning_that_names_them(gpt2, tmp_path_factory):

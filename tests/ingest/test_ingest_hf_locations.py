@@ -138,14 +138,11 @@ def test_a_dry_run_pins_nothing_and_dropped_texts_come_from_the_pinned_commit(hu
 @pytest.mark.parametrize("source", ["variable", "file"])
 def test_the_token_goes_to_the_hub_alone(hub, monkeypatch, source):
     hub.is_gated = True
-    with pytest.raises(StorageError, match=r"gated .*set HF_TOKEN"):
-        ingested(WEB)
     if source == "variable":
         monkeypatch.setenv("HF_TOKEN", TOKEN)
     else:
         Path("home").mkdir()
         Path("home/token").write_text(f"{TOKEN}\r\n")
-    hub.requests.clear()
     hub.faults = [("Signature", 503, {})] * 3
     said = shardmill("ingest", WEB, "--tokenizer", "tokenizer", "--out", "out")
     assert "HTTP 503" in said.stderr and len(texts("out")) == 44
@@ -154,6 +151,10 @@ def test_the_token_goes_to_the_hub_alone(hub, monkeypatch, source):
     stored = b"".join(file.read_bytes() for file in Path("out").rglob("*") if file.is_file())
     for secret in [TOKEN, SIGNATURE]:
         assert secret not in said.stdout + said.stderr and secret.encode() not in stored
+    # This comes last, as some of its requests may arrive after its error.
+    monkeypatch.setenv("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")
+    with pytest.raises(StorageError, match=r"gated .*set HF_TOKEN"):
+        ingested(WEB, "refused")
 
 
 def test_the_reads_of_a_file_share_a_link_until_it_expires(hub):
