@@ -33,7 +33,7 @@ def doctor(location, group, port):
     torch cannot be imported in the NFS guest, so without a `port` for torchrun, `group` joins the
     ranks.
     """
-    arguments = ["shardmill", "doctor", location, "--json", "--seconds", "3"]
+    arguments = ["shardmill", "doctor", location, "--json"]
     output = Path(f"doctor-{group.rank}.json")
     with output.open("w") as file:
         if port:
