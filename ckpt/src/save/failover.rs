@@ -79,7 +79,13 @@ impl Failover<'_> {
         };
         self.while_the_primary_answers(last, others).await;
         copies.retain(|copy| copy.of.stage() != Stage::Durable);
-        if last.stage() == Stage::Durable {
+        // No later save can stand in for a milestone that no store has taken.
+        let is_nowhere = |saving: &Saving| {
+            saving.is_milestone()
+                && saving.stage() != Stage::Durable
+                && copies.iter().all(|copy| copy.of.counter() != saving.counter())
+        };
+        if last.stage() == Stage::Durable || queue.open.iter().any(is_nowhere) {
             return false;
         }
         for MirrorCopy { of, saved, mirror } in copies {

@@ -188,6 +188,19 @@ fn a_stop_that_is_interrupted_and_repeated_keeps_what_it_sent_to_a_mirror() {
 }
 
 #[test]
+fn a_stop_fails_if_no_store_takes_a_milestone() {
+    let (site, (_folder, mirror)) = (Site::new(), scratch());
+    let picky = Faulty::wrap(&mirror, |_, path| path.contains("step-00000002").then_some(DOWN));
+    let options = Options { timeout: 1.0, keep_every: Some(2), ..site.options.clone() };
+    let mut rank = alone(&site.flaky, &options);
+    rank.checkpoints.add_mirror(picky).unwrap();
+    site.set_down(true);
+    let [milestone, _] = [2, 3].map(|step| spool(&mut rank, step));
+    assert!(rank.checkpoints.close().is_err() && milestone.wait().is_err());
+    assert_eq!(whole_steps(&mirror), [3]);
+}
+
+#[test]
 fn a_second_failover_goes_on_from_the_first() {
     let (site, (_folder, mirror)) = (Site::new(), scratch());
     let mut rank = alone(&site.flaky, &Options { timeout: 1.0, ..site.options.clone() });
