@@ -76,7 +76,9 @@ pub(super) fn committed(state: &State) -> HashSet<&str> {
 pub(super) fn abandoned(state: &State, run: &str, files: &[Listed], time: u64) -> BTreeSet<String> {
     let committed = committed(state);
     let mut stale: BTreeMap<String, bool> = BTreeMap::new();
-    for file in files {
+    // NFS keeps an exclusive create's verifier in the new file's times, so an empty file can look
+    // decades old.
+    for file in files.iter().filter(|file| file.size > 0) {
         let open = |a: &Attempt| {
             a.run == run && !committed.contains(&*a.id()) && !is_dead(state, &committed, a)
         };

@@ -121,6 +121,12 @@ fn what_failed_saves_left_is_cleared_and_other_files_are_not() {
         File::open(path).unwrap().set_modified(long_ago).unwrap();
     }
     assert_eq!((prune(&store), whole_steps(&store)), (Ok(1), vec![1]));
+
+    // This is how a file can look on NFS just after it is created.
+    let new = "main/step-00000006-0123456789abcdef-2/rank-00000-0000.pack";
+    block_on(put(&*store, new, "".into())).unwrap();
+    File::open(folder.path().join(new)).unwrap().set_modified(long_ago).unwrap();
+    assert_eq!(prune(&store), Ok(0));
 }
 
 #[test]
