@@ -2,7 +2,7 @@
 //!
 //! | A save | In |
 //! |---|---|
-//! | is called, and the ranks agree on it | `saver`, `agree`, `plan`, `replicas` |
+//! | is called, and the ranks agree on it | `saver`, `hello`, `claim`, `agree`, `plan`, `replicas` |
 //! | is copied into chunks, and `save` returns | `capture`, `buffers`, `download`, `overlap` |
 //! | goes to a tier first, if there is one | `spool`, `kept` |
 //! | is copied from there to other nodes | `replicate` |
@@ -16,11 +16,13 @@ mod agree;
 mod buffers;
 mod capture;
 mod chunk;
+mod claim;
 mod commit;
 pub(crate) mod destination;
 mod download;
 mod failover;
 mod finite;
+mod hello;
 mod kept;
 mod lineage;
 pub(crate) mod mailbox;

@@ -11,23 +11,19 @@ use futures::{
     future::{BoxFuture, Shared},
 };
 use parking_lot::Mutex;
-use serde::{Deserialize, Serialize};
 use shardmill_gpu::Device;
-use shardmill_store::{
-    Error, ErrorKind, Race, RaceStage, Result, Verdict, block_on, check_writable, checksum,
-    interruptible, judge_across, spawn,
-};
+use shardmill_store::{Error, ErrorKind, Result, block_on, interruptible, spawn};
 use tokio::task::AbortHandle;
 
 use super::{
-    agree::{Digest, Planner},
+    agree::Planner,
     buffers::Buffers,
     capture::{Capture, InTier},
     chunk,
     destination::{Destination, Waits},
     failover::Failover,
     finite,
-    kept::Progress,
+    hello::Hello,
     plan::Plan,
     queue::{Queue, common},
     saving::{Copier, Purpose, Reporter, Saving, Spooler},
@@ -38,7 +34,7 @@ use super::{
     upload::{Outgoing, upload},
 };
 use crate::{
-    format::{Attempt, Claim, JobId, keys::is_optimizer_setting},
+    format::{Attempt, JobId},
     group::Group,
     stores::Stores,
     tiers::{Kind, Node, Peers, RankPart, Recycler, Tier},
@@ -59,11 +55,11 @@ pub(crate) struct Saver {
     /// That of the last save or snapshot.
     pub(super) counter: u64,
     /// Whether the ranks have tried the primary together.
-    is_judged: bool,
-    planner: Planner,
+    pub(super) is_judged: bool,
+    pub(super) planner: Planner,
     buffers: Option<Buffers>,
     /// The memory disk's files, if they have been reserved.
-    warming: Option<Arc<Recycler>>,
+    pub(super) warming: Option<Arc<Recycler>>,
     pub(super) queue: Queue,
     /// The last save or snapshot that was begun.
     pub(super) last: Option<Saving>,
@@ -74,33 +70,13 @@ pub(crate) struct Saver {
 
 pub(super) struct Claiming {
     pub outcome: Shared<BoxFuture<'static, Result<()>>>,
-    task: AbortHandle,
+    pub task: AbortHandle,
 }
 
 /// A call of `save` or `snapshot`.
 pub(crate) struct Request {
     pub step: u64,
     pub kind: Kind,
-}
-
-/// What each rank tells the others at the start of a save.
-#[derive(Serialize, Deserialize)]
-struct Hello {
-    job: JobId,
-    step: u64,
-    kind: Kind,
-    /// A hash of the store's location and the run.
-    place: u64,
-    /// An earlier save that failed, by its counter, of which this rank's caller has not heard.
-    failed: Option<(u64, Error)>,
-    digest: Digest,
-    has_optimizer: bool,
-    /// The counters of its saves that may be superseded.
-    waiting: Vec<u64>,
-    progress: Progress,
-    /// Whether a snapshot would have to wait.
-    is_busy: bool,
-    race: Option<RaceStage>,
 }
 
 impl Saver {
@@ -188,33 +164,6 @@ impl Saver {
         Ok(Snapshot { step, blocked: start.elapsed(), saving })
     }
 
-    /// The first collective of a save or a snapshot. It tells which generations may be released.
-    fn greet<'a>(
-        &mut self,
-        group: &dyn Group,
-        request: &Request,
-        state: Result<State<'a>>,
-    ) -> Result<(Vec<Hello>, State<'a>)> {
-        let hello =
-            state.as_ref().map_err(Error::clone).and_then(|state| self.hello(request, state));
-        let hellos = group.vote("save", hello)?;
-        let state = state?;
-        self.check_hellos(&hellos)?;
-        if let Some(race) = self.destination.race.get() {
-            let stages = Vec::from_iter(hellos.iter().filter_map(|hello| hello.race.as_ref()));
-            race.advance(&stages, request.kind != Kind::Snapshot)?;
-        }
-        self.connect(group)?;
-        if let Some(spool) = &self.spool {
-            let mut kept = spool.kept.lock();
-            kept.agree(&Vec::from_iter(hellos.iter().map(|hello| &hello.progress)), self.counter);
-            let step = kept.replicated.and_then(|it| Some(kept.saves.get(&it)?.saving.step()));
-            drop(kept);
-            self.destination.counters.lock().stats.snapshot_step = step;
-        }
-        Ok((hellos, state))
-    }
-
     fn plan(
         &mut self,
         group: &dyn Group,
@@ -235,99 +184,6 @@ impl Saver {
             let peers =
                 Peers::connect(group, &spool.tier, &spool.guests, options, self.node.clone())?;
             spool.peers.get_or_init(|| Arc::new(peers));
-        }
-        Ok(())
-    }
-
-    /// Fails on all ranks if they cannot write the primary safely. A rank on its own finds that
-    /// out in the background.
-    pub fn judge(&mut self, group: &dyn Group) -> Result<()> {
-        if group.size() > 1 && !self.is_judged {
-            let store = &*self.destination.stores.primary;
-            match judge_across(store, group.rank(), |data| group.all_gather(data))? {
-                Verdict::Unsafe(refusal) => return Err(refusal),
-                Verdict::Unknown(error) => log::info!("the ranks could not try the store: {error}"),
-                Verdict::Safe => {}
-            }
-            self.is_judged = true;
-        }
-        Ok(())
-    }
-
-    /// Leaves that to the background, and to the ranks' next saves and snapshots. No save that
-    /// begins from now on is committed before it.
-    pub fn judge_later(&mut self, group: &dyn Group) -> Result<()> {
-        if group.size() > 1 && !self.is_judged {
-            let name = group.broadcast("store: race", || Ok(Race::new_name()))?;
-            let to = &self.destination;
-            to.race.get_or_init(|| Race::begin(&to.stores.primary, name, to.rank, to.ranks));
-            self.is_judged = true;
-        }
-        Ok(())
-    }
-
-    fn hello(&mut self, request: &Request, state: &State<'_>) -> Result<Hello> {
-        state.check()?;
-        let failed = if request.kind == Kind::Snapshot {
-            self.queue.failure_for_a_snapshot()
-        } else {
-            self.queue.dismiss_excused(true);
-            self.queue.untold_failure()
-        };
-        let progress = self.spool.as_ref().map(|it| it.kept.lock().progress()).unwrap_or_default();
-        // A save that the tier did not take holds the buffers until it is uploaded.
-        let is_direct = |it: &Saving| it.is_spooled() == Some(false) && !it.is_finished();
-        Ok(Hello {
-            job: self.job.clone(),
-            step: request.step,
-            kind: request.kind,
-            place: checksum(0, self.place().as_bytes()),
-            digest: self.planner.first_digest(state)?,
-            failed,
-            has_optimizer: state.values.keys().any(|key| is_optimizer_setting(key)),
-            waiting: self.spool.as_ref().map(|_| self.queue.waiting()).unwrap_or_default(),
-            is_busy: progress.unsettled.is_some()
-                || self.queue.open.iter().any(is_direct)
-                || self.warming.as_ref().is_some_and(|recycler| recycler.is_warming()),
-            race: self.destination.race.get().map(|race| race.stage()),
-            progress,
-        })
-    }
-
-    fn place(&self) -> String {
-        self.destination.stores.primary.url(&self.destination.options.run)
-    }
-
-    /// Takes rank 0's id for the job, and fails if an earlier save has, or the ranks differ in the
-    /// step.
-    fn check_hellos(&mut self, hellos: &[Hello]) -> Result<()> {
-        let first = &hellos[0];
-        self.job.clone_from(&first.job);
-        if let Some((counter, error)) = hellos.iter().find_map(|hello| hello.failed.clone()) {
-            return Err(self.queue.tell(counter, error));
-        }
-        if let Some(rank) = hellos.iter().position(|hello| hello.step != first.step) {
-            let (first, other) = (first.step, hellos[rank].step);
-            return Err(Error::invalid(format!(
-                "rank 0 is saving step {first} and rank {rank} step {other}"
-            )));
-        }
-        let is_snapshot = |hello: &Hello| hello.kind == Kind::Snapshot;
-        if let Some(rank) = hellos.iter().position(|it| is_snapshot(it) != is_snapshot(first)) {
-            return Err(Error::invalid(format!(
-                "of ranks 0 and {rank}, one is saving step {} and the other taking a snapshot",
-                first.step
-            )));
-        }
-        if let Some(rank) = hellos.iter().position(|hello| hello.place != first.place)
-            && self.destination.rank == 0
-            && self.counter == 0
-        {
-            log::warn!(
-                "rank {rank} does not save to {}; unless its path leads to the same files, no save \
-                 can be committed",
-                self.place()
-            );
         }
         Ok(())
     }
@@ -505,49 +361,6 @@ impl Saver {
             block_on(self.destination.stores.flush_mirrors().map(Ok))?;
         }
         saved
-    }
-
-    /// Fences the run's earlier writers now.
-    pub fn claim(&self) -> Result<()> {
-        if self.destination.rank > 0 || self.wait_for_claim()? {
-            return Ok(());
-        }
-        self.settle()?;
-        let to = &self.destination;
-        block_on(async { to.claim(&mut to.writer.lock().await.log, &self.job).await })
-    }
-
-    /// On rank 0, starts to claim the run in the background, unless that is done or under way. With
-    /// `follows`, the claim fails unless that is the run's last.
-    pub(super) fn begin_claim(&mut self, follows: Option<Claim>) {
-        let (to, job) = (Arc::clone(&self.destination), self.job.clone());
-        let is_under_way = self.claiming.as_ref().is_some_and(|it| !it.task.is_finished());
-        if to.rank > 0 || is_under_way || to.lineage.lock().generation.is_some() {
-            return;
-        }
-        let is_first = self.claiming.is_none() && follows.is_none();
-        let task = spawn(async move {
-            let claim = async {
-                check_writable(&*to.store).await?;
-                to.claim_after(&mut to.writer.lock().await.log, &job, follows.as_ref()).await
-            };
-            claim.await.inspect_err(|error| {
-                if is_first {
-                    log::warn!("snapshots go on, but the store cannot be written: {error}");
-                }
-            })
-        });
-        let stopped = |_| Err(Error::new(ErrorKind::Interrupted, "the claim was stopped"));
-        self.claiming = Some(Claiming {
-            task: task.abort_handle(),
-            outcome: task.unwrap_or_else(stopped).boxed().shared(),
-        });
-    }
-
-    /// Whether a claim that was begun in the background has succeeded, once it is over.
-    pub(super) fn wait_for_claim(&self) -> Result<bool> {
-        let Some(claiming) = &self.claiming else { return Ok(false) };
-        block_on(claiming.outcome.clone().map(|outcome| Ok(outcome.is_ok())))
     }
 
     /// Gets the memory for a first copy of about `bytes` ready. With peers, that is for two

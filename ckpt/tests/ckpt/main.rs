@@ -1,6 +1,7 @@
 //! The checkpoint store, with threads for ranks and real stores that fail on cue.
 #![expect(clippy::unwrap_used, reason = "a test should stop where its set-up fails")]
 
+mod cluster;
 mod copying;
 mod damage;
 mod faults;
@@ -9,6 +10,7 @@ mod format;
 mod growth;
 mod healing;
 mod layouts;
+mod lost_nodes;
 mod memory_tier;
 mod mirrors;
 mod peer_transport;

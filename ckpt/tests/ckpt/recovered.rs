@@ -7,8 +7,8 @@ use shardmill_store::ErrorKind;
 use shardmill_testkit::{Faulty, Op};
 
 use crate::{
+    cluster::{Cluster, replicate, resume},
     ranks::{Rank, alone, options, steps, whole_steps},
-    snapshots::{Cluster, replicate, resume},
     tier::DOWN,
 };
 
