@@ -59,7 +59,7 @@ pub use save::{
     Approval, CopyWatch, LoadReport, Saved, Saving, Share, Snapshot, SnapshotStage, Stage, State,
     Stats, Ticket,
 };
-pub use stores::{Hold, MirrorStats, Pins, Pruned, Reference, Summary};
+pub use stores::{Hold, MirrorStats, Pins, Pruned, Reference, Summary, copy};
 pub use tensor::{
     Data, DeviceMemory, Dtype, Float, Header, Layout, MAX_DIMENSIONS, Memory, Part, Region,
     Replicas, Source, Target,

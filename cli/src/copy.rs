@@ -3,10 +3,10 @@
 use std::time::{Duration, Instant};
 
 use clap::Args;
-use shardmill_ckpt::Reference;
+use shardmill_ckpt::{Reference, copy};
 use shardmill_store::{
     Error, ErrorKind, Result, block_on,
-    copy::{Copied, Only, Options, Progress, copy},
+    copy::{Copied, Only, Options, Progress},
     open, parse_bytes,
 };
 

@@ -4,6 +4,7 @@
 //! so that all of it sees the same ones. With no mirrors, it is the primary alone.
 
 mod copies;
+mod copy;
 mod follow;
 mod hold;
 mod keep;
@@ -42,7 +43,7 @@ pub(crate) use self::{
     writer::LogWriter,
 };
 pub use self::{
-    follow::Hold, keep::Pins, lookup::Summary, mirror::MirrorStats, prune::Pruned,
+    copy::copy, follow::Hold, keep::Pins, lookup::Summary, mirror::MirrorStats, prune::Pruned,
     reference::Reference,
 };
 use self::{

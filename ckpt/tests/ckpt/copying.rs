@@ -227,3 +227,24 @@ fn what_the_source_has_pruned_stays_in_the_copy() {
     copy(&source, &target).unwrap();
     assert_eq!((steps(&source), whole_steps(&target)), (vec![3], vec![1, 3]));
 }
+
+#[test]
+fn the_checkpoint_of_a_torn_last_entry_is_copied_and_the_source_is_not_written() {
+    for only in [None, Some(Only { run: "main".into(), step: None })] {
+        let [(_a, source), (_b, destination), (_c, other)] = [scratch(), scratch(), scratch()];
+        train(&source, &[1, 2]);
+        let last = source.url("log/000000000003.json");
+        fs::write(&last, "").unwrap();
+        let (options, progress) = Default::default();
+        let copying =
+            shardmill_ckpt::copy(&source, &destination, only.as_ref(), &options, &progress);
+        assert_eq!(block_on(copying).unwrap().damaged, [""; 0]);
+        assert_eq!(whole_steps(&destination).last(), Some(&2));
+        assert_eq!(fs::read(&last).unwrap(), b"");
+        // The store's own copy cannot find that checkpoint, and says so.
+        assert_eq!(
+            (copy(&source, &other).unwrap().damaged.len(), whole_steps(&other)),
+            (1, vec![1])
+        );
+    }
+}

@@ -35,7 +35,7 @@ pub use self::pair::Pair;
 pub use self::transfer::{Counts, Progress};
 use crate::{
     Error, ErrorKind, Result, Store,
-    log::{Commit, Kind},
+    log::{Commit, Kind, Log},
 };
 
 /// How often a copy turns to a newer checkpoint because the source has pruned the one in hand.
@@ -111,12 +111,37 @@ pub struct Copied {
 /// Copies all live commits of `source`, or `only` one, and repairs those that `destination` has.
 ///
 /// Each becomes visible once it is whole. After a kill, the same call goes on where it stopped.
+///
+/// A torn last entry in a log of checkpoints is reported as damage. It may stand for one more
+/// checkpoint, which only `shardmill_ckpt::copy` can find.
 pub async fn copy(
     source: &Arc<dyn Store>,
     destination: &Arc<dyn Store>,
     only: Option<&Only>,
     options: &Options,
     progress: &Progress,
+) -> Result<Copied> {
+    let mut is_torn = false;
+    let note_torn = async |log: &mut Log| {
+        is_torn = log.ends_torn() && log.state().runs.values().any(|it| it.generation > 0);
+        Ok(())
+    };
+    let mut copied = copy_with(source, destination, only, options, progress, note_torn).await?;
+    if is_torn {
+        copied.damaged.push(format!("the last log entry of {} is unfinished", source.location()));
+    }
+    Ok(copied)
+}
+
+/// As [`copy`], but `recover` first gets the source's log, to make sense of a torn last entry.
+#[doc(hidden)]
+pub async fn copy_with(
+    source: &Arc<dyn Store>,
+    destination: &Arc<dyn Store>,
+    only: Option<&Only>,
+    options: &Options,
+    progress: &Progress,
+    recover: impl AsyncFnOnce(&mut Log) -> Result<()>,
 ) -> Result<Copied> {
     if options.limit == Some(0) {
         return Err(Error::invalid("the limit must be above 0 bytes a second"));
@@ -126,6 +151,7 @@ pub async fn copy(
     }
     let (mut copied, mut seen) = (Copied::default(), HashSet::new());
     let mut pair = Pair::for_copy(source, destination, options, progress).await?;
+    recover(pair.source_log()).await?;
     for _ in 0..ROUNDS {
         let wanted = pair.choose(only).await?;
         progress.expect(wanted.iter().filter(|commit| !seen.contains(&commit.id)));
@@ -158,7 +184,6 @@ pub async fn copy(
             if only.is_none() {
                 pair.follow_rewinds().await?;
                 copied.damaged.extend(pair.source().unreadable.values().map(Error::to_string));
-                copied.damaged.extend(pair.torn_source().map(|error| error.to_string()));
             }
             pair.destination_log().sync().await?;
             copied.counts = progress.counts();

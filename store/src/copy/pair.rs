@@ -95,16 +95,8 @@ impl Pair {
         Self::open(transfer, Trust::Everything).await?.following(run)
     }
 
-    /// The error for checkpoints whose log ends with a torn entry. That may stand for one more,
-    /// which a copier cannot tell.
-    pub(super) fn torn_source(&self) -> Option<Error> {
-        let has_claims = self.source().runs.values().any(|writers| writers.generation > 0);
-        (self.source.ends_torn() && has_claims).then(|| {
-            let location = self.transfer.source.location();
-            let message = format!("the last entry in the log of {location} is unfinished");
-            Error::new(ErrorKind::Damaged, message)
-                .with_hint("save there or pin a checkpoint, which repairs it, and copy again")
-        })
+    pub(super) fn source_log(&mut self) -> &mut Log {
+        &mut self.source
     }
 
     /// As good as a new [`for_mirror`](Self::for_mirror), but reads only what the logs have gained.
