@@ -53,5 +53,7 @@ pub use device::{DeviceArray, DeviceBatch, Fed, Feed};
 pub use forensics::{Document, Sample, SourceSummary};
 pub use loader::{DatasetId, Loader};
 pub use options::{ContextLayout, LoaderOptions, Objective, Packing, Schedule, Source, Split};
+#[doc(hidden)]
+pub use pipeline::is_waiting_for_a_batch;
 pub use state::State;
 pub use stats::Stats;

@@ -33,6 +33,15 @@ pub(crate) fn stack_provider(py: Python<'_>) -> PyResult<Arc<dyn StackProvider>>
     Ok(Arc::new(Process { signal, file }))
 }
 
+/// What that function of the module gives, unless it fails or takes too long.
+fn count(function: &'static str) -> Option<u64> {
+    let (answer, answered) = mpsc::channel();
+    let ask = move |py: Python<'_>| py.import(MODULE)?.call_method0(function)?.extract::<u64>();
+    let asking = move || answer.send(Python::try_attach(|py| ask(py).ok()).flatten());
+    thread::Builder::new().spawn(asking).ok()?;
+    answered.recv_timeout(GIL_WAIT).ok()?
+}
+
 impl StackProvider for Process {
     fn stacks(&self) -> String {
         let before = std::fs::metadata(&self.file).map_or(0, |file| file.len() as usize);
@@ -43,11 +52,11 @@ impl StackProvider for Process {
     }
 
     fn collectives(&self) -> Option<u64> {
-        let (answer, answered) = mpsc::channel();
-        let ask = |py: Python<'_>| py.import(MODULE)?.call_method0("collectives")?.extract::<u64>();
-        let asking = move || answer.send(Python::try_attach(|py| ask(py).ok()).flatten());
-        thread::Builder::new().spawn(asking).ok()?;
-        answered.recv_timeout(GIL_WAIT).ok()?
+        count("collectives")
+    }
+
+    fn is_in_collective(&self) -> bool {
+        count("waiting_groups").is_some_and(|groups| groups > 0)
     }
 
     fn has_run(&self) -> bool {

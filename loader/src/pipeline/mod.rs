@@ -7,6 +7,7 @@ mod extent;
 mod pace;
 mod pending;
 mod read;
+mod waits;
 
 use std::{
     collections::VecDeque,
@@ -17,17 +18,19 @@ use std::{
 };
 
 use futures::{FutureExt, StreamExt, stream};
-use shardmill_store::{Error, ErrorKind, Result, block_on, compute, spawn};
+use shardmill_store::{Error, ErrorKind, Result, compute, spawn};
 use tokio::{
     sync::{mpsc, oneshot},
     task::{JoinHandle, coop::consume_budget},
     time::timeout,
 };
 
+pub use self::waits::is_waiting_for_a_batch;
 use self::{
     ahead::{Ahead, Budget},
     cache::{Cache, Wanted},
     extent::Held,
+    waits::wait_for,
 };
 use crate::{
     Batch, LoaderOptions, State,
@@ -69,7 +72,7 @@ impl Maker {
         let ahead = Arc::new(Ahead::new(Budget::default()));
         ahead.ask();
         let work = self.request(&mut Cache::new(&self, &ahead), step, global, false)?;
-        block_on(Arc::new(self).build(work))
+        wait_for(Arc::new(self).build(work))
     }
 
     fn request(&self, cache: &mut Cache, step: u64, global: Step, far: bool) -> Result<Work> {
@@ -213,7 +216,7 @@ impl Pipeline {
     /// Waits for the next batch, when none is ready. An interrupted wait loses nothing.
     pub fn next(&mut self) -> Result<Option<Batch>> {
         self.ahead.ask();
-        block_on(async { self.batches.recv().await.ok_or_else(stopped)? }).inspect(|_| self.taken())
+        wait_for(async { self.batches.recv().await.ok_or_else(stopped)? }).inspect(|_| self.taken())
     }
 
     /// The steps that need no more reads, and the seconds of training that they hold.

@@ -2,6 +2,7 @@
 
 import faulthandler
 import functools
+import json
 import os
 import signal
 import sys
@@ -31,3 +32,15 @@ def collectives() -> int:
 
     groups = [*dist._world.pg_map, *own_groups()]
     return sum(group._get_sequence_number_for_group() for group in groups) - uneven_calls()
+
+
+def waiting_groups() -> int:
+    """How many process groups have a collective under way, by PyTorch's flight recorders."""
+    recorders = sys.modules.get("torch._C._distributed_c10d")
+    # One is gloo's and the other NCCL's. Without their entries, neither calls CUDA.
+    dumps = (getattr(recorders, f"_dump_{name}_trace_json", None) for name in ("fr", "nccl"))
+    return sum(
+        int(group["last_enqueued_collective"]) > int(group["last_completed_collective"])
+        for dump in filter(None, dumps)
+        for group in json.loads(dump(False)).get("pg_status", {}).values()
+    )

@@ -11,6 +11,7 @@ mod cores;
 mod drift;
 mod executor;
 mod framing;
+mod liveness;
 mod options;
 mod peak;
 mod policy;

@@ -34,6 +34,11 @@ pub trait StackProvider: Send + Sync {
     /// How many collectives it has begun. The rank that others wait for has begun the fewest.
     fn collectives(&self) -> Option<u64>;
 
+    /// Whether a collective that it has begun is known not to have ended.
+    fn is_in_collective(&self) -> bool {
+        false
+    }
+
     /// Whether the training thread has run any code since the last call, rather than waited in a
     /// single call. If that is never false, a rank that is told to stop never exits unsaved.
     fn has_run(&self) -> bool {
@@ -42,12 +47,12 @@ pub trait StackProvider: Send + Sync {
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-struct RankStatus {
-    step: u64,
-    phase: Phase,
-    waiting: bool,
-    collectives: Option<u64>,
-    stacks: String,
+pub(super) struct RankStatus {
+    pub step: u64,
+    pub phase: Phase,
+    pub waiting: bool,
+    pub collectives: Option<u64>,
+    pub stacks: String,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -126,13 +131,16 @@ impl Watchdog {
         exit()
     }
 
+    /// Where this rank stands, without its stacks.
+    pub fn status(&self, &Heartbeat { step, phase, waiting, .. }: &Heartbeat) -> RankStatus {
+        let collectives = self.stacks.as_deref().and_then(StackProvider::collectives);
+        RankStatus { step, phase, waiting, collectives, stacks: String::new() }
+    }
+
     fn report_hang(&self, heartbeat: Heartbeat, limit: Duration) {
-        let Heartbeat { step, phase, waiting, exchanges, .. } = heartbeat;
-        let provider = self.stacks.as_deref();
-        let collectives = provider.and_then(StackProvider::collectives);
-        let stacks = provider.map(StackProvider::stacks);
-        let status =
-            RankStatus { step, phase, waiting, collectives, stacks: stacks.unwrap_or_default() };
+        let mut status = self.status(&heartbeat);
+        status.stacks = self.stacks.as_deref().map(StackProvider::stacks).unwrap_or_default();
+        let exchanges = heartbeat.exchanges;
         let folder = ledger::path(self.job, &format!("hang-{exchanges}-{}", limit.as_secs()));
         // Ranks come to a halt within about a step of each other.
         let grace = limit.min(Duration::from_secs(30)) + Duration::from_secs(5);
@@ -245,7 +253,7 @@ fn doing(status: &RankStatus, limit: Duration) -> String {
 }
 
 /// The ranks that the others are waiting for: at least one.
-fn suspects(statuses: &[Option<RankStatus>]) -> Vec<usize> {
+pub(super) fn suspects(statuses: &[Option<RankStatus>]) -> Vec<usize> {
     // A silent rank comes first. Reading data waits for no other rank, and an exchange only does.
     let progress = |status: &Option<RankStatus>| {
         let RankStatus { step, phase, waiting, collectives, .. } = status.as_ref()?;
