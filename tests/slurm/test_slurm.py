@@ -129,14 +129,27 @@ def test_a_run_goes_on_by_itself_after_each_fault(slurm, words):
     assert max(seconds.values()) < 60, seconds
 
 
-def test_a_job_requeues_itself_long_before_slurm_gives_a_silent_node_up(slurm):
+@pytest.mark.parametrize("node", [0, 1], ids=["the script's", "another"])
+def test_a_job_requeues_itself_long_before_slurm_gives_a_silent_node_up(slurm, node):
     # Its ranks stand still, as they do in a collective with that node.
     Path("bin/shardmill").write_text('#!/bin/sh\n[ "$1" = train ] && echo began && exec sleep 600')
     job = slurm.run(*TRAIN, "run.toml", "run")
     until(lambda: log().count("began") == 2)
-    slurm.nodes_of(job)[1].unplug()
+    slurm.nodes_of(job)[node].unplug()
     until(lambda: slurm.show(job)["Restarts"] == "1", 60)
-    assert "requeueing: a node does not answer" in log()
+    # The log is written by the script's node.
+    assert node == 0 or "requeueing: a node does not answer" in log()
+
+
+def test_a_preempted_job_saves_and_comes_back(slurm, words):
+    Path("run.toml").write_text(CONFIG.replace("web", str(words / "data")) + f"steps = {ENDLESS}")
+    job = slurm.run(*TRAIN, "run.toml", "run")
+    until_it_trains(0)
+    slurm.run("sbatch", "--partition=urgent", "--nodes=3", "--exclusive", "--wrap", "true")
+    found = until(lambda: (it := status("run"))["state"] != "running" and it)
+    assert (found["reason"], found["durable_step"]) == ("SIGTERM", found["step"])
+    until(lambda: starts() == 2, 90)
+    assert slurm.show(job)["Restarts"] == "1"
 
 
 def test_a_job_that_only_fails_ends(slurm):

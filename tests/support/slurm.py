@@ -37,7 +37,10 @@ SlurmdParameters=config_overrides
 SchedulerParameters=sched_interval=1,batch_sched_delay=0
 SlurmdTimeout={node_timeout}
 MessageTimeout=5
-PartitionName=all Nodes=ALL Default=YES State=UP
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
+PartitionName=all Nodes=ALL Default=YES State=UP GraceTime=120
+PartitionName=urgent Nodes=ALL State=UP PriorityTier=2
 """
 
 
