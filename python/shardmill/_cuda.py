@@ -19,7 +19,7 @@ Route = dict[str, str]
 
 _DTYPES = {"int64": torch.int64, "int32": torch.int32, "bool": torch.bool}
 # The counts that Python code branches on, and those of which the host only keeps a copy.
-_ON_HOST = ("step", "max_seqlen")
+ON_HOST = ("step", "max_seqlen")
 _ON_BOTH = ("loss_tokens", "cu_seqlens")
 # A failed set-up is tried again after this long, and so by a later save and not for each tensor.
 _RETRY_SECONDS = 10.0
@@ -115,7 +115,7 @@ class Feed:
         batch = {
             name: upload(torch.from_numpy(array), self._device)
             for name, array in arrays.items()
-            if name not in _ON_HOST
+            if name not in ON_HOST
         }
         return _with_counts(batch, arrays)
 
@@ -153,7 +153,7 @@ class Feed:
 
 def _with_counts(batch: Batch, arrays: dict[str, Any]) -> Batch:
     for name, array in arrays.items():
-        if name in _ON_HOST:
+        if name in ON_HOST:
             batch[name] = torch.from_numpy(array)
         elif name in _ON_BOTH:
             remember(batch[name], array)

@@ -9,8 +9,11 @@ import torch
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 
 import shardmill
+from shardmill._inputs.styles import Style
+from shardmill.integrations import _steps
 from shardmill.integrations.lightning import ModelCheckpoint
 from support import in_trainers as job
+from support.device_waits import DeviceWaits
 from support.lightning_module import Module
 from support.paths import JOBS
 from support.training import status
@@ -239,3 +242,33 @@ def test_what_cannot_be_honoured_is_refused_by_name(data, tmp_path):
             call()
     fit(fast_dev_run=2)
     assert job.steps_in(tmp_path / "checkpoints") == []
+
+
+def test_a_batch_that_lightning_has_moved_is_not_read_back(data, tmp_path, monkeypatch):
+    waits, gpu = DeviceWaits(), torch.device("cuda")
+
+    def upload(tensor, _device):
+        if not waits.holds(tensor):
+            waits.place(tensor := tensor.clone())
+        return tensor
+
+    class OnDevice(Plain):
+        def transfer_batch_to_device(self, batch, device, dataloader_idx):
+            # Lightning would copy the others from memory that is not pinned.
+            assert {name for name in batch if not waits.holds(batch[name])} == {
+                "step",
+                "max_seqlen",
+            }
+            return {name: upload(tensor, device) for name, tensor in batch.items()}
+
+    monkeypatch.setattr(_steps, "upload", upload)
+    fitting, module = trainer(callback := ModelCheckpoint(tmp_path)), OnDevice()
+    fitting.strategy.connect(module)
+    callback.setup(fitting, module, "validate")
+    batch = next(shardmill.Loader(data, 32, 4, document_masks=True))
+    moved = fitting.strategy.batch_to_device(batch, gpu)
+    with waits:
+        shardmill.attention_mask(moved)
+        inputs = Style("bounds").inputs(moved)
+    assert waits.seen == [] and not waits.holds(moved["step"], moved["max_seqlen"])
+    assert inputs["max_length_q"] == batch["max_seqlen"]

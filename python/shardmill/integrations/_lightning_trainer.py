@@ -7,14 +7,17 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import torch
 from lightning.fabric.plugins.environments.slurm import SLURMEnvironment
 from lightning.pytorch import strategies
 
 from .. import _native
 from .._checkpoint import Checkpointer
+from .._cuda import ON_HOST
 from .._errors import InvalidError
 from .._loader import Loader
 from .._run import signals
+from . import _steps
 from ._settings import refusal
 from ._state import FromFirstRank, numbered
 
@@ -26,6 +29,22 @@ def check(trainer: Any, callback: type) -> None:
     """Refuses the settings under which a run could not resume."""
     for name, why in _conflicts(trainer, callback):
         raise refusal(name, why)
+
+
+def batch_to_device(
+    strategy: Any, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0
+) -> Any:
+    """Moves a batch as the strategy does. A loader's goes to a GPU as the loader would send it, so
+    that neither the copy nor the batch helpers wait for the device."""
+    device, on_host = device or strategy.root_device, {}
+    is_ours = isinstance(batch, dict) and {"step", "loss_tokens"} <= batch.keys()
+    if is_ours and device.type == "cuda" and all(map(torch.is_tensor, batch.values())):
+        batch = _steps.to_device(batch, device)
+        on_host = {name: batch[name] for name in batch.keys() & ON_HOST}
+    moved = type(strategy).batch_to_device(strategy, batch, device, dataloader_idx)
+    if on_host and isinstance(moved, dict):
+        moved = moved | {name: on_host[name] for name in on_host.keys() & moved.keys()}
+    return moved
 
 
 def _conflicts(trainer: Any, callback: type) -> Iterator[tuple[str, str]]:

@@ -11,7 +11,7 @@ import torch
 
 from .. import _layout
 from .._batch import Batch, micro_batches
-from .._cuda import upload
+from .._cuda import ON_HOST, upload
 from .._errors import InvalidError
 from .._host import remember
 from .._loader import Loader
@@ -93,7 +93,7 @@ def to_device(batch: Batch, device: torch.device) -> Batch:
     if device.type != "cuda":
         return {name: tensor.to(device) for name, tensor in batch.items()}
     moved = dict(batch)
-    for name in batch.keys() - {"step", "max_seqlen"}:
+    for name in batch.keys() - ON_HOST:
         tensor = batch[name]
         moved[name] = upload(tensor, device) if tensor.is_cpu else tensor.to(device)
         if tensor.is_cpu and tensor.ndim < 2:

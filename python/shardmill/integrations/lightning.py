@@ -111,6 +111,7 @@ class ModelCheckpoint(pl.callbacks.ModelCheckpoint):
         # These are the only places where Lightning shows a data loader and a checkpoint's path.
         strategy.process_dataloader = functools.partial(self._process, trainer)
         strategy.load_checkpoint = functools.partial(self._load_weights, trainer)
+        strategy.batch_to_device = functools.partial(bridge.batch_to_device, strategy)
         if stage == "fit" and not trainer.fast_dev_run:
             bridge.check(trainer, ModelCheckpoint)
 
