@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import transformers
 import xxhash
 
 import shardmill
@@ -49,6 +50,23 @@ def test_kept_fields_and_the_datasets_of_a_split_come_back():
         dataset = shardmill.Dataset(folder)
         assert [dataset.fields(number) for number in range(len(dataset))] == fields
         assert [ids for ids, _ in spec_reader.dataset(folder)[1]] == [d.tolist() for d in dataset]
+
+
+def test_a_model_is_exported_from_its_attached_files(tmp_path):
+    command("ckpt", "export", ROOT / "tests/golden/2/model", tmp_path / "out")
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    assert (model.config.n_embd, model.lm_head.weight.unique().tolist()) == (2, [0.25])
+    end = int(shardmill.Dataset(ROOT / "tests/golden/2/text")[0][-1])
+    assert model.generation_config.eos_token_id == [model.config.eos_token_id, end]
+
+
+def test_a_wide_jobs_checkpoint_is_read_from_all_its_folders():
+    folder, state = ROOT / "tests/golden/2/prefixes", {}
+    assert len(list(folder.glob("main/ranks-00128-*/*.pack"))) == 1
+    shardmill.Checkpointer(folder).load(state)
+    expected = {f"of {rank}": np.arange(rank, rank + 300) for rank in (0, 128)}
+    np.testing.assert_equal({key: np.asarray(it) for key, it in state.items()}, expected)
+    np.testing.assert_equal(spec_reader.checkpoint(folder)[0], expected)
 
 
 def test_a_run_with_the_optional_fields_goes_on(tmp_path, monkeypatch):

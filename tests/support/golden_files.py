@@ -7,11 +7,14 @@ that are committed are never written again.
 import json
 import os
 import sys
+import threading
 from collections import Counter, OrderedDict, deque
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import torch
+import transformers
 
 import shardmill
 
@@ -168,6 +171,42 @@ def write_packed():
         checkpoints.save(3, loaders).wait()
 
 
+def write_model():
+    """A transformers model beside its loader, which an export describes from the attached files."""
+    loader = shardmill.Loader("text", 6, 2)
+    sizes = {"n_embd": 2, "n_head": 1, "n_layer": 1, "n_positions": 8}
+    model = transformers.GPT2LMHeadModel(
+        transformers.GPT2Config(vocab_size=loader.vocab_size, **sizes)
+    )
+    torch.nn.init.constant_(model.lm_head.weight, 0.25)
+    with shardmill.Checkpointer("model") as checkpoints:
+        checkpoints.save(1, {"model": model, "loader": loader}).wait()
+
+
+def write_prefixes(ranks=129):
+    """A job so wide that its last rank's pack is in a `ranks-` folder. Its ranks are threads."""
+    barrier, messages = threading.Barrier(ranks), [b""] * ranks
+
+    class Group:
+        def __init__(self, rank):
+            self.rank, self.size = rank, ranks
+
+        def all_gather(self, data):
+            messages[self.rank] = data
+            barrier.wait()
+            gathered = list(messages)
+            barrier.wait()
+            return gathered
+
+    def save(rank):
+        state = {f"of {rank}": np.arange(rank, rank + 300)} if rank in (0, ranks - 1) else {}
+        with shardmill.Checkpointer("prefixes", group=Group(rank)) as checkpoints:
+            checkpoints.save(1, state).wait()
+
+    with ThreadPoolExecutor(ranks) as threads:
+        list(threads.map(save, range(ranks)))
+
+
 def read_packed():
     if not Path("packed").exists():
         return {}
@@ -231,6 +270,8 @@ if __name__ == "__main__":
         write_rarer(Path(folder))
         write_lz()
         write_packed()
+        write_model()
+        write_prefixes()
         write_split(Path(folder))
         write_resumed(Path(folder))
     lines = [f"{json.dumps(name)}: {json.dumps(value)}" for name, value in read().items()]
