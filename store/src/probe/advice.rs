@@ -157,7 +157,7 @@ impl Advice {
             self.say(format!(
                 "Set local_dir to local disks with {} free between them, so that no save waits for \
                  this store.",
-                size(3.0 * bytes as f64)
+                size(4.0 * bytes as f64)
             ));
         }
         if share > BAD_DAY {
