@@ -1,10 +1,12 @@
 """`shardmill train`, to which every model is a large one.
 
-Each rank also prints the largest share of the model's weights that it has held while making it.
+Each rank also prints the largest share of the model's weights that it has held while making it,
+and the shortest timeout of its process groups.
 """
 
 import json
 import sys
+from datetime import timedelta
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -44,7 +46,13 @@ class Backend(backend.Backend):
 
     def _try_model(self):
         self.memory.__exit__(None, None, None)
-        sys.stdout.write(json.dumps({"held": self.memory.peak / self.bytes}) + "\n")
+        groups = torch.distributed.distributed_c10d._world.pg_map
+        waits = [group._get_backend(torch.device("cpu")).options._timeout for group in groups]
+        line = {
+            "held": self.memory.peak / self.bytes,
+            "timeout": min(waits, default=timedelta.max).total_seconds(),
+        }
+        sys.stdout.write(json.dumps(line) + "\n")
         sys.stdout.flush()
         super()._try_model()
 

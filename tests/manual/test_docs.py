@@ -59,8 +59,6 @@ NOT_RUN = {
 SMALLER = {
     r"(seq_len=|global_batch_size=|steps=|--steps )[\d_]+": r"\g<1>4",
     r"in loader:": "in [next(loader)]:",
-    r"\.follow\(\)": ".follow(timeout=0.01)",
-    r"--array=0-63(.*)/64": r"--array=0-1\1/2",
 }
 # The classes of the objects that the manual calls by these names.
 OBJECTS = {

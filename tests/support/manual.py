@@ -31,7 +31,6 @@ INPUTS = {
     "evals": ["evals/"],
     "blocked.txt": ["blocked.txt"],
     "large": ["Qwen/Qwen2.5-0.5B"],
-    "small": ["EleutherAI/pythia-70m"],
     "model": [
         *("openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct", "MODEL", "gpt2/"),
         *("llama/", "/models/gpt2", "/shared/gpt2"),

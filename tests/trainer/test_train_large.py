@@ -115,11 +115,12 @@ def test_files_that_break_a_tie_or_lack_a_weight_load_as_in_transformers(tmp_pat
     torch.testing.assert_close(loaded, stored, rtol=0, atol=0)
 
 
-def train_large(given, ranks):
+def train_large(given, ranks, least_timeout=0):
     """The steps of a job, and the largest share of the weights that a rank held as it began."""
     with Job([*given, "--json"], ranks, LARGE) as job:
         lines = list(job)
         job.wait(0)
+    assert min(line["timeout"] for line in lines if "held" in line) > least_timeout
     held = max(line["held"] for line in lines if "held" in line)
     return {line["step"]: line for line in lines if "step" in line}, held
 
@@ -137,11 +138,11 @@ def test_no_rank_holds_the_whole_model_and_no_layout_changes_it(words, tmp_path,
         return flags(words / "data", tmp_path / name, *more, model=tmp_path / "model", steps=steps)
 
     alone = train_large(given("alone"), 1)[0] if start else train(given("alone"))
-    first, held = train_large(given("run", "--tp", 2, steps=1), 4)
+    first, held = train_large(given("run", "--tp", 2, "--hang-timeout", "2h", steps=1), 4, 2 * 3600)
     assert held < 0.6
     # A resume takes its weights from the checkpoint alone.
     (tmp_path / "model/model.safetensors").unlink()
-    resumed, held = train_large(given("run", "--fsdp", "--hang-timeout", "2h"), 2)
+    resumed, held = train_large(given("run", "--fsdp", "--hang-timeout", "2h"), 2, 2 * 3600)
     assert held < 0.8 and list(resumed) == [2]
     assert_same_to_rounding(first | resumed, alone)
 
