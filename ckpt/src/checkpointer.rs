@@ -215,12 +215,14 @@ impl Checkpointer {
         }
     }
 
-    /// Frees the pinned buffers that no save is using. A drop only leaves them for reuse, since
-    /// freeing can wait for the device: it spoils a capture, and hangs behind a collective whose
-    /// other rank is dead. So call this on the training thread, after a healthy end. This is local.
+    /// Frees the pinned buffers, and the files in a `local_dir` in memory, that no save is using.
+    ///
+    /// A drop only leaves the buffers for reuse, since freeing can wait for the device: it spoils a
+    /// capture, and hangs behind a collective whose other rank is dead. So call this on the training
+    /// thread, after a healthy end. This is local.
     pub fn free_buffers(&self) {
         if !self.is_forked() {
-            self.saver.unpin();
+            self.saver.free_buffers();
         }
     }
 

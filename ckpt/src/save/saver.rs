@@ -60,6 +60,8 @@ pub(crate) struct Saver {
     buffers: Option<Buffers>,
     /// The memory disk's files, if they have been reserved.
     pub(super) warming: Option<Arc<Recycler>>,
+    /// The same, once a save has used them.
+    recycler: Option<Arc<Recycler>>,
     pub(super) queue: Queue,
     /// The last save or snapshot that was begun.
     pub(super) last: Option<Saving>,
@@ -99,6 +101,7 @@ impl Saver {
             planner: Planner::default(),
             buffers: None,
             warming: None,
+            recycler: None,
             queue: Queue::default(),
             last: None,
             claiming: None,
@@ -245,6 +248,7 @@ impl Saver {
             interruptible(|| false, || block_on(spool.recycler(&self.job).map(Ok)))
         };
         let in_tier = self.spool.as_ref().map_or(Ok(None), recycler)?;
+        self.recycler = in_tier.clone().or(self.recycler.take());
         let in_tier =
             in_tier.map(|recycler| InTier { recycler, is_required: is_snapshot, rest: None });
         let (capture, chunks) = Capture::new(plan, self.buffers(), in_tier);
@@ -400,9 +404,11 @@ impl Saver {
         }
     }
 
-    /// Frees the pinned buffers that no save is using. That can wait for the device.
-    pub fn unpin(&self) {
+    /// Frees the pinned buffers and the memory disk's files that no save is using. That can wait
+    /// for the device.
+    pub fn free_buffers(&self) {
         self.buffers.iter().for_each(Buffers::unpin);
+        self.recycler.iter().chain(&self.warming).for_each(|recycler| recycler.clear());
     }
 
     pub fn monitor(&self) -> Monitor {

@@ -292,7 +292,7 @@ impl Recycler {
     }
 
     /// Deletes the spare files, and leaves those of parts as they are.
-    pub(super) fn clear(&self) {
+    pub(crate) fn clear(&self) {
         self.files.lock().wanted = 0;
         self.delete_spares(|_| true);
         self.files.lock().placed.clear();
