@@ -104,6 +104,13 @@ fn describe(Report { summary, seconds }: &Report) -> String {
             0 if counts.text_bytes == 0 => {
                 format!("at {} tokens a second", count((counts.tokens as f64 / seconds) as u64))
             }
+            // Only the text that is kept has been counted.
+            0 if counts.documents < counts.records => {
+                format!(
+                    "at {} of input a second",
+                    bytes((counts.input_bytes as f64 / seconds) as u64)
+                )
+            }
             0 => format!(
                 "at {} of text a second",
                 bytes((counts.text_bytes as f64 / seconds) as u64)
@@ -114,7 +121,7 @@ fn describe(Report { summary, seconds }: &Report) -> String {
     };
     let special = |special: &Option<Special>| match special {
         Some(Special { token, id, source }) => format!("{token:?} (id {id}), from {source}"),
-        None => "none".into(),
+        None => "none added".into(),
     };
     let always =
         [(counts.documents, "documents"), (counts.empty, "empty"), (counts.rejected, "rejected")];
@@ -144,6 +151,9 @@ fn describe(Report { summary, seconds }: &Report) -> String {
         ("engine", engine.clone()),
         ("content hash", summary.content_hash.to_string()),
     ];
+    if let Some(share) = summary.loss_share {
+        rows.insert(3, ("with loss", format!("{:.1}% of the dataset's tokens", 100.0 * share)));
+    }
     if !counts.contaminated.is_empty() {
         let sets =
             counts.contaminated.iter().map(|(set, hits)| format!("{} in {set}", count(*hits)));

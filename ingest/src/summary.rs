@@ -94,6 +94,9 @@ pub struct Summary {
     pub eos: Option<Special>,
     /// The token that starts each document.
     pub bos: Option<Special>,
+    /// The share of its tokens that have loss, if a mask excludes any.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub loss_share: Option<f64>,
     /// The tasks of all its steps.
     pub tasks: u64,
     /// Those of them that it took over from an earlier run or a job array.

@@ -242,6 +242,15 @@ def test_a_terminal_shows_a_bar_and_then_the_summary(gpt2):
     assert '"<|endoftext|>" (id 50256), from config.json' in summary
 
 
+def test_the_summary_gives_the_share_with_loss_and_the_pace_of_the_whole_input():
+    pairs = [{"q": "abc", "a": "defg"}] * 2
+    flags = ["--prompt-field=q", "--completion-field=a", "--tokenizer=bytes", "--dedup=exact"]
+    file = save("in.jsonl", "\n".join(map(json.dumps, pairs)).encode())
+    summary = shardmill("ingest", file, "--out=out", *flags).stdout
+    # The answer and the end token are five of eight.
+    assert "62.5% of the dataset's tokens" in summary and "of input a second" in summary
+
+
 def test_a_killed_ingest_shows_no_dataset_and_can_be_run_again(ingest, gpt2, tmp_path):
     save("in.jsonl", jsonl(f"document {n} " * 20 for n in range(20_000)))
     arguments = ["in.jsonl", "--shard-tokens", "20000"]

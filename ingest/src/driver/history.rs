@@ -160,6 +160,8 @@ impl IngestRecord {
             engine: manifest.tokenizer.engine.clone(),
             eos: self.eos,
             bos: self.bos,
+            loss_share: (manifest.loss_tokens < manifest.tokens)
+                .then(|| manifest.loss_tokens as f64 / manifest.tokens as f64),
             tasks: self.tasks,
             resumed_tasks: 0,
             rejects_file: self.rejects.map(|file| store.url(&file.path)),

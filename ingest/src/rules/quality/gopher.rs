@@ -34,7 +34,8 @@ pub(super) fn check(text: &str, buffers: &mut Buffers, is_foreign: impl Fn() -> 
     let ellipses = ellipses.iter().sum();
     at_most("gopher:ellipses", ellipses, words.len(), 0.1, "of its words are ellipses")?;
     let lettered = words.len() - words.letterless;
-    at_least("gopher:alphabetic_words", lettered, words.len(), 0.8, "of its words have a letter")?;
+    let what = "of its words and punctuation marks have a letter";
+    at_least("gopher:alphabetic_words", lettered, words.len(), 0.8, what)?;
     check_english(words).or_else(|failure| if is_foreign() { Ok(()) } else { Err(failure) })?;
     repeats.check_grams(words, chars)
 }
