@@ -1,6 +1,8 @@
 """Snapshots of a `Run` in one process: which of them a restart or a rewind may go on from."""
 
+import tempfile
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -150,3 +152,26 @@ def test_a_run_does_not_finish_on_a_snapshot_whose_upload_has_failed(words, moun
 def test_wrong_arguments_are_named(words, tmp_path, keywords, expected):
     with pytest.raises(shardmill.InvalidError, match=expected):
         train(words, tmp_path / "run", tmp_path / "disk", **keywords)
+
+
+def test_a_finished_run_keeps_only_its_last_save_in_memory(words, tmp_path):
+    runs, spares = [], []
+
+    def look(run, _model):
+        runs.append(run)
+        spares.extend(Path(disk).glob("**/spare/*"))
+
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as disk:
+        train(words, tmp_path, disk, look, steps=8)
+        assert spares and not list(Path(disk).glob("**/spare/*"))
+        assert runs[0].state == "finished" and len(list(Path(disk).glob("**/*.tiles"))) == 1
+
+
+def test_the_report_names_the_node_that_a_restart_lacks(words, tmp_path, monkeypatch):
+    for node, step in ("a", 2), ("a", 3), ("b", 4):
+        monkeypatch.setenv("SHARDMILL_NODE", node)
+        train(words, tmp_path / "run", tmp_path / "disk", crash_at(step))
+    restarts = [
+        it["what"] for it in report(tmp_path / "run")["incidents"] if it["kind"] == "restart"
+    ]
+    assert [what.endswith("; it has lost host a") for what in restarts] == [False, True]

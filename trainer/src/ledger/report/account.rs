@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use super::failures::Recovery;
+use super::failures::{Recovery, lost_hosts};
 use crate::ledger::{
     Base, EventKind, Item, Ledger, LedgerEvent, Phase, PhaseTimes, RecordedJob, RunState, StepRow,
 };
@@ -146,6 +146,7 @@ impl<'a> Account<'a> {
         if at > 0 {
             let ranks = job.ranks.len();
             let mut what = vec![format!("Job {number} goes on from here, on {ranks} rank(s)")];
+            what.extend(failed.and_then(|failed| lost_hosts(failed, recorded)));
             what.extend(job.changes.iter().cloned());
             self.add_incident("restart", number, job.base.step, job.began, what.join("; "));
         }

@@ -1,8 +1,12 @@
 //! What each failure has cost, and where the next job's state came from.
 
+use std::collections::BTreeSet;
+
 use serde::Serialize;
 
 use crate::ledger::{Base, Item, Phase, RecordedJob};
+
+const HOSTS_SHOWN: usize = 8;
 
 /// A job that failed, and the start of the next.
 #[derive(Clone, Debug, Serialize)]
@@ -82,6 +86,17 @@ impl Recovery {
         let missed = self.incomplete_step.map(|step| format!("; step {step} lacked a part"));
         format!("{what}{shares}{}", missed.unwrap_or_default())
     }
+}
+
+/// Names the hosts of a failed job that the next one lacks, if any. A dead node records nothing, so
+/// the failure's own reason is usually a survivor's.
+pub(super) fn lost_hosts(failed: &RecordedJob, next: &RecordedJob) -> Option<String> {
+    let [before, after] =
+        [failed, next].map(|it| BTreeSet::from_iter(it.job.ranks.iter().map(|rank| &*rank.host)));
+    let lost = Vec::from_iter(before.difference(&after).copied());
+    let (shown, more) = lost.split_at(lost.len().min(HOSTS_SHOWN));
+    let more = if more.is_empty() { String::new() } else { format!(" and {} more", more.len()) };
+    (!lost.is_empty()).then(|| format!("it has lost host {}{more}", shown.join(", ")))
 }
 
 /// When a job's first step began.
