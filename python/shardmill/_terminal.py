@@ -15,7 +15,9 @@ def for_stderr(text: str) -> str:
 
 def _escape(record: logging.LogRecord) -> bool:
     message = record.getMessage()
-    if (shown := for_stderr(message)) != message:
+    # Without a handler, Python prints the bare text, and nothing would tell whose it is.
+    prefix = "" if logging.getLogger(record.name).hasHandlers() else "shardmill: "
+    if (shown := prefix + for_stderr(message)) != message:
         record.msg, record.args = shown, ()
     return True
 

@@ -463,3 +463,19 @@ def test_what_cannot_be_honoured_is_refused_by_name(data, words, tmp_path):
     for message, call in calls.items():
         with pytest.raises(shardmill.InvalidError, match=message):
             call()
+
+
+def test_a_trainer_that_has_not_joined_its_job_is_told_how_to(data, tmp_path, monkeypatch):
+    arguments = transformers.TrainingArguments(str(tmp_path), max_steps=1, **QUIET)
+    loader = shardmill.Loader(data, 8, 2, rank=0, world_size=2)
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    with pytest.raises(shardmill.InvalidError, match=r"has not joined them.*use_cpu=True"):
+        Trainer(job.llama(), arguments, train_dataset=loader)
+
+
+def test_a_resume_says_so(data, tmp_path, caplog):
+    for steps in 1, 2:
+        assert "resumes" not in caplog.text
+        settings = {"max_steps": steps, "per_device_train_batch_size": 2}
+        trainer(tmp_path, shardmill.Loader(data, 8, 2), settings).train()
+    assert f"{tmp_path} resumes at step 1" in caplog.text

@@ -93,6 +93,20 @@ def test_pythons_warnings_and_tracebacks_are_escaped_too():
     assert f"InvalidError: {EVIL}".encode() in piped.stderr
 
 
+def test_a_warning_names_its_source_unless_the_program_formats_its_own():
+    warn = "import logging, shardmill._terminal; logging.getLogger('shardmill').warning('a')"
+    for setup, shown in (
+        ("", "shardmill: a\n"),
+        ("import logging; logging.basicConfig();", "WARNING:shardmill:a\n"),
+    ):
+        assert (
+            subprocess.run(
+                [sys.executable, "-c", setup + warn], capture_output=True, text=True
+            ).stderr
+            == shown
+        )
+
+
 RECORDS = b"".join(b'{"text": "document %d %s"}\n' % (n, b"word " * 50) for n in range(20_000))
 
 

@@ -6,6 +6,7 @@ and micro-batches it is divided among.
 
 import bisect
 import math
+import os
 
 import torch
 
@@ -29,6 +30,17 @@ def unwrap(data: object) -> Loader | None:
             "apply to it; pass the Loader itself"
         )
     return data.dataset
+
+
+def check_joined(loader: Loader, processes: int, cpu_setting: str) -> None:
+    """Refuses a trainer that takes itself for the job's only process, as accelerate's do on a
+    machine without GPUs. Each rank would train a model of its own into the same run."""
+    launched = int(os.environ.get("WORLD_SIZE", "1"))
+    if processes == 1 and loader._options["world_size"] == launched > 1:
+        raise InvalidError(
+            f"the job has {launched} ranks, but the trainer has not joined them; check that it "
+            f"sees its GPU, or give {cpu_setting} to train on CPUs"
+        )
 
 
 def place(loader: Loader, ranks: int, rank: int | None = None) -> None:

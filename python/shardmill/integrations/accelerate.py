@@ -160,6 +160,7 @@ class Accelerator(accelerate.Accelerator):  # type: ignore[misc]
         if config and config.cp_size * config.sp_size > 1:
             why = "context and sequence parallelism have not been fitted to the Loader"
             raise refusal("parallelism_config", why)
+        _steps.check_joined(loader, self.num_processes, "cpu=True")
         _steps.place(loader, self.num_processes // (config.tp_size if config else 1))
         if evaluation or self._training:
             return PreparedLoader(loader, self, is_training=False)

@@ -149,6 +149,7 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         if self.get_cp_size() * self.get_sp_size() * loader._options["context_size"] > 1:
             why = "context and sequence parallelism have not been fitted to the Loader"
             raise refusal("parallelism_config", why)
+        _steps.check_joined(loader, self.args.world_size, "use_cpu=True")
         _steps.place(loader, self.args.world_size // self.get_tp_size())
         arguments.keep_documents_apart(self.args, loader)
 
@@ -203,6 +204,8 @@ class TrainerMixin(_Base):  # type: ignore[misc]
         self._exit.enter_context(run)
         self._feed = Feed(run, self._cut, self.args.seed)
         self._check_resume(run, max_steps)
+        if run.step and self.is_world_process_zero():
+            logging.getLogger("shardmill").warning("%s resumes at step %d", run.location, run.step)
         self._move_to(run.step)
         return prepared
 
