@@ -1,4 +1,4 @@
-//! How much memory a rank's snapshots can take before its cgroup's OOM killer acts.
+//! How much memory a rank's save buffers can take before its cgroup's OOM killer acts.
 
 use std::{fs, path::Path};
 

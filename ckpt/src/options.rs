@@ -55,7 +55,7 @@ pub struct Options {
     /// When floating-point tiles are compressed
     #[arg(long, value_enum, default_value_t)]
     pub codec: Compression,
-    /// The most bytes that a rank's snapshots may take, such as 8GiB; a larger state streams
+    /// The most bytes that a rank's save buffers may take, such as 8GiB; a larger state streams
     /// through them
     #[arg(long, value_name = "SIZE", value_parser = parse_bytes)]
     #[arg(default_value_t = Self::default().memory_budget)]

@@ -200,6 +200,8 @@ def python_reference():
 def entries_of(section):
     """The commands, arguments or flags in a section of clap's help, each with its text."""
     for entry in re.split(r"\n(?= {2,6}\S)", "\n" + section)[1:]:
+        # clap leaves out the full stop after a flag's first paragraph.
+        entry = re.sub(r"(?<=[\w\")`])\n\s*\n(?=\s+(?!\[|Possible values)\S)", ".\n", entry)
         name, *lines = re.split(r"\s{2,}(?!\s)", re.sub(r"(- \S+:) +", r"\1 ", entry.strip()))
         choices = [f"\n  {line}" for line in lines if line.startswith("- ")]
         text = [line for line in lines if not line.startswith(("- ", "Possible values:"))]

@@ -1,4 +1,4 @@
-//! The memory of a rank's snapshots: a buffer for each chunk, reused, and bounded by the budget.
+//! The memory of a rank's saves: a buffer for each chunk, reused, and bounded by the budget.
 
 use std::{
     ops::DerefMut,

@@ -17,7 +17,7 @@ use crate::{
 #[derive(Subcommand)]
 pub(crate) enum Command {
     /// Save safetensors, a PyTorch distributed checkpoint (DCP) or a torch.save file as a checkpoint
-    #[command(mut_arg("step", |step| step.help("The step that it becomes [default: 0]")))]
+    #[command(mut_arg("step", |step| step.help("The step that it becomes [default: Megatron's iteration, or else 0]")))]
     #[command(mut_arg("run", |run| run.help("The run that it joins [default: main]")))]
     Import {
         /// A folder, or one file: a path or a bucket URL (s3://, gs://, az://)

@@ -70,8 +70,8 @@ class Checkpointer:
         keep_every: Also keep the multiples of this step. Alone, it implies `keep_last=1`.
         codec: When floats are compressed, without loss. "auto", the default, does so while the
             store is slow, "float" always, and "none" never.
-        memory_budget: The most bytes for a rank's snapshots, by default "16GiB". A larger state
-            streams through them.
+        memory_budget: The most bytes for a rank's save buffers, by default "16GiB". A larger
+            state streams through them.
         timeout: The seconds that a commit waits without any further rank finishing, and that a
             save in `local_dir` waits for a failing store. The default is 1800.
         storage_timeout: The seconds that one call to the store may go without progress. None is
