@@ -242,9 +242,9 @@ def test_a_terminal_shows_a_bar_and_then_the_summary(gpt2):
     assert '"<|endoftext|>" (id 50256), from config.json' in summary
 
 
-def test_the_summary_gives_the_share_with_loss_and_the_pace_of_the_whole_input():
-    pairs = [{"q": "abc", "a": "defg"}] * 2
-    flags = ["--prompt-field=q", "--completion-field=a", "--tokenizer=bytes", "--dedup=exact"]
+def test_the_summary_gives_the_share_with_loss_and_the_pace_of_the_whole_input(gpt2):
+    pairs = [{"q": "one two three", "a": " four five six seven"}] * 2
+    flags = ["--prompt-field=q", "--completion-field=a", f"--tokenizer={gpt2}", "--dedup=exact"]
     file = save("in.jsonl", "\n".join(map(json.dumps, pairs)).encode())
     summary = shardmill("ingest", file, "--out=out", *flags).stdout
     # The answer and the end token are five of eight.

@@ -467,7 +467,7 @@ def test_what_cannot_be_honoured_is_refused_by_name(data, words, tmp_path):
 
 def test_a_trainer_that_has_not_joined_its_job_is_told_how_to(data, tmp_path, monkeypatch):
     arguments = transformers.TrainingArguments(str(tmp_path), max_steps=1, **QUIET)
-    loader = shardmill.Loader(data, 8, 2, rank=0, world_size=2)
+    loader = shardmill.Loader(data, 8, 16, rank=0, world_size=2)
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(shardmill.InvalidError, match=r"has not joined them.*use_cpu=True"):
         Trainer(job.llama(), arguments, train_dataset=loader)
