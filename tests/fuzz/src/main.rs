@@ -13,6 +13,9 @@ fn choose() {
         TARGETS.iter().for_each(|(name, ..)| println!("{name}"));
         std::process::exit(0);
     };
+    // Python and Rust's own `main` both ignore this signal, which a write to a closed socket raises.
+    // SAFETY: the call takes no pointers, and installs no handler.
+    unsafe { libc::signal(libc::SIGPIPE, libc::SIG_IGN) };
     // libFuzzer's own hook would abort at a panic that the product catches.
     drop(std::panic::take_hook());
     TARGET.get_or_init(|| Target::named(&name));
