@@ -36,6 +36,8 @@ NO_PREFIX = "gpt_neo"
 # Under flash attention these take no document masks, or take them one row at a time.
 NO_FLASH = "falcon gpt_neo"
 FLASH_ONE_ROW = "nemotron stablelm"
+# In float32 these round by as much as is allowed, so they are compared in float64.
+IMPRECISE = "dory"
 # By default transformers itself refuses flash attention for these.
 FOR_FLASH = {
     "gemma4_unified": {"text_config": {"use_bidirectional_attention": None}},
@@ -82,6 +84,8 @@ def alone(model, batch):
 
 
 def assert_own_logits(model, batch, rows=3):
+    if model.config.model_type in names(IMPRECISE):
+        model.double()
     torch.testing.assert_close(logits(model, batch, rows), alone(model, batch), atol=3e-4, rtol=0)
 
 
